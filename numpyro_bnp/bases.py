@@ -8,12 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import (
+    BernoulliLogits,
+    BernoulliProbs,
+    Distribution,
+    ExpandedDistribution,
+    Independent,
+    constraints,
+)
 from numpyro.primitives import Messenger
 
 from numpyro_bnp import checks
 from numpyro_bnp.coordinates import Sample
 from numpyro_bnp.families import Family
+from numpyro_bnp.families.binary import Binary
 from numpyro_bnp.measures import Measure
 
 
@@ -33,8 +41,22 @@ def as_base(owner: str, base: Any) -> Any:
         return jax.tree_util.Partial(base)
     raise ValueError(
         f"{owner}: base must be a conjugate family, a distribution, a dict of distributions, a "
-        f"function that samples one atom or a measure, but is {base!r}."
+        f"function that samples one atom, a measure or a process, but is {base!r}."
     )
+
+
+def family_of(base: Any, plates: tuple[int, ...]) -> Family | None:
+    """The conjugate family that a base is, or that it amounts to."""
+    if isinstance(base, Family):
+        return base
+    law = base
+    while isinstance(law, Independent | ExpandedDistribution):
+        law = law.base_dist
+    if not isinstance(law, BernoulliProbs | BernoulliLogits):
+        return None
+    if (base.event_dim if plates else len(base.shape())) != 1:
+        return None
+    return Binary(jnp.broadcast_to(law.logits, base.shape()))
 
 
 def draw_atoms(
@@ -49,6 +71,7 @@ def draw_atoms(
     def pool(suffix: str, distribution: Distribution) -> Array:
         return sample(suffix, distribution.to_event(1))
 
+    base = base if statistics is None else family_of(base, plates)
     if isinstance(base, Family):
         _require_within(
             name, base.batch_shape, plates, "For vectors, use a family such as DiagonalNormal."

@@ -204,3 +204,31 @@ class Measure(Parametric):
 
     def __repr__(self) -> str:
         return f"<Measure {self.name!r} of {self.truncation} atoms, batch shape {self.batch_shape}>"
+
+
+class NestedMeasure(Measure):
+    """Weights on atoms that are measures. ``atoms`` is their batch, one for each weight."""
+
+    def __init__(self, name: str, table: Array, inner: Measure) -> None:
+        super().__init__(name, table, None, (), None)
+        self.inner = inner
+
+    def _children(self) -> tuple[str, ...]:
+        return *super()._children(), "inner"
+
+    @property
+    def atoms(self) -> Measure:
+        return self.inner
+
+    def atoms_of(self, groups: Any, labels: Any) -> Measure:
+        return self.inner[labels]
+
+    def integrate(self, fn: Callable[[Any], Any] = lambda atom: atom) -> Any:
+        """The mean, over the inner measures, of their integrals of ``fn``."""
+        return Measure(self.name, self.table, self.inner.integrate(fn), (), None).integrate()
+
+    def require_normalized(self, owner: str) -> None:
+        raise ValueError(
+            f"{owner} cannot draw from {self.name!r}, whose atoms are measures. Use "
+            f"NestedMixture({self.name}, group), or one of {self.name}.atoms."
+        )

@@ -15,9 +15,9 @@ from numpyro.distributions import Distribution
 from numpyro.primitives import _PYRO_STACK, apply_stack
 
 from numpyro_bnp import checks
-from numpyro_bnp.bases import draw_atoms
+from numpyro_bnp.bases import draw_atoms, family_of
 from numpyro_bnp.families import Family
-from numpyro_bnp.measures import Measure
+from numpyro_bnp.measures import Measure, NestedMeasure
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.processes import Process
 
@@ -39,15 +39,19 @@ class Part:
     last: Any = None
 
 
-def measure(name: str, process: Process, truncation: int | None = None) -> Measure:
+def measure(
+    name: str, process: Process, truncation: int | tuple[int, int] | None = None
+) -> Measure:
     """Draw a random measure from ``process``.
 
     It records ``<name>_weights``, and ``<name>_<field>`` for each field of the atoms, or
     ``<name>_atoms`` if they are bare arrays. In a plate it draws independent measures, each with
     its own atoms. If the base is a measure, the result shares that measure's atoms and truncation,
-    and records only its weights.
+    and records only its weights. If the base is a process, the atoms are measures, which are
+    recorded as the measure ``<name>_inner`` in the plate ``<name>_atom``.
 
     :param truncation: the number of atoms, 50 by default. The last takes all the remaining mass.
+        A nested measure also takes a pair, whose second number is for its inner measures.
     """
     if not isinstance(process, Process):
         raise ValueError(
@@ -58,6 +62,11 @@ def measure(name: str, process: Process, truncation: int | None = None) -> Measu
         raise ValueError(f"measure({name!r}): ArviZ refuses a name with '/'. Use '.' or '_'.")
     if not _PYRO_STACK:
         raise ValueError(f"measure({name!r}) needs a key. Call it under numpyro.handlers.seed.")
+    inner = None
+    if isinstance(truncation, tuple | list) and isinstance(process.base, Process):
+        if len(truncation) != 2:
+            raise ValueError(f"measure({name!r}): truncation must be (outer, inner).")
+        truncation, inner = truncation
     if truncation is not None:
         truncation = checks.size(f"measure({name!r}): truncation", truncation)
     msg: dict[str, Any] = {
@@ -65,6 +74,7 @@ def measure(name: str, process: Process, truncation: int | None = None) -> Measu
         "name": name,
         "process": process,
         "truncation": truncation,
+        "inner_truncation": inner,
         "weights": Part(),
         "atoms": Part(),
         "value": None,
@@ -82,7 +92,7 @@ class _Builder:
         # The message had a name so that scope could prefix it. Losing it keeps it out of traces.
         self.name, self.full_name = name, msg.pop("name")
         self.process, self.weights, self.atoms = msg["process"], msg["weights"], msg["atoms"]
-        base = self.process.base
+        base, self.inner_size = self.process.base, msg["inner_truncation"]
         self.parent = base if isinstance(base, Measure) else None
         self.size = msg["truncation"] or (
             self.process.default_truncation if self.parent is None else base.truncation
@@ -107,10 +117,30 @@ class _Builder:
                 f"Measure {self.full_name!r} is a {type(self.process).__name__}, which cannot be "
                 "in a plate. Declare it outside; its regions already tell the groups apart."
             )
-        table, base = self._log_weights(), self.process.base
-        family = base if isinstance(base, Family) else None
+        if isinstance(self.process.base, Process):
+            return self._nest(self.process.base)
+        table, family = self._log_weights(), family_of(self.process.base, self.plates)
         made = Measure(self.full_name, table, self._atoms(), self.plates, family)
         return self.process.finish(made, self.records)
+
+    def _nest(self, inner: Process) -> Measure:
+        batches = self.plates, self.process.batch_shape, inner.batch_shape
+        if any(batches) or (isinstance(inner.base, Measure | Family) and inner.base.batch_shape):
+            raise ValueError(
+                f"Measure {self.full_name!r} is nested, so it must lie outside plates, with scalar "
+                "parameters and a single base. Declare one for each stratum."
+            )
+        if isinstance(inner.base, Process) or inner.square or not self.process.plated:
+            raise ValueError(
+                f"Measure {self.full_name!r} cannot nest these processes. Use two levels of "
+                "stick-breaking, such as DirichletProcess(alpha, DirichletProcess(beta, base))."
+            )
+        if self.atoms.fixed is not None:
+            raise ValueError(f"fix: the atoms of {self.full_name!r} are '{self.full_name}_inner'.")
+        table = self._log_weights()
+        with numpyro.plate(f"{self.name}_atom", self.size):
+            atoms = measure(f"{self.name}_inner", inner, self.inner_size)
+        return NestedMeasure(self.full_name, table, atoms)
 
     def _check_child(self, parent: Measure) -> None:
         shares = f"Measure {self.full_name!r} shares the atoms of {parent.name!r}"

@@ -18,6 +18,7 @@ class Rows(NamedTuple):
     group: Array | None = None  #: which weight vector of the measure the row draws from
     known: Array | None = None  #: the row's label, or -1 where it is summed out
     live: Array | None = None  #: for the steps of sequences, false beyond the end
+    owner: Array | None = None  #: in a nested mixture, the row's group in the data
 
     @property
     def size(self) -> int:

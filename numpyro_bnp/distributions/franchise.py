@@ -1,5 +1,6 @@
 """The partitions that a hierarchical Dirichlet process makes."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,9 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes, validate_sample
 
 from numpyro_bnp import checks
-from numpyro_bnp.distributions.partitions import first_appearance, log_prob_sizes
+from numpyro_bnp.distributions.partitions import first_appearance
+from numpyro_bnp.ops.draws import seat_customers
+from numpyro_bnp.ops.partitions import log_prob_sizes
 from numpyro_bnp.ops.special import log_rising
 from numpyro_bnp.ops.tables import seat_franchise
 
@@ -56,10 +59,10 @@ class ChineseRestaurantFranchise(Distribution):
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         def seat(key: Array, gamma: Array, alpha: Array, discount: Array) -> Array:
-            levels = [(alpha, self.group)]
-            return jnp.stack(seat_franchise(key, gamma, discount, len(self.group), levels)[::-1])
+            root = partial(seat_customers, concentration=gamma, discount=discount, size=size)
+            return jnp.stack(seat_franchise(key, root, size, [(alpha, self.group)])[::-1])
 
-        shape = sample_shape + self.batch_shape
+        shape, size = sample_shape + self.batch_shape, len(self.group)
         flat = [jnp.broadcast_to(getattr(self, p), shape).ravel() for p in self.arg_constraints]
         draws = jax.vmap(seat)(random.split(key, flat[0].size), *flat)
         return draws.reshape(self.shape(sample_shape))

@@ -65,6 +65,14 @@ class Likelihood(Distribution):
         raise NotImplementedError
 
 
+def refuse_plates(title: str, batch_shape: tuple[int, ...]) -> None:
+    if batch_shape:
+        raise ValueError(
+            f"{title} scores all its rows together, so a plate would count them once for each of "
+            "its members. Take the site out of the plate."
+        )
+
+
 @promote_batch_shape.register
 def _refuse_scan(d: Likelihood) -> Likelihood:
     raise NotImplementedError(

@@ -14,6 +14,7 @@ from numpyro.distributions import CategoricalLogits, Distribution, constraints
 from numpyro_bnp import checks, kernels
 from numpyro_bnp.distributions.likelihood import Likelihood
 from numpyro_bnp.distributions.mixture_term import MixtureTerm
+from numpyro_bnp.families.binary import Binary
 from numpyro_bnp.measures import Measure
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.rows import Rows, as_rows
@@ -70,7 +71,7 @@ class Mixture(Likelihood):
 
     def _check_arguments(self) -> None:
         family, given = self.measure.family, self.covariates is not None
-        if self.kernel is None and family is None:
+        if self.kernel is None and (family is None or isinstance(family, Binary)):
             raise ValueError(
                 f"{self._title} needs kernel=, a function from one atom to a distribution, since "
                 "its base is not a conjugate family."

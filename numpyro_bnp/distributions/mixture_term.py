@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,12 @@ class MixtureTerm:
     rows: Rows
     #: The batch shape that the rows were flattened from.
     shape: tuple[int, ...] = field(metadata={"static": True})
+
+    #: Whether :meth:`revise` moves anything.
+    revises: ClassVar[bool] = False
+    #: Whether the rows' labels are independent given the weights and atoms, or form a chain. If
+    #: not, the variational step is :meth:`expect`.
+    plain: ClassVar[bool] = True
 
     @property
     def conjugate(self) -> bool:
@@ -107,6 +113,10 @@ class MixtureTerm:
             table = self._by_pool(self._table, self.measure.flat_atoms, chunk)
         else:
             table = self._by_pool(type(law).expected_log_likelihood, law, chunk)
+        return self.restrict(chunk, table)
+
+    def restrict(self, chunk: Rows, table: Array) -> Array:
+        """A table (..., K, rows) in which idle rows say nothing, and known labels have no rival."""
         if chunk.active is not None:
             table = jnp.where(chunk.active, table, 0.0)
         if chunk.known is not None:
@@ -171,6 +181,27 @@ class MixtureTerm:
         assert self.rows.missing is not None
         value = jnp.where(self.rows.missing, imputed, self.rows.value)
         return replace(self, rows=self.rows._replace(value=value, missing=None))
+
+    def log_prob_completing(self, imputed: Array | None) -> Array:
+        """The log density of the observations given the values that stand in for them."""
+        return jnp.zeros(())
+
+    def revise(
+        self, key: Array, labels: Array, imputed: Array, law: Family, afresh: Array
+    ) -> tuple[Array, Array]:
+        """Move the labels and the imputed values, with atoms of this ``law`` integrated out.
+
+        :param afresh: whether to discard the present ones, as a start may.
+        """
+        return labels, imputed
+
+    def expect(self, law: Family | None) -> tuple[Array, Summary, dict[str, Array]]:
+        """The rows' part of the ELBO, their summary, and their counts in any other measure."""
+        raise NotImplementedError
+
+    def likeliest(self, law: Family | None) -> "MixtureTerm | None":
+        """A plain term that stands in for this one when clusters are proposed, if there is one."""
+        return self
 
     def counts(self, labels: Array) -> Array:
         """How many rows have each label. They are counted as integers, which never saturate."""

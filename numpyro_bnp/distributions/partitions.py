@@ -12,7 +12,7 @@ from numpyro.distributions.util import promote_shapes, validate_sample
 
 from numpyro_bnp import checks
 from numpyro_bnp.ops.draws import seat_customers
-from numpyro_bnp.ops.special import log_rising
+from numpyro_bnp.ops.partitions import block_sizes, log_prob_num_blocks, log_prob_sizes
 
 
 class _FirstAppearance(constraints.ParameterFreeConstraint):
@@ -31,16 +31,6 @@ class _FirstAppearance(constraints.ParameterFreeConstraint):
 
 
 first_appearance = _FirstAppearance()
-
-
-def log_prob_sizes(concentration: Any, discount: Any, sizes: Array) -> Array:
-    """The log probability of one partition whose blocks have these sizes, followed by zeros."""
-    a, d = jnp.expand_dims(concentration, -1), jnp.expand_dims(discount, -1)
-    k = jnp.arange(1.0, sizes.shape[-1])
-    opened = jnp.log(jnp.where(sizes[..., 1:] > 0, a + d * k, 1.0))
-    opened -= jnp.where(k < sizes.sum(-1, keepdims=True), jnp.log(a + k), 0.0)
-    joined = jnp.where(sizes > 1, log_rising(1 - d, jnp.maximum(sizes - 1.0, 0)), 0.0)
-    return opened.sum(-1) + joined.sum(-1)
 
 
 class ChineseRestaurant(Distribution):
@@ -85,22 +75,10 @@ class ChineseRestaurant(Distribution):
         n = self.num_customers
         if value.shape[-1:] != (n,):
             raise ValueError(f"ChineseRestaurant: a value needs {n} labels, not {value.shape}.")
-        sizes = jnp.vectorize(partial(jnp.bincount, length=n), signature="(n)->(n)")(
-            value.astype(int)
-        )
-        log_prob = log_prob_sizes(self.concentration, self.discount, sizes)
+        log_prob = log_prob_sizes(self.concentration, self.discount, block_sizes(value))
         return jnp.where(self.support(value), log_prob, -jnp.inf)
 
     def num_tables_log_probs(self) -> Array:
         """The exact log probabilities of 0, 1, ..., ``num_customers`` occupied tables."""
-        a, d = jnp.expand_dims(self.concentration, -1), jnp.expand_dims(self.discount, -1)
-        k = jnp.arange(self.num_customers + 1.0)
-
-        def seat(log_probs: Array, i: Array) -> tuple[Array, None]:
-            possible = (k >= 1) & (k <= i)
-            opens = jnp.where(possible, (a + d * k) / (a + i), 0.5)
-            moved = jnp.roll(log_probs + jnp.log(opens), 1, -1)
-            return jnp.logaddexp(log_probs + jnp.log1p(-opens), moved), None
-
-        first = jnp.broadcast_to(jnp.where(k == 1, 0.0, -jnp.inf), (*self.batch_shape, len(k)))
-        return lax.scan(seat, first, k[1:-1])[0]
+        n = self.num_customers
+        return log_prob_num_blocks(self.concentration, self.discount, n, n)

@@ -26,11 +26,11 @@ def _weights(logits: Array) -> Array:
     return floored(weights / weights.sum(-1, keepdims=True))
 
 
-class _StickSimplex(type(constraints.simplex)):  # type: ignore[misc]
+class StickSimplex(type(constraints.simplex)):  # type: ignore[misc]
     """The simplex, with a bijection that keeps small weights to full relative precision."""
 
 
-class _UnderflowingSimplex(_StickSimplex):
+class _UnderflowingSimplex(StickSimplex):
     """The same, for a prior that puts weights below the smallest float."""
 
 
@@ -54,9 +54,9 @@ class _SticksTransform(ParameterFreeTransform):
         return (*shape[:-1], shape[-1] - 1)
 
 
-@biject_to.register(_StickSimplex)
+@biject_to.register(StickSimplex)
 @biject_to.register(_UnderflowingSimplex)
-def _to_simplex(constraint: _StickSimplex) -> _SticksTransform:
+def _to_simplex(constraint: StickSimplex) -> _SticksTransform:
     if isinstance(constraint, _UnderflowingSimplex):
         warnings.warn(
             "These stick-breaking weights can underflow, which biases gradient-based inference. "
@@ -80,7 +80,7 @@ class _Sticks(Distribution):
             lowest = mean.sum(-1) - 4 * np.sqrt(variance.sum(-1))  # of the last log weight
             if np.any(lowest < np.log(np.finfo(jnp.result_type(float)).tiny)):
                 return _UnderflowingSimplex()
-        return _StickSimplex()
+        return StickSimplex()
 
     def _logits(self) -> Distribution:
         return LogitBeta(*self._concentrations(), 0.0).to_event(1).expand(self.batch_shape)

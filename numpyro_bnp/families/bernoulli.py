@@ -76,6 +76,11 @@ class Bernoulli(Elementwise):
             concentration0=self.concentration0 + statistics["zeros"],
         )
 
+    def predict(self, ones: Array, zeros: Array) -> tuple[Array, Array]:
+        """The probabilities of a 1 and of a 0 after so many of each."""
+        a, b = self.concentration1 + ones, self.concentration0 + zeros
+        return a / (a + b), b / (a + b)
+
     def log_marginal(self, statistics: dict[str, Array]) -> Array:
         after = self.posterior(statistics)
         terms = betaln(after.concentration1, after.concentration0)

@@ -14,6 +14,8 @@ from numpyro_bnp.distributions.bag_of_words import BagOfWords
 from numpyro_bnp.distributions.chain_term import ChainTerm
 from numpyro_bnp.distributions.likelihood import Likelihood, unwrap
 from numpyro_bnp.distributions.mixture import Labels
+from numpyro_bnp.distributions.nested_mixture import NestedMixture
+from numpyro_bnp.distributions.nested_term import NestedTerm, groups_of
 from numpyro_bnp.infer.program import Program, Run, Site, placeholder
 from numpyro_bnp.infer.structure import Factor, Node, Structure
 from numpyro_bnp.measures import Measure
@@ -49,6 +51,8 @@ def _find_terms(run: Run, roots: Collection[str]) -> tuple[dict[str, str], dict[
         if not (isinstance(fn, Likelihood) and fn.measure.name in roots):
             continue
         if not (_unscaled(site) and _untouched(run, fn.measure)):
+            continue
+        if isinstance(fn, NestedMixture) and not _untouched(run, fn.outer):
             continue
         if isinstance(fn, BagOfWords) and (name in run.latents or fn.measure.num_pools > 1):
             continue
@@ -111,21 +115,23 @@ def _read_through(run: Run, terms: Mapping[str, str]) -> dict[Factor, Any]:
     return outputs
 
 
+def _has_children(run: Run, name: str) -> bool:
+    return any(run.measure(other).parent == name for other in run.messages)
+
+
 def _is_local(run: Run, name: str, terms: Mapping[str, str], documents: Collection[str]) -> bool:
     mine = [site for site in terms if terms[site] == name]
     if len(mine) != 1 or mine[0] not in documents or run.measure(name).parent is None:
         return False
     term = run.term(mine[0])
-    childless = all(run.measure(other).parent != name for other in run.messages)
     plain = term.measure.index is None and term.measure.batch_shape == (term.rows.size,)
-    return childless and plain
+    return plain and not _has_children(run, name)
 
 
 def _picks_rows(run: Run, terms: Mapping[str, Any], name: str) -> bool:
     """Whether a child or a mixture uses rows of these transitions, and so names their states."""
     mixed = (t.measure.name == name and not isinstance(t, ChainTerm) for t in terms.values())
-    children = (run.measure(other).parent == name for other in run.messages)
-    return run.measure(name).initial is not None and (any(mixed) or any(children))
+    return run.measure(name).initial is not None and (any(mixed) or _has_children(run, name))
 
 
 def _survey(run: Run, reserved: Collection[str]) -> Structure:
@@ -133,6 +139,11 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
     roots = _find_roots(run)
     terms, label_sites = _find_terms(run, roots)
     documents = frozenset(t for t in terms if isinstance(unwrap(run.sites[t]["fn"])[0], BagOfWords))
+    nested = {t: run.term(t).outer.name for t in terms if isinstance(run.term(t), NestedTerm)}
+    for site in terms.keys() & map(groups_of, nested):
+        raise ValueError(
+            f"Site {site!r} has the name of a NestedMixture's group labels. Rename it."
+        )
     nodes = {}
     for name, msg in run.messages.items():
         mine = {term: run.term(term) for term in terms if roots[terms[term]] == name}
@@ -156,6 +167,7 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
             topical=not documents.isdisjoint(mine),
             local=_is_local(run, name, terms, documents),
             uniform=not run.process(name).batch_shape,
+            has_children=_has_children(run, name),
             regional=process.regional,
         )
     return Structure(
@@ -170,6 +182,7 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
         moving=frozenset(),
         documents=documents,
         sequences=frozenset(t for t in terms if isinstance(run.term(t), ChainTerm)),
+        nested=nested,
         local_sites=frozenset(),
     )
 

@@ -14,7 +14,7 @@ from numpyro.primitives import Messenger
 from numpyro_bnp import checks
 from numpyro_bnp.distributions.likelihood import Likelihood, unwrap
 from numpyro_bnp.distributions.mixture import Labels
-from numpyro_bnp.measures import Measure
+from numpyro_bnp.measures import Measure, NestedMeasure
 
 Values = dict[str, Array]
 Site = dict[str, Any]
@@ -44,6 +44,12 @@ class Run:
 
     def measure(self, name: str) -> Measure:
         return self.messages[name]["value"]
+
+    @property
+    def inner_measures(self) -> set[str]:
+        """The measures that are the atoms of others."""
+        measures = map(self.measure, self.messages)
+        return {measure.inner.name for measure in measures if isinstance(measure, NestedMeasure)}
 
     def process(self, name: str) -> Any:
         """The law of a measure's weights: a ``Process`` with no base, or a ``Child``."""

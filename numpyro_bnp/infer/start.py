@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array, lax, random
 from numpyro.distributions import biject_to
 
+from numpyro_bnp.distributions.chain_term import ChainTerm
 from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.distributions.mixture import Mixture
 from numpyro_bnp.distributions.mixture_term import MixtureTerm
-from numpyro_bnp.infer.program import Keys, Program, Run, Site, Values
+from numpyro_bnp.distributions.nested_term import NestedTerm
+from numpyro_bnp.infer.program import Keys, Program, Run, Site, Values, placeholder
 from numpyro_bnp.infer.structure import Structure
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.chunks import map_rows, take_rows
@@ -62,6 +64,8 @@ def initial_values(
 ) -> tuple[Values, Values]:
     """Values for the latent sites at which the density is finite, and :func:`first_failures`."""
     conjugate, skip = set(structure.conjugate_sites), {*skip, *structure.documents}
+    for node in structure.nodes.values():  # discrete atoms fit no data until they are drawn
+        skip.update(node.terms * (not structure.discrete.isdisjoint(node.atom_sites)))
     atoms = {site for node in structure.nodes.values() for site in node.atom_sites}
 
     def attempt(i: Array) -> tuple[Array, Values, Values]:
@@ -69,7 +73,7 @@ def initial_values(
 
         def draw(site: Site) -> Array:
             if site["name"] in conjugate:
-                return jnp.zeros(site["fn"].shape())
+                return placeholder(site)
             spread = site["name"] in atoms or isinstance(unwrap(site["fn"])[0], Mixture)
             return _typical(keys(), site, 1 if spread else 5)
 
@@ -84,7 +88,10 @@ def initial_values(
     step = jax.jit(attempt)
     start = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), step.eval_shape(jnp.int32(0)))
     _, values, failures = lax.while_loop(failing, lambda carry: step(carry[0]), start)
-    zeros = {name: jnp.zeros(structure.latents[name]) for name in structure.conjugate_sites}
+    zeros = {
+        name: jnp.zeros(structure.latents[name], int if name in structure.discrete else float)
+        for name in structure.conjugate_sites
+    }
     return zeros | values | dict(given), failures
 
 
@@ -149,7 +156,7 @@ def seed_labels(key: Array, terms: Mapping[str, MixtureTerm], num_clusters: int)
     labels, seeded = {}, {}
     for name, term in terms.items():
         size = term.measure.truncation
-        if term.span > 1 and term.rows.covariates is not None:
+        if isinstance(term, ChainTerm) and term.span > 1 and term.rows.covariates is not None:
             ranks, count = jnp.cumsum(term.labelled), min(num_clusters, size)
             labels[name] = (ranks / (ranks[-1] + 1) * count).astype(jnp.int32).clip(0, count - 1)
             continue
@@ -167,3 +174,15 @@ def seed_labels(key: Array, terms: Mapping[str, MixtureTerm], num_clusters: int)
 
         labels[name] = map_rows(nearest, term.rows, size + width)
     return labels
+
+
+def seed_groups(key: Array, term: NestedTerm, labels: Array, num_clusters: int) -> Array:
+    """Label the groups of a nested mixture by k-means++ on the cumulative shares of their rows'
+    labels, ordered by the first feature. Those vary less by chance than single shares do."""
+    size, rows, labels = term.measure.truncation, term.rows, labels.ravel()
+    active = term.labelled.astype(float)
+    counts = jnp.zeros((term.num_groups, size)).at[rows.owner, labels].add(active)
+    means = jax.ops.segment_sum(rows.features[:, 0] * active, labels, size) / counts.sum(0)
+    shares = jnp.cumsum(counts[:, jnp.argsort(means)], 1) / counts.sum(1, keepdims=True)
+    profiles = MixtureTerm(term.outer, None, Rows(shares), (term.num_groups,))
+    return seed_labels(key, {"": profiles}, num_clusters)[""]

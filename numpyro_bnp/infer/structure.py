@@ -26,6 +26,7 @@ class Node:
     topical: bool  #: whether some of its terms are bags of words
     local: bool  #: whether it is a child with one member for each document of a single term
     uniform: bool  #: whether all its groups have the same parameters
+    has_children: bool
     regional: bool  #: whether each of its atoms has a region
 
     @property
@@ -66,6 +67,7 @@ class Structure:
     moving: frozenset[str]  #: the terms whose rows depend on latent sites or params
     documents: frozenset[str]  #: the terms that are bags of words
     sequences: frozenset[str]  #: the terms that are hidden Markov models
+    nested: dict[str, str]  #: the outer measure of each term whose groups have labels too
     local_sites: frozenset[str]  #: the latent and recorded sites that follow from local measures
 
     @property
@@ -84,6 +86,21 @@ class Structure:
         """The latent sites with no closed-form update."""
         taken = {*self.conjugate_sites, *self.label_sites.values()}
         return [name for name in self.latents if name not in taken]
+
+    def root_of(self, term: str) -> Node:
+        return next(node for node in self.nodes.values() if term in node.terms)
+
+    def is_regroupable(self, term: str) -> bool:
+        """Whether a nested term is alone in using its measures, which can be integrated out."""
+        inner, root = self.terms[term], self.root_of(term)
+        own_atoms = root.levels[0] == inner
+        return (
+            self.nodes[inner].collapsed
+            and self.nodes[self.nested[term]].collapsed
+            and not self.nodes[inner].has_children
+            and list(self.terms.values()).count(inner) == 1
+            and (root.conjugate or not own_atoms)
+        )
 
     def factors_of(self, sites: Collection[str]) -> list[Factor]:
         return [factor for factor, parents in self.parents.items() if parents & set(sites)]

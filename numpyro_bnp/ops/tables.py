@@ -1,6 +1,6 @@
 """The tables of Chinese restaurants: how many draws a child measure passes on to its parent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from jax import Array, lax, random
 from jax.scipy.special import digamma
 
 from numpyro_bnp.ops.chunks import compact, fold_rows
-from numpyro_bnp.ops.draws import open_uniform, seat_customers
+from numpyro_bnp.ops.draws import open_uniform
 
 # Beyond this many cells, it pays to pick out those that need a draw.
 _FEW_CELLS = 1024
@@ -61,35 +61,40 @@ def expected_tables(concentration: Array, counts: Array) -> Array:
     return jnp.minimum(counts, 1 + jnp.maximum(c * (digamma(c + n) - digamma(c + 1)), 0.0))
 
 
-def _founders(key: Array, concentration: Array, group: Array, present: Array) -> Array:
+def founders(
+    key: Array, concentration: Array, group: Array, present: Any = True, given: Any = False
+) -> Array:
     """Seat the ``present`` customers, a restaurant for each group. Returns who opened each table.
 
     A customer opens a table or sits beside a uniform pick of those before, so all choose at once.
+    Those whose dish is ``given`` come first, and count as their own founders.
     """
     size = len(group)
     restaurant = jnp.where(present, group, jnp.iinfo(jnp.int32).max)
-    order, places = jnp.argsort(restaurant), jnp.arange(size)
+    given = jnp.broadcast_to(given, size)
+    order, places = jnp.lexsort((~given, restaurant)), jnp.arange(size)
     first = jnp.searchsorted(restaurant[order], restaurant[order])
     u, v = random.uniform(key, (2, size))
     before = places - first
-    opens = u * (concentration[order] + before) >= before
+    opens = given[order] | (u * (concentration[order] + before) >= before)
     beside = order[jnp.where(opens, places, first + (v * before).astype(int))]
     pointers = jnp.zeros_like(order).at[order].set(beside)
     return lax.fori_loop(0, size.bit_length(), lambda _, p: p[p], pointers)
 
 
 def seat_franchise(
-    key: Array, concentration: Array, discount: Array, size: int, levels: Sequence[tuple[Any, Any]]
+    key: Array, root: Callable[[Array], Array], size: int, levels: Sequence[tuple[Any, Any]]
 ) -> list[Array]:
     """Each customer's dish, and then its table at each level, in order of first appearance.
 
+    :param root: from a key to the tables of ``size`` customers of the top restaurant.
     :param levels: from the top, the concentration and the group that each customer meets.
     """
     customers = host = jnp.arange(size)
     rank, tables = customers, list[Array]()
     for i, (alpha, group) in reversed(list(enumerate(levels))):
         alpha, group = jnp.broadcast_to(alpha, size), jnp.asarray(group, jnp.int32)
-        host = _founders(random.fold_in(key, i + 1), alpha, group, host == customers)[host]
+        host = founders(random.fold_in(key, i + 1), alpha, group, host == customers)[host]
         rank = (jnp.cumsum(host == customers) - 1)[host]
         tables.insert(0, rank)
-    return [seat_customers(random.fold_in(key, 0), concentration, discount, size)[rank], *tables]
+    return [root(random.fold_in(key, 0))[rank], *tables]

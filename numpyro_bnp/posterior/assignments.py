@@ -10,9 +10,9 @@ from jax import Array, lax, random
 
 from numpyro_bnp import checks
 from numpyro_bnp.distributions.bag_of_words import BagOfWords
-from numpyro_bnp.distributions.hidden_markov import HiddenMarkov
-from numpyro_bnp.distributions.likelihood import unwrap
-from numpyro_bnp.distributions.mixture import Labels, Mixture
+from numpyro_bnp.distributions.likelihood import Likelihood, unwrap
+from numpyro_bnp.distributions.mixture import Labels
+from numpyro_bnp.distributions.nested_term import NestedTerm, groups_of
 from numpyro_bnp.infer.analysis import check_observations
 from numpyro_bnp.infer.program import Keys, Program, Run, Values, placeholder
 from numpyro_bnp.infer.truncation import warn_if_truncated
@@ -21,7 +21,9 @@ from numpyro_bnp.measures import Measure
 
 def mixture_sites(run: Run) -> list[str]:
     fns = {name: unwrap(site["fn"])[0] for name, site in run.sites.items()}
-    return [name for name, fn in fns.items() if isinstance(fn, Mixture | HiddenMarkov)]
+    return [
+        n for n, fn in fns.items() if isinstance(fn, Likelihood) and not isinstance(fn, BagOfWords)
+    ]
 
 
 def root_of(run: Run, measure: Measure) -> str:
@@ -42,6 +44,10 @@ def draw_labels(key: Array, run: Run) -> tuple[Values, Values]:
     keys, labels, sizes = Keys(key), {}, Values()
     for name in mixture_sites(run):
         term = run.term(name)
+        if isinstance(term, NestedTerm):
+            labels[groups_of(name)] = groups = term.draw_groups(keys())
+            sizes[term.outer.name] = sizes.get(term.outer.name, 0) + term.group_counts(groups)
+            term = term.given(groups)
         measure = term.measure
         # Inverting the CDF in order of weight makes the draw blind to how the atoms are numbered.
         order = jnp.argsort(-jnp.exp(measure.table).reshape(-1, measure.truncation).sum(0))
@@ -118,7 +124,8 @@ def sample_assignments(
 
     ``args`` and ``kwargs`` go to the model, and may hold new rows. A label indexes the atoms of
     its own draw, so labels are comparable within a draw but not between draws. A ``HiddenMarkov``
-    site gets whole paths, with -1 in the padding.
+    site gets whole paths, with -1 in the padding. A ``Genotype`` site gets a pair for each person.
+    A ``NestedMixture`` site ``y`` also gets ``y_groups``, with a label for each group.
 
     :return: by site, integers shaped as the draws' leading axes and then as the rows.
     """
@@ -127,9 +134,11 @@ def sample_assignments(
         labels, sizes = draw_labels(key, run)
         if not labels:
             raise ValueError(
-                "sample_assignments needs a model with a Mixture or HiddenMarkov site."
+                "sample_assignments needs a model with a Mixture site, or one of its relatives."
             )
-        scored = {name: jnp.isfinite(run.term(name).log_prob()).all() for name in labels}
+        scored = {
+            name: jnp.isfinite(run.term(name).log_prob()).all() for name in mixture_sites(run)
+        }
         return labels, truncation_binds(run, sizes), scored
 
     labels, binding, scored = map_draws(rng_key, Program(model, args, kwargs), samples, one)

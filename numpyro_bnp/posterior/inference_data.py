@@ -16,6 +16,9 @@ from numpyro_bnp.distributions.bag_of_words import BagOfWords
 from numpyro_bnp.distributions.hidden_markov import HiddenMarkov
 from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.distributions.mixture import Labels
+from numpyro_bnp.distributions.nested_mixture import NestedMixture
+from numpyro_bnp.distributions.nested_term import groups_of
+from numpyro_bnp.distributions.polya_urn import PolyaUrn
 from numpyro_bnp.infer.program import Program, Run, Site, placeholder
 from numpyro_bnp.infer.truncation import warn_if_truncated
 from numpyro_bnp.infer.variational import VariationalFit
@@ -72,8 +75,11 @@ def _transitions(run: Run) -> set[str]:
 
 def _pointwise(run: Run, name: str) -> Array:
     fn = run.sites[name]["fn"]
-    if isinstance(unwrap(fn)[0], HiddenMarkov):
+    base, mask = unwrap(fn)
+    if isinstance(base, HiddenMarkov):
         return run.term(name).log_prob_steps()
+    if isinstance(base, NestedMixture | PolyaUrn) and mask is None:
+        return base.log_prob_pointwise(run.sites[name]["value"])
     return fn.log_prob(run.sites[name]["value"])
 
 
@@ -171,16 +177,19 @@ def to_arviz(
         program = Program(program.model, args, kwargs)
     program = replace(program, model=handlers.substitute(program.model, params))
     names: dict[str, Any] = {}
-    hidden: set[str] = set()
+    hidden, nested = set[str](), set[str]()
 
     def one(key: Array, run: Run) -> tuple[dict, ...]:
         found, numbered = _layout(run)
         names.update(found)
         hidden.update(() if raw else numbered)
-        sizes = draw_labels(key, run)[1]
+        labels, sizes = draw_labels(key, run)
+        nested.update(site for site in run.observed if groups_of(site) in labels)
         summaries = {f"{name}_num_clusters": (s > 0).sum(-1) for name, s in sizes.items()}
+        for name in run.inner_measures & sizes.keys():
+            summaries[f"{name}_num_clusters"] = (sizes[name] > 0).sum()
         absent = absent_documents(run, samples)
-        for name in run.messages.keys() - absent - _transitions(run):
+        for name in run.messages.keys() - absent - _transitions(run) - run.inner_measures:
             summaries[f"{name}_max_weight"] = run.measure(name).weights.max(-1)
         for name, site in run.sites.items():
             if isinstance(fn := unwrap(site["fn"])[0], BagOfWords):
@@ -223,6 +232,8 @@ def to_arviz(
             _portable(name): [_portable(d) for d in names.get(name, ())][: np.ndim(value) - lead]
             for name, value in variables.items()
         }
+        if group == "log_likelihood":
+            axes |= {_portable(site): [f"{_portable(site)}_group"] for site in nested}
         part = convert(coords=coords, dims=axes, **{group: arrays})
         if result is None:
             result = part

@@ -42,7 +42,8 @@ def _fresh_sites(run: Run, stale: set[str], measures: Iterable[str] | None) -> s
     plates = {name: _plates(run.deterministics[f"{name}_weights"]) for name in sites}
     parents = {name: run.measure(name).parent for name in sites}
     if measures is None:
-        measures = [name for name in sites if plates[name] and name not in parents.values()]
+        shared_by_all = {*parents.values(), *run.inner_measures}
+        measures = [name for name in sites if plates[name] and name not in shared_by_all]
     chosen = {measures} if isinstance(measures, str) else set(measures)
     if chosen - sites.keys():
         raise ValueError(f"measures= names {sorted(chosen)}, but the model has {list(sites)}.")

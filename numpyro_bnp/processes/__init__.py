@@ -1,6 +1,7 @@
 """Priors over the weights of a random measure."""
 
 from numpyro_bnp.processes.gamma import GammaProcess
+from numpyro_bnp.processes.inverse_gaussian import NormalizedInverseGaussianProcess
 from numpyro_bnp.processes.markov import MarkovTransitions
 from numpyro_bnp.processes.pitman_yor import DirichletProcess, PitmanYorProcess
 from numpyro_bnp.processes.process import Process
@@ -11,6 +12,7 @@ __all__ = [
     "DirichletProcess",
     "GammaProcess",
     "MarkovTransitions",
+    "NormalizedInverseGaussianProcess",
     "PitmanYorProcess",
     "Process",
     "SpatialNormalizedGammaProcess",

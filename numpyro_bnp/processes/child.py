@@ -112,6 +112,11 @@ class Child(Parametric):
         logits = jnp.where(jnp.isneginf(base), -jnp.inf, jnp.log(self.parameters(base) + counts))
         return logits - logsumexp(logits, -1, keepdims=True)
 
+    def log_prob_counts(self, base: Array, counts: Array) -> Array:
+        """The log probability of ``counts`` given their total, with the weights integrated out."""
+        cells = jnp.where(counts > 0, log_multichoose(self.parameters(base), counts), 0.0)
+        return cells.sum(-1) - log_multichoose(self.total, counts.sum(-1))
+
     def draw_tables(self, key: Array, base: Array, counts: Array) -> Array:
         """How many of the draws that make up ``counts`` went on to the parent."""
         return tables.draw_tables(key, self.parameters(base), counts)

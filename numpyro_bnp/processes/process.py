@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
-from jax.scipy.special import gammaln
+from jax.scipy.special import digamma, gammaln
 
 from numpyro_bnp.bases import as_base
 from numpyro_bnp.coordinates import Sample
@@ -28,7 +29,7 @@ class Process(Parametric):
     """A prior over weights, with a base for the atoms.
 
     A subclass lists its parameters in ``event_dims``, and gives :meth:`log_weights`. For the
-    engines to integrate the weights out it also gives the next two methods, or else clears
+    engines to integrate the weights out it also gives :meth:`log_prob_counts`, or else clears
     ``collapsible``. ``counts`` hold how often each atom was drawn, along the last axis; they are
     floats, and fractional in a variational fit.
     """
@@ -45,7 +46,7 @@ class Process(Parametric):
     regional = False
 
     def __init__(self, base: Any) -> None:
-        self.base = as_base(type(self).__name__, base)
+        self.base: Any = base if isinstance(base, Process) else as_base(type(self).__name__, base)
         if isinstance(base, Measure):
             self.child()
 
@@ -62,15 +63,18 @@ class Process(Parametric):
 
     def log_weights(self, sample: Sample, counts: Any) -> Array:
         """Make the latent sites of the weights given ``counts``, all zero for the prior."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define log_weights(sample, counts).")
 
     def log_prob_counts(self, counts: Array) -> Array:
         """The log probability of ``counts`` given their total, with the weights integrated out."""
-        raise NotImplementedError
+        raise NotImplementedError(
+            f"{type(self).__name__} must define log_prob_counts, or set collapsible = False."
+        )
 
     def expected_log_weights(self, counts: Array) -> Array:
-        """The mean of the log weights given ``counts``."""
-        raise NotImplementedError
+        """The mean of the log weights given ``counts``: the slope of one labelling's log prior."""
+        slopes = jax.grad(lambda n: self.log_prob_counts(n).sum())(counts)
+        return slopes + digamma(counts + 1) - digamma(counts.sum(-1, keepdims=True) + 1)
 
     def child(self) -> Child:
         """The law of the weights when the base is a measure."""

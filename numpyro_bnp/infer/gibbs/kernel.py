@@ -14,6 +14,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from numpyro_bnp import checks
+from numpyro_bnp.distributions.nested_term import groups_of
 from numpyro_bnp.infer.analysis import analyse
 from numpyro_bnp.infer.clusters import Clusters
 from numpyro_bnp.infer.gibbs.nuts import start_adaptation
@@ -23,7 +24,7 @@ from numpyro_bnp.infer.gibbs.start import first_counts, first_labels, first_tall
 from numpyro_bnp.infer.gibbs.sweep import GibbsState, Settings, Sweep, move_names
 from numpyro_bnp.infer.hierarchy import Hierarchy
 from numpyro_bnp.infer.program import Keys, Program, Run, Values
-from numpyro_bnp.infer.start import initial_values, require_finite
+from numpyro_bnp.infer.start import initial_values, require_finite, seed_groups
 from numpyro_bnp.infer.structure import Structure
 
 # Atoms that NUTS moves get up to this many sweeps to reach their starting clusters.
@@ -172,6 +173,9 @@ class AutoGibbs(MCMCKernel):
             )
             seeded = first_labels(keys(), mixtures, known, None if has_atoms else count)
             labels |= {site: x.reshape(terms[site].shape) for site, x in seeded.items()}
+            for site in (site for site in terms if site in structure.nested):
+                many = self._init_clusters or max(terms[site].outer.truncation // 2, 1)
+                labels[groups_of(site)] = seed_groups(keys(), terms[site], seeded[site], many)
             if node.placed and name not in known:
                 if not documents:
                     own, statistics = mixtures.own_counts(seeded), None

@@ -54,6 +54,9 @@ class Plan:
             for term in root.terms:
                 draw = "whole paths" if term in self.structure.sequences else "parallel draw"
                 ordered[f"labels of {term}"] = draw + _moves(root)
+                if term in self.structure.nested:
+                    moves = ", regrouping, reordering" * self.structure.is_regroupable(term)
+                    ordered[f"groups of {term}"] = "parallel draw" + moves
             if root.placed:
                 ordered[f"regions of {root.levels[0]}"] = "pooled atoms, with auxiliary variables"
             seated = (name for name in root.levels[1:] if self.structure.nodes[name].collapsed)

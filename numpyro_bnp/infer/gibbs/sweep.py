@@ -5,7 +5,7 @@ the other sites move, and are drawn last.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,10 +13,12 @@ from jax import Array, lax, random
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.distributions.likelihood import unwrap
+from numpyro_bnp.distributions.nested_term import groups_of
 from numpyro_bnp.infer.clusters import Clusters
 from numpyro_bnp.infer.gibbs.nuts import Adaptation, Transition, adapt, nuts_step
 from numpyro_bnp.infer.gibbs.order import Partition, renumber, reorder
 from numpyro_bnp.infer.gibbs.plan import Plan
+from numpyro_bnp.infer.gibbs.regroup import OFFERS, regroup
 from numpyro_bnp.infer.gibbs.slice import slice_step
 from numpyro_bnp.infer.gibbs.split_merge import split_merge
 from numpyro_bnp.infer.hierarchy import Hierarchy
@@ -33,7 +35,7 @@ class GibbsState(NamedTuple):
     i: Array  #: sweeps so far
     z: Values  #: the latent and recorded sites
     local: Values  #: the same for documents, which are not collected by default
-    labels: Values  #: by mixture site, one for each row
+    labels: Values  #: by mixture site, one for each row, and ``<site>_groups`` if it is nested
     num_clusters: Values  #: by root measure
     proposed: Values  #: moves in this sweep: ``<measure>_split``, ``_merge`` and ``_order``
     accepted: Values
@@ -64,9 +66,11 @@ def _split_kinds(node: Node) -> list[str]:
 
 
 def move_names(plan: Plan) -> list[str]:
-    return [
+    structure = plan.structure
+    outer = [name for site, name in structure.nested.items() if structure.is_regroupable(site)]
+    return [f"{name}_{kind}" for name in outer for kind in ("group", "order")] + [
         f"{name}_{kind}"
-        for name, node in plan.structure.nodes.items()
+        for name, node in structure.nodes.items()
         for kind in ["region"] * node.placed
         + ["order"] * node.movable
         + _split_kinds(node) * node.splittable
@@ -123,23 +127,71 @@ class Sweep:
             rng_key=self.next_key,
         )
 
+    def _term(self, run: Run, site: str) -> Any:
+        """A term as a plain mixture, given whatever else the sweep has drawn for it."""
+        term = run.term(site)
+        if site in self.structure.nested:
+            term = term.given(self.labels[groups_of(site)])
+        return term.completed(self.imputed[site]) if site in self.imputed else term
+
     def _clusters(self, run: Run, name: str) -> Clusters:
         node = self.structure.nodes[name]
-        terms = {site: run.term(site) for site in node.terms}
-        terms |= {s: terms[s].completed(x) for s, x in self.imputed.items() if s in terms}
+        terms = {site: self._term(run, site) for site in node.terms}
         return Clusters(Hierarchy.of(self.structure, run, name), terms, node.conjugate)
 
-    def _draw_partition(self, run: Run, name: str) -> tuple[Clusters, Partition]:
+    def _draw_labels(self, run: Run, name: str) -> dict[str, Any]:
         node, labels = self.structure.nodes[name], {}
+        held = self.state.i < self.state.held[name]
         for site in node.terms:
-            term, held = run.term(site), self.state.i < self.state.held[name]
+            if site in self.structure.nested:
+                old, new = (
+                    self.state.labels[groups_of(site)],
+                    run.term(site).draw_groups(self.keys()),
+                )
+                self.labels[groups_of(site)] = jnp.where(held, old, new)
+            term = self._term(run, site)
             labels[site] = term.draw_labels(self.keys())
             if site in self.state.labels:
                 labels[site] = jnp.where(held, self.state.labels[site].ravel(), labels[site])
             if site in self.state.labels and node.conjugate:
                 self.imputed[site] = term.impute(self.keys(), labels[site])
+        for site in node.terms:
+            if site in self.imputed and (term := run.term(site)).revises:
+                clusters, law = self._clusters(run, name), term.measure.flat_family
+                others = {s: t for s, t in clusters.terms.items() if s != site}
+                if others:
+                    law = law.posterior(replace(clusters, terms=others).statistics(labels))
+                labels[site], self.imputed[site] = term.revise(
+                    self.keys(), labels[site], self.imputed[site], law, held
+                )
+            if site in self.structure.nested and self.structure.is_regroupable(site):
+                self._regroup(run, name, site, labels[site])
+        return labels
+
+    def _regroup(self, run: Run, root: str, site: str, labels: Array) -> None:
+        term, old = self._term(run, site), self.labels[groups_of(site)]
+        groups = regroup(self.keys(), Hierarchy.of(self.structure, run, root), term, labels, old)
+        name = term.outer.name
+        self.proposed[f"{name}_group"] += min(OFFERS, term.num_groups)
+        self.accepted[f"{name}_group"] = (groups != old).sum(dtype=jnp.int32)
+        if term.outer.truncation > 1:
+            order, accepted = reorder(
+                self.keys(), self._clusters(run, name), term.group_counts(groups)
+            )
+            groups = jnp.argsort(order[0]).astype(jnp.int32)[groups]
+            self._count_order(name, accepted)
+        self.labels[groups_of(site)] = groups
+
+    def _count_order(self, name: str, accepted: Array) -> None:
+        self.proposed[f"{name}_order"] = jnp.int32(len(accepted))
+        self.accepted[f"{name}_order"] = accepted.sum(dtype=jnp.int32)
+
+    def _draw_partition(self, run: Run, name: str) -> tuple[Clusters, Partition]:
+        labels = self._draw_labels(run, name)
         clusters = self._clusters(run, name)
         hierarchy, own = clusters.hierarchy, clusters.own_counts(labels)
+        for site in (site for site, outer in self.structure.nested.items() if outer == name):
+            own[name] += run.term(site).group_counts(self.labels[groups_of(site)])
 
         def seat(child: str, counts: Array) -> Array:
             base = hierarchy.base(child, hierarchy.log_weights)
@@ -159,8 +211,7 @@ class Sweep:
             if node.topical:  # after warm-up, topics keep their numbers so that draws compare
                 accepted &= self.state.i < self.state.num_warmup
                 order = jnp.where(accepted[:, None], order, jnp.arange(order.shape[1]))
-            self.proposed[f"{name}_order"] = jnp.int32(len(accepted))
-            self.accepted[f"{name}_order"] = accepted.sum(dtype=jnp.int32)
+            self._count_order(name, accepted)
             partition = renumber(clusters, partition, order)
             if not node.conjugate:
                 self.z |= {s: clusters.permute_site(self.z[s], order) for s in node.atom_sites}
@@ -228,8 +279,10 @@ class Sweep:
         if kind == "weights":
             return [counts * jnp.where(counts > 0, measure.table, 0.0)]
         if node.conjugate and node.terms:
-            return [measure.flat_family.log_marginal(self._statistics(run, name))]
-        return [run.term(site).log_prob_given(self.labels[site]) for site in node.terms]
+            imputed = {site: self.imputed[site] for site in node.terms if site in self.imputed}
+            reads = [run.term(site).log_prob_completing(x) for site, x in imputed.items()]
+            return [measure.flat_family.log_marginal(self._statistics(run, name)), *reads]
+        return [self._term(run, site).log_prob_given(self.labels[site]) for site in node.terms]
 
     def _log_densities(self, position: Values, factors: list[Factor]) -> list[Array]:
         run = self.program.run(self.z, position)

@@ -11,6 +11,7 @@ from numpyro.ops.provenance import eval_provenance
 
 from numpyro_bnp import checks
 from numpyro_bnp.distributions.likelihood import unwrap
+from numpyro_bnp.distributions.nested_term import NestedTerm, groups_of
 from numpyro_bnp.infer.analysis import analyse
 from numpyro_bnp.infer.program import Program, Run, placeholder
 from numpyro_bnp.infer.structure import Structure
@@ -57,6 +58,8 @@ class Batch(NamedTuple):
             rows = rows._replace(
                 known=held if rows.known is None else jnp.maximum(rows.known, held)
             )
+        if groups_of(name) in self.held and isinstance(term, NestedTerm):
+            term = replace(term, known_groups=self.held[groups_of(name)])
         return replace(term, rows=rows)
 
 
@@ -253,4 +256,10 @@ def make_source(program: Program, batch_size: int | None) -> Source:
     values = [*program.args, *program.kwargs.values()]
     mapped = batch_size is not None and any(isinstance(value, np.memmap) for value in values)
     streamed = mapped or any(isinstance(value, Stream) for value in values)
-    return (HostSource if streamed else Source)(program, batch_size)
+    source = (HostSource if streamed else Source)(program, batch_size)
+    for site in source.structure.nested if streamed or batch_size else ():
+        raise ValueError(
+            f"Site {site!r} is a NestedMixture, whose rows cannot be taken in batches. Pass arrays "
+            "that are in memory, and omit batch_size."
+        )
+    return source

@@ -18,7 +18,7 @@ from numpyro_bnp.infer.hierarchy import Hierarchy
 from numpyro_bnp.infer.program import Keys, Program, Run, Values, placeholder
 from numpyro_bnp.infer.variational import concentrations, documents, levels
 from numpyro_bnp.infer.variational.batches import Batch
-from numpyro_bnp.infer.variational.rows import Survey, chain_step, combine, local_step
+from numpyro_bnp.infer.variational.rows import Survey, chain_step, combine, joint_step, local_step
 from numpyro_bnp.infer.variational.state import Layout, Learned, Normals, State
 
 
@@ -191,15 +191,23 @@ class Objective:
                     term = replace(term, measure=term.measure.replace(table=log_weights[level]))
                     blank = Summary(summaries[level].counts, old.statistics)
                     inputs = law, jax.tree.map(jnp.zeros_like, blank), surveying
+                    if (outer := structure.nested.get(site)) in tables:
+                        term = replace(term, outer=term.outer.replace(table=tables[outer]))
+                    others: Values = {}
                     if site in structure.sequences:
                         initial = hierarchy.base(level, log_weights)[..., 0, :]
                         term = replace(term, measure=term.measure.replace(initial=initial))
                         elbo, (counts, statistics), surveys[site], first = chain_step(term, *inputs)
-                        above = hierarchy.parent(level).name
-                        first = summaries[above].counts + scale * hierarchy.lift(level, first)
-                        summaries[above] = summaries[above]._replace(counts=first)
-                    else:
+                        others = {hierarchy.parent(level).name: hierarchy.lift(level, first)}
+                    elif term.plain:
                         elbo, (counts, statistics), surveys[site] = local_step(term, *inputs)
+                    else:
+                        elbo, (counts, statistics), surveys[site], others = joint_step(
+                            term, *inputs
+                        )
+                    for name, more in others.items():
+                        more = summaries[name].counts + scale * more
+                        summaries[name] = summaries[name]._replace(counts=more)
                     inside = unwrap(run.sites[site]["fn"])[0].row_support(term.rows.value).all()
                     elbo, own = jnp.where(inside, elbo, -jnp.inf), Summary(counts, None)
                 parts[site] = parts.get(site, 0.0) + scale * elbo

@@ -39,6 +39,11 @@ def combine(family: Family | None, a: Summary, b: Summary, factors: tuple[Any, A
     return Summary(counts, family.merge(*parts))
 
 
+def _no_survey(term: MixtureTerm) -> Survey:
+    size, pools = term.measure.truncation, term.measure.num_pools
+    return Survey(jnp.full(term.rows.size, -1, jnp.int32), jnp.zeros((pools * size, size)))
+
+
 def _survey(term: MixtureTerm, chunk: Any, numbers: Array, weights: Array) -> Survey:
     measure, best = term.measure, weights.max(0)
     lost = xlogy(best + weights, best + weights) - xlogy(best, best) - xlogy(weights, weights)
@@ -59,7 +64,6 @@ def local_step(
 
     :param marginals: each row's q(label), shaped (rows, K), if that is known.
     """
-    measure = term.measure
 
     def step(carry: tuple, inputs: tuple, fresh: Array) -> tuple:
         (elbo, summary, survey), (chunk, numbers, known) = carry, inputs
@@ -86,14 +90,27 @@ def local_step(
             survey,
         )
 
-    size, survey = measure.truncation, None
-    if surveying is not None:
-        survey = Survey(
-            jnp.full(term.rows.size, -1, jnp.int32), jnp.zeros((measure.num_pools * size, size))
-        )
+    survey = None if surveying is None else _no_survey(term)
     rows, zero = (term.rows, jnp.arange(term.rows.size, dtype=jnp.int32), marginals), jnp.zeros(())
     (elbo, _), summary, survey = fold_rows(step, ((zero, zero), blank, survey), rows, term.width)
     return elbo, summary, survey
+
+
+def joint_step(
+    term: MixtureTerm, law: Family | None, blank: Summary, surveying: Array | None
+) -> tuple[Array, Summary, Survey | None, dict[str, Array]]:
+    """:func:`local_step` for rows whose labels depend on one another, and then the counts that
+    they give other measures."""
+    elbo, summary, others = term.expect(law)
+    if surveying is None:
+        return elbo, summary, None, others
+    frozen = lax.stop_gradient(term)
+
+    def survey() -> Survey | None:
+        plain = frozen.likeliest(law)
+        return _no_survey(term) if plain is None else local_step(plain, law, blank, surveying)[2]
+
+    return elbo, summary, lax.cond(surveying, survey, lambda: _no_survey(term)), others
 
 
 def chain_step(

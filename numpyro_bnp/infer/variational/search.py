@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.infer.start import require_finite
+from numpyro_bnp.infer.structure import Node
 from numpyro_bnp.infer.variational.batches import Batch
 from numpyro_bnp.infer.variational.documents import prunable
+from numpyro_bnp.infer.variational.groups import GroupMover
 from numpyro_bnp.infer.variational.moves import Mover
 from numpyro_bnp.infer.variational.objective import Objective, Outcome
 from numpyro_bnp.infer.variational.pruning import Pruner
@@ -45,7 +47,14 @@ class Search:
         self.noisy = objective.layout.has_gradients
         structure = objective.layout.structure
         roots = {name: node for name, node in structure.roots.items() if moves and node.movable}
-        self.movers = [Mover(objective, name) for name in roots if not roots[name].topical]
+        self.movers: list[Mover | GroupMover] = [
+            *(Mover(objective, name) for name in roots if not roots[name].topical),
+            *(
+                GroupMover(objective, s)
+                for s in structure.nested
+                if moves and structure.is_regroupable(s)
+            ),
+        ]
         self.pruner = Pruner(objective, [name for name in roots if prunable(structure, name)])
         self.topical = bool(structure.documents)
         #: Whether a step can raise the loss, as expected tables can.
@@ -98,7 +107,7 @@ class Search:
             yield np.inf if culprits(outcome) else float(outcome.loss), state
 
     def _race(
-        self, key: Array, trial: State, batch: Batch, rival: Callable[[int], float], mover: Mover
+        self, key: Array, trial: State, batch: Batch, rival: Callable[[int], float], node: Node
     ) -> State | None:
         """The trial after a few passes, if it then beats the present state after as many.
 
@@ -115,7 +124,7 @@ class Search:
             if not np.isfinite(loss):
                 return None
             # Just after an edit, the loss of a hierarchy is not yet to be trusted.
-            if not mover.node.conjugate or (len(mover.node.levels) > 1 and i < 2):
+            if not node.conjugate or (len(node.levels) > 1 and i < 2):
                 continue
             if gaps[-1] < 0:
                 return state
@@ -139,7 +148,7 @@ class Search:
 
         for mover in self.movers:
             for trial in mover.proposals(rng, state, batch, outcome.surveys, thorough):
-                if (winner := self._race(key, trial, batch, rival, mover)) is not None:
+                if (winner := self._race(key, trial, batch, rival, mover.node)) is not None:
                     return winner
         return None
 

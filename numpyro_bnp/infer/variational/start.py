@@ -4,14 +4,16 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.distributions.mixture_term import Summary, no_statistics
+from numpyro_bnp.distributions.nested_term import groups_of
 from numpyro_bnp.infer.hierarchy import Hierarchy
 from numpyro_bnp.infer.program import Keys, Values
-from numpyro_bnp.infer.start import initial_values, seed_labels
+from numpyro_bnp.infer.start import initial_values, seed_groups, seed_labels
 from numpyro_bnp.infer.topics import seed_topics
 from numpyro_bnp.infer.variational import documents
 from numpyro_bnp.infer.variational.batches import Batch
@@ -49,6 +51,9 @@ def start(objective: Objective, key: Array, batch: Batch) -> tuple[State, Values
         }
         if not node.topical:
             labels |= seed_labels(keys(), terms, measure.truncation)
+            for site in (site for site in terms if site in structure.nested):
+                size = terms[site].outer.truncation
+                labels[groups_of(site)] = seed_groups(keys(), terms[site], labels[site], size)
             if node.conjugate and terms:
                 statistics = no_statistics(measure.flat_family, terms[node.terms[0]].rows)
                 summaries[root] = summaries[root]._replace(statistics=statistics)
@@ -84,11 +89,9 @@ def _settle_atoms(objective: Objective, state: State, batch: Batch, labels: Valu
         total = sum(run.log_prob(site).sum() + run.log_jacobians[site].sum() for site in atoms)
         for site in (site for node in nodes for site in node.terms):
             term = batch.term(run, site)
-            some = (
-                jnp.linspace(0, term.rows.size - 1, min(term.rows.size, _SETTLING_ROWS))
-                .round()
-                .astype(int)
-            )
+            term = term.given(labels[groups_of(site)]) if site in structure.nested else term
+            count = min(term.rows.size, _SETTLING_ROWS) if term.plain else term.rows.size
+            some = np.linspace(0, term.rows.size - 1, count).round().astype(int)
             total += term.take(some).log_prob_given(labels[site][some]).sum()
         return -total  # type: ignore[return-value]
 

@@ -61,6 +61,11 @@ class Layout:
                 f"NaturalSVI has no update for the discrete latent site {name!r}. Observe it, or "
                 "sum it out."
             )
+        for name in structure.discrete.intersection(structure.conjugate_sites):
+            raise ValueError(
+                f"NaturalSVI has no update for the binary atoms {name!r}. Use AutoGibbs, or atoms "
+                "that are probabilities, from the base families.Bernoulli."
+            )
         # Documents with concentrations of their own leave no totals to integrate against.
         varied = [
             structure.parents["weights", name]

@@ -1,0 +1,89 @@
+"""``E exp(-c / X)`` for a product ``X`` of gamma and beta variables.
+
+It is the integral of ``Gamma(s) c^-s E X^s / (2 pi i)`` up a line in the complex plane. The
+trapezoid rule takes it on a hyperbola through the saddle point, where the integrand neither swings
+nor leaves the range of a float. For a single gamma variable it is a Bessel function.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import digamma, gammaln
+
+_NODES = np.arange(48) / 10
+_PATH = 1j * np.sinh(_NODES) - 0.4 * (np.cosh(_NODES) - 1)
+_WEIGHTS = (1j * np.cosh(_NODES) - 0.4 * np.sinh(_NODES)) * np.where(_NODES, 0.1, 0.05) / np.pi
+# Beyond this the saddle point's own approximation is exact, and float32 would lose the phases.
+_LARGE = 1e6
+_SHIFT = 8
+
+
+def _log_gamma_ratio(z: Array, d: Array) -> Array:
+    """``log Gamma(z + d) - log Gamma(z)`` by Stirling's series, for a complex ``d`` too."""
+
+    def series(x: Array) -> Array:
+        r = 1 / x
+        return r * (1 / 12 - r * r * (1 / 360 - r * r / 1260))
+
+    steps = jnp.log1p(d[..., None] / (z[..., None] + np.arange(_SHIFT))).sum(-1)
+    z = z + _SHIFT
+    main = (z + d - 0.5) * jnp.log1p(d / z) + d * (jnp.log(z) - 1)
+    return main + series(z + d) - series(z) - steps
+
+
+class Product(NamedTuple):
+    """The variable whose moment of order ``s`` is a product along the last axis of each field."""
+
+    above: Array  #: of ``Gamma(z + s) / Gamma(z)``
+    below: Array  #: of its reciprocal
+    poles: Array  #: of ``z / (z + s)``
+
+    def tilted(self, s: Array) -> "Product":
+        return Product(*(z + s[..., None] for z in self))
+
+    def log_moment(self, s: Array) -> Array:
+        s = s[..., None]
+        gammas = _log_gamma_ratio(self.above, s).sum(-1) - _log_gamma_ratio(self.below, s).sum(-1)
+        return gammas - jnp.log1p(s / self.poles).sum(-1)
+
+    def _derivative(self, of_gamma: Any, of_pole: Any) -> Array:
+        gammas = of_gamma(self.above).sum(-1) - of_gamma(self.below).sum(-1)
+        return gammas + of_pole(self.poles).sum(-1)
+
+    @jax.jit
+    def saddle(self, log_c: Array) -> Array:
+        """The power of ``X`` that is most like ``exp(-c / X)`` where their product has its mass."""
+        law, log_c = lax.stop_gradient((self, log_c))
+
+        def halve(i: Array, log_s: Array) -> Array:
+            s = jnp.exp(log_s)
+            slope = digamma(s) + law.tilted(s)._derivative(digamma, lambda z: -1 / z)
+            return log_s + jnp.where(slope > log_c, -12.0, 12.0) * 0.5**i
+
+        shape = jnp.broadcast_shapes(log_c.shape, *(z.shape[:-1] for z in law))
+        return jnp.exp(lax.fori_loop(0, 24, halve, jnp.full(shape, 16.0, float)))
+
+    @jax.jit
+    def log_laplace(self, log_c: Array) -> Array:
+        """``log E exp(-c / X)``."""
+
+        def trigamma(z: Array) -> Array:  # nearly; it only sets the scale of the path
+            return z**-2 + 1 / (z + 0.5)
+
+        s = self.saddle(log_c)
+        tilted = self.tilted(s)
+        curvature = trigamma(s) + tilted._derivative(trigamma, lambda z: z**-2)
+        width, axes = lax.stop_gradient(curvature**-0.5), tuple(range(1, s.ndim + 1))
+        d = jnp.where(s > _LARGE, 0.0, width) * np.expand_dims(_PATH, axes)
+        change = _log_gamma_ratio(s, d) + tilted.log_moment(d) - d * log_c
+        area = (jnp.exp(change) * np.expand_dims(_WEIGHTS, axes)).imag.sum(0)
+        area = width * jnp.where(s > _LARGE, (2 * np.pi) ** -0.5, area)
+        return gammaln(s) + self.log_moment(s) - s * log_c + jnp.log(area)
+
+
+def log_gamma_laplace(shape: float, log_c: Array) -> Array:
+    """``log E exp(-c / Gamma(s))``, or ``log(2 c^(s/2) K_s(2 sqrt c) / Gamma(s))``."""
+    return Product(jnp.full(1, shape, float), jnp.ones(0), jnp.ones(0)).log_laplace(log_c)

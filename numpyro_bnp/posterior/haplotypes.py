@@ -1,0 +1,206 @@
+"""Phased haplotypes, imputed genotypes and haplotype frequencies."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax, random
+
+from numpyro_bnp import checks
+from numpyro_bnp.distributions.genotype import Genotype, check_genotypes
+from numpyro_bnp.distributions.likelihood import unwrap
+from numpyro_bnp.infer.gibbs import AutoGibbs
+from numpyro_bnp.infer.program import Program, Run, placeholder
+from numpyro_bnp.infer.truncation import warn_if_truncated
+from numpyro_bnp.posterior.assignments import map_draws, require_scored, root_of, truncation_binds
+
+# A block starts this many times in the length of one.
+_OVERLAP = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Phasing:
+    """The order of a person's two haplotypes means nothing."""
+
+    haplotypes: np.ndarray  #: (people, 2, markers): the estimate
+    #: (people, markers): at a heterozygous marker, the probability that its phase is right relative
+    #: to the last one that was read as heterozygous; 1 elsewhere
+    confidence: np.ndarray
+    genotype_probs: np.ndarray  #: (people, markers, 3): of truly having 0, 1 and 2 copies
+    draws: np.ndarray  #: (draws, people, 2, markers)
+
+    @property
+    def genotypes(self) -> np.ndarray:
+        """The likeliest genotypes, with the gaps filled and misreadings corrected."""
+        return self.haplotypes.sum(1)
+
+    def frequencies(
+        self, people: Any = slice(None), markers: Any = slice(None)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct haplotypes of some people at some markers, commonest first, and draws of
+        their shares among those people's chromosomes, shaped (draws, haplotypes)."""
+        draws = self.draws[:, people][..., markers]
+        distinct, kinds = np.unique(draws.reshape(-1, draws.shape[-1]), False, True, axis=0)
+        kinds = kinds.reshape(len(draws), -1)
+        shares = np.array([np.bincount(k, minlength=len(distinct)) for k in kinds]) / kinds.shape[1]
+        order = np.argsort(-shares.mean(0), kind="stable")
+        return distinct[order], shares[:, order]
+
+
+def _summarize(
+    genotypes: np.ndarray, blocks: Sequence[tuple[int, np.ndarray]], draws: np.ndarray
+) -> Phasing:
+    """Pool the draws of blocks, each with its first marker. Neighbouring phases go by vote."""
+    num_people, size = genotypes.shape
+    people, places = np.arange(num_people)[:, None], np.arange(size)
+    anchors = np.maximum.accumulate(np.where(genotypes == 1, places, -1), 1)
+    anchors = np.c_[np.full(num_people, -1), anchors[:, :-1]]
+    # Before a person's first heterozygous read, phase is relative to that one.
+    anchors = np.where(anchors < 0, np.argmax(genotypes == 1, 1)[:, None], anchors)
+    probs, (votes, voters) = np.zeros((num_people, size, 3)), np.zeros((2, num_people, size))
+    for start, block in blocks:
+        length, signs = block.shape[-1], block[:, :, 0] - block[:, :, 1]
+        span, here = slice(start, start + length), np.arange(length)
+        there = anchors[:, span] - start
+        # A block knows most about what has markers on both sides.
+        weights = (np.minimum(here, there) + 1) * (length - np.maximum(here, there))
+        weights = np.maximum(weights, 0) * ((there >= 0) & (there < length))
+        agreement = signs * signs[:, people, there.clip(0, length - 1)]
+        votes[:, span] += weights * agreement.mean(0)
+        voters[:, span] += weights * abs(agreement).mean(0)
+        shares = (block.sum(2)[..., None] == np.arange(3)).mean(0)
+        probs[:, span] += ((here + 1) * (length - here))[:, None] * shares
+    copies, flips = probs.argmax(-1), votes < 0
+    chain = np.cumsum(flips & (genotypes == 1), 1) % 2
+    first = np.where(copies == 1, chain[people, anchors] ^ flips, copies // 2)
+    doubtful = (copies == 1) & (anchors != places)
+    confidence = np.where(doubtful, (1 + abs(votes) / np.maximum(voters, 1e-9)) / 2, 1.0)
+    haplotypes = np.stack([first, copies - first], 1).astype(np.int8)
+    return Phasing(haplotypes, confidence, probs / probs.sum(-1, keepdims=True), draws)
+
+
+def _draw(key: Array, run: Run, site: str | None = None) -> tuple[Array, Array, dict, dict]:
+    """Haplotypes, the genotypes as read, whether they are possible, and if a truncation binds."""
+    sites = [
+        name for name in run.observed if isinstance(unwrap(run.sites[name]["fn"])[0], Genotype)
+    ]
+    if site not in sites and not (site is None and len(sites) == 1):
+        raise ValueError(
+            f"Phasing needs one observed Genotype site, or site= to name one. The model has {sites}."
+        )
+    site, (label_key, key) = site or sites[0], random.split(key)
+    term = run.term(site)
+    labels, measure = term.draw_labels(label_key), term.measure
+    sizes = {root_of(run, measure): term.sizes(labels)}
+    haplotypes = term.draw_haplotypes(key, labels).astype(jnp.int8)
+    scored = {site: jnp.isfinite(term.log_prob()).all()}
+    return haplotypes, term.genotypes.astype(jnp.int8), scored, truncation_binds(run, sizes)
+
+
+def phase(
+    rng_key: Array,
+    model: Callable,
+    samples: Mapping[str, Any],
+    /,
+    *args: Any,
+    site: str | None = None,
+    **kwargs: Any,
+) -> Phasing:
+    """Phase the genotypes of a ``Genotype`` site, from any engine's draws.
+
+    ``args`` and ``kwargs`` go to the model, and may hold new people.
+
+    :param site: its name, if the model has several.
+    """
+    program = Program(model, args, kwargs)
+    found = map_draws(rng_key, program, samples, lambda key, run: _draw(key, run, site))
+    draws, genotypes, scored, binding = jax.device_get(found)
+    require_scored(scored)
+    warn_if_truncated(binding)
+    draws = draws.reshape(-1, *draws.shape[-3:])
+    return _summarize(genotypes.reshape(-1, *genotypes.shape[-2:])[0], [(0, draws)], draws)
+
+
+def _join(blocks: Sequence[tuple[int, np.ndarray]]) -> np.ndarray:
+    """Whole draws. Each block takes over in the middle of an overlap, in the order that fits it."""
+    joined = blocks[0][1]
+    for start, block in blocks[1:]:
+        old, shared = joined[..., start:], joined.shape[-1] - start
+        agreement = (np.diff(old, axis=2) * np.diff(block[..., :shared], axis=2)).sum(-1)
+        block = np.where(agreement[..., None] < 0, block[:, :, ::-1], block)
+        joined = np.concatenate([joined[..., : start + shared // 2], block[..., shared // 2 :]], -1)
+    return joined
+
+
+def _sample_blocks(
+    key: Array, model: Callable, blocks: np.ndarray, num_warmup: int, num_samples: int
+) -> tuple:
+    """A chain for each block, from one compiled program."""
+
+    def chain(inputs: tuple[Array, Array]) -> tuple:
+        (start_key, key), args = random.split(inputs[0]), (inputs[1], inputs[1] < 0)
+        kernel = AutoGibbs(model, split_merge=0, verbose=False)
+
+        def sweep(state: Any, key: Array) -> tuple[Any, tuple]:
+            state = kernel.sample(state, args, {})
+            haplotypes, _, *flags = _draw(key, Program(model, args).run(state.z, draw=placeholder))
+            return state, (haplotypes, *flags)
+
+        state = kernel.init(start_key, num_warmup, None, args, {})
+        found = lax.scan(sweep, state, random.split(key, num_warmup + num_samples))[1]
+        return jax.tree.map(lambda x: x[num_warmup:], found)
+
+    return jax.device_get(
+        jax.jit(lambda *x: lax.map(chain, x))(random.split(key, len(blocks)), blocks)
+    )
+
+
+def phase_blocks(
+    rng_key: Array,
+    model: Callable,
+    genotypes: Any,
+    /,
+    *args: Any,
+    missing: Any = None,
+    block_sizes: int | Sequence[int] = (12, 24, 48),
+    num_warmup: int = 50,
+    num_samples: int = 50,
+    **kwargs: Any,
+) -> Phasing:
+    """Phase a long region: fit overlapping blocks of markers by ``AutoGibbs``, and join them.
+
+    :param model: called as ``model(block, missing, *args, **kwargs)`` on traced arrays.
+    :param genotypes: shaped (people, markers), with the markers in their order on the chromosome.
+    :param missing: booleans of that shape. By default, the genotypes that are NaN.
+    :param block_sizes: numbers of markers. Short blocks see through recombination, and long ones
+        link distant markers. Each size compiles once.
+    """
+    genotypes = np.asarray(checks.as_float(genotypes))
+    missing = np.isnan(genotypes) if missing is None else np.asarray(checks.as_array(missing))
+    if genotypes.ndim != 2 or missing.shape != genotypes.shape or missing.dtype != bool:
+        raise ValueError(
+            "phase_blocks needs genotypes shaped (people, markers), and booleans of that shape as "
+            f"missing, but has shapes {genotypes.shape} and {missing.shape}."
+        )
+    check_genotypes("phase_blocks: genotypes", genotypes, missing)
+    genotypes, size = np.where(missing, -1, genotypes).astype(np.int8), genotypes.shape[1]
+    lengths = {min(checks.size("block_sizes", n, 2), size) for n in np.ravel(block_sizes).tolist()}
+    sweeps = checks.size("num_warmup", num_warmup), checks.size("num_samples", num_samples)
+
+    def bound(block: Array, gaps: Array) -> None:
+        model(block, gaps, *args, **kwargs)
+
+    pooled = []
+    for length in sorted(lengths):
+        count = -(-(size - length) // max(length // _OVERLAP, 1)) + 1
+        starts = np.linspace(0, size - length, count).round().astype(int)
+        blocks = np.stack([genotypes[:, start : start + length] for start in starts])
+        key = random.fold_in(rng_key, length)
+        draws, scored, binding = _sample_blocks(key, bound, blocks, *sweeps)
+        require_scored(scored)
+        warn_if_truncated(binding)
+        pooled += (longest := list(zip(starts, draws, strict=True)))
+    return _summarize(genotypes, pooled, _join(longest))
