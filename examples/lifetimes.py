@@ -72,7 +72,7 @@ def main(args):
 
     later = {name: x[args.sweeps // 2 :: 5] for name, x in mcmc.get_samples().items()}
     found = bnp.lifetimes(key, model, later, *data, min_share=0.01)
-    found.plot(TIMES, found.atoms["loc"].round().astype(int), axes[2])
+    bnp.plots.lifetimes(found, TIMES, found.atoms["loc"].round().astype(int), ax=axes[2])
     axes[2].set(xlabel="time", ylabel="cluster mean", title="lifetimes", xticks=TIMES)
     figure.savefig(args.output, dpi=100)
     print(f"Saved {args.output}")

@@ -47,7 +47,7 @@ def main(args):
         print(f"{first:.0f}-{last:.0f}  {share:.3f}  {' '.join(words)}")
 
     figure, ax = plt.subplots(figsize=(10, 1 + 0.2 * len(found)), layout="constrained")
-    found.plot(years, [" ".join(words[:4]) for words in top], ax)
+    bnp.plots.lifetimes(found, years, [" ".join(words[:4]) for words in top], ax=ax)
     figure.savefig(args.output, dpi=100)
     print(f"Saved {args.output}")
 

@@ -1,6 +1,6 @@
 """Bayesian nonparametrics for NumPyro."""
 
-from numpyro_bnp import families, handlers, regions
+from numpyro_bnp import families, handlers, plots, priors, regions
 from numpyro_bnp.counts import Counts, as_counts
 from numpyro_bnp.distributions import (
     GEM,
@@ -22,17 +22,25 @@ from numpyro_bnp.infer.truncation import TruncationWarning
 from numpyro_bnp.infer.variational import NaturalSVI, Stream, VariationalFit
 from numpyro_bnp.measures import Measure
 from numpyro_bnp.posterior import (
+    Clustering,
+    CredibleBall,
     Lifetimes,
     Phasing,
     Topics,
+    TruncationCheck,
     best_paths,
+    check_truncation,
+    clusters,
+    credible_ball,
     forecast,
     lifetimes,
     perplexity,
     phase,
     phase_blocks,
+    point_partition,
     sample_assignments,
     sample_local,
+    similarity,
     state_marginals,
     step_log_likelihood,
     to_arviz,
@@ -57,7 +65,9 @@ __all__ = [
     "BagOfWords",
     "ChineseRestaurant",
     "ChineseRestaurantFranchise",
+    "Clustering",
     "Counts",
+    "CredibleBall",
     "DirichletProcess",
     "GammaProcess",
     "GaussianProcess",
@@ -80,10 +90,14 @@ __all__ = [
     "StickBreakingReparam",
     "Stream",
     "Topics",
+    "TruncationCheck",
     "TruncationWarning",
     "VariationalFit",
     "as_counts",
     "best_paths",
+    "check_truncation",
+    "clusters",
+    "credible_ball",
     "families",
     "forecast",
     "handlers",
@@ -92,9 +106,13 @@ __all__ = [
     "perplexity",
     "phase",
     "phase_blocks",
+    "plots",
+    "point_partition",
+    "priors",
     "regions",
     "sample_assignments",
     "sample_local",
+    "similarity",
     "state_marginals",
     "step_log_likelihood",
     "to_arviz",

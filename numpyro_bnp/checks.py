@@ -1,6 +1,7 @@
 """Conversion and checking of user input. Traced values pass unchecked."""
 
 import numbers
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -104,6 +105,24 @@ def size(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a Python integer of {least} or more, but is {value!r}.")
     return int(value)
+
+
+def num_bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def fits(what: str, needed: int, cure: str) -> None:
+    """Refuse a number of bytes that is over half the memory of the host or of all the devices."""
+    if os.name != "posix":
+        return
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * jax.process_count()
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        memory = min(memory, limit * jax.device_count())
+    if needed > memory / 2:
+        raise ValueError(
+            f"{what} needs {needed / 1e9:,.1f} GB, which is over half of the {memory / 1e9:,.1f} "
+            f"GB of memory here. {cure}"
+        )
 
 
 def broadcast(what: str, **shapes: tuple[int, ...]) -> tuple[int, ...]:

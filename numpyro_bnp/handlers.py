@@ -13,11 +13,11 @@ from numpyro_bnp import checks
 from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.distributions.mixture import Labels, Mixture
 from numpyro_bnp.measures import Measure
+from numpyro_bnp.priors import MAX_LEVEL, first_level
 from numpyro_bnp.processes import Process
 
 __all__ = ["fix", "instantiate", "truncate"]
 
-MAX_LEVEL = 10_000
 _PRIOR_DRAWS = 512
 
 
@@ -92,6 +92,7 @@ class truncate(_ByName):
             msg["truncation"] = self._solve(name, msg["process"].replace(base=None))
 
     def _solve(self, name: str, process: Process) -> int:
+        assert self.tolerance is not None
         priors = {
             field: unwrap(site["fn"])[0]
             for field in process.event_dims
@@ -114,15 +115,9 @@ class truncate(_ByName):
                     draws = prior.sample(jax.random.key(i), (_PRIOR_DRAWS, *padding))
                     known = known.replace(**{field: np.asarray(draws)})
                 remainders = known.expected_remainders(MAX_LEVEL)
-            remainders = (
-                (remainders.mean(0) if priors else remainders).reshape(-1, MAX_LEVEL).max(0)
-            )
-            if remainders[-1] > self.tolerance:
-                raise ValueError(
-                    f"truncate: measure {name!r} has a mass of {remainders[-1]:.2g} beyond even "
-                    f"{MAX_LEVEL} atoms. Raise tolerance=, or give level=."
-                )
-            self._levels[signature] = int(np.argmax(remainders <= self.tolerance)) + 1
+            remainders = remainders.mean(0) if priors else remainders
+            what = f"truncate: measure {name!r}"
+            self._levels[signature] = first_level(what, remainders, self.tolerance)
         return self._levels[signature]
 
 

@@ -166,6 +166,12 @@ class Measure(Parametric):
             return flat.sum(0, keepdims=True)
         return jax.ops.segment_sum(flat, self.pool_of_group, self.num_pools)
 
+    @property
+    def pool_weights(self) -> Array:
+        """The mean weights of each pool's groups, shaped (pools, K)."""
+        totals = self.by_pool(jnp.exp(self.table))
+        return totals / totals.sum(-1, keepdims=True)
+
     def flatten(self, tree: Any) -> Any:
         """Merge the pool axes and the atom axis of anything laid out as the atoms are."""
         size, axes = self.num_pools * self.truncation, len(self.pool_shape) + 1

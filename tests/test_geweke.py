@@ -89,6 +89,25 @@ def sticky_chain(y=None):
     numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=4).expand((2,)), obs=y)
 
 
+def inverse_gaussian(y=None):
+    alpha, base = numpyro.sample("alpha", dist.Gamma(2.0, 1.0)), bnp.families.Normal(0, 1, 3, 2)
+    rows(bnp.Mixture(bnp.measure("G", bnp.NormalizedInverseGaussianProcess(alpha, base), 5)), y)
+
+
+def nested(y=None):
+    gamma, a, b = (numpyro.sample(name, dist.Gamma(3.0, 2.0)) for name in ("gamma", "a", "b"))
+    G = bnp.measure("G", bnp.DirichletProcess(gamma, bnp.families.Normal(0, 1, 3, 2)), 3)
+    Q = bnp.measure("Q", bnp.DirichletProcess(a, bnp.DirichletProcess(b, G)), 3)
+    numpyro.sample("y", bnp.NestedMixture(Q, [0, 0, 1, 2]), obs=y)
+
+
+def genotypes(y=None):
+    alpha = numpyro.sample("alpha", dist.Gamma(3.0, 2.0))
+    error_rate = numpyro.sample("error_rate", dist.Uniform(0.05, 0.4))
+    G = bnp.measure("G", bnp.DirichletProcess(alpha, bnp.families.Bernoulli([1, 2], 1)), 3)
+    rows(bnp.Genotype(G, error_rate=error_rate), y)
+
+
 def features(draws):
     """Bounded functions of every site, and of the data together with the measure."""
     columns = [
@@ -150,6 +169,9 @@ def geweke(model, size=30_000, features=features):
         three_levels,
         topics,
         sticky_chain,
+        inverse_gaussian,
+        nested,
+        genotypes,
     ],
 )
 def test_geweke(model):

@@ -225,7 +225,7 @@ def test_natural_svi_learns_lifetimes_and_predicts_where_there_are_no_data(varia
     assert len(found) == 10 and right_lifetimes(found) >= 9
     last = found.ends(1990 + np.arange(6))[..., 1]
     assert 0.1 < (last[:, found.probability[:, 4] > 0.5] == 1995).mean() < 0.9
-    assert len(found.plot(ax=Figure().subplots()).get_yticks()) == 10
+    assert len(bnp.plots.lifetimes(found, ax=Figure().subplots()).get_yticks()) == 10
     grid = np.linspace(-200, 280, 1921)
     density = np.exp(log_likelihood(STUDY, samples, np.full(len(grid), 5), grid)["y"]).mean(0)
     assert density.sum() / 4 == pytest.approx(1, abs=0.01)

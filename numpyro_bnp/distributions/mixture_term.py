@@ -147,6 +147,14 @@ class MixtureTerm:
         atoms = self.measure.atoms_of(chunk.group, labels)
         return jax.vmap(partial(kernels.score, kernel))(atoms, chunk)
 
+    def marginals(self) -> Array:
+        """The probability of each label for each row of a plain term."""
+
+        def step(chunk: Rows) -> Array:
+            return jax.nn.softmax(self._log_joint(chunk), 0).T
+
+        return map_rows(step, self.rows, self.width).reshape(*self.shape, -1)
+
     def log_prob_given(self, labels: Array) -> Array:
         """Each row's log density under the atom that its label picks."""
         scores = map_rows(lambda pair: self._score(*pair), (self.rows, labels), self.width)

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -24,6 +25,7 @@ def log_prob_sizes(concentration: Any, discount: Any, sizes: Array) -> Array:
     return opened.sum(-1) + joined.sum(-1)
 
 
+@partial(jax.jit, static_argnums=(2, 3))
 def log_prob_num_blocks(concentration: Any, discount: Any, num_draws: int, most: int) -> Array:
     """The log probabilities that the draws form 0, 1, ..., ``most`` blocks."""
     a, d = jnp.expand_dims(concentration, -1), jnp.expand_dims(discount, -1)

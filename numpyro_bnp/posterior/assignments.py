@@ -3,20 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax, random
+from jax import Array
 
-from numpyro_bnp import checks
 from numpyro_bnp.distributions.bag_of_words import BagOfWords
 from numpyro_bnp.distributions.likelihood import Likelihood, unwrap
-from numpyro_bnp.distributions.mixture import Labels
+from numpyro_bnp.distributions.mixture_term import MixtureTerm
 from numpyro_bnp.distributions.nested_term import NestedTerm, groups_of
-from numpyro_bnp.infer.analysis import check_observations
-from numpyro_bnp.infer.program import Keys, Program, Run, Values, placeholder
+from numpyro_bnp.infer.program import Keys, Program, Run, Values
 from numpyro_bnp.infer.truncation import warn_if_truncated
-from numpyro_bnp.measures import Measure
+from numpyro_bnp.posterior.draws import map_draws, require_scored, root_of
 
 
 def mixture_sites(run: Run) -> list[str]:
@@ -24,19 +20,6 @@ def mixture_sites(run: Run) -> list[str]:
     return [
         n for n, fn in fns.items() if isinstance(fn, Likelihood) and not isinstance(fn, BagOfWords)
     ]
-
-
-def root_of(run: Run, measure: Measure) -> str:
-    while measure.parent in run.messages:
-        measure = run.measure(measure.parent)
-    return measure.name
-
-
-def absent_documents(run: Run, samples: Mapping[str, Any]) -> set[str]:
-    """The measures of documents that the draws leave out, as they do by default."""
-    fns = (unwrap(site["fn"])[0] for site in run.sites.values())
-    measures = [fn.measure for fn in fns if isinstance(fn, BagOfWords)]
-    return {m.name for m in measures if m.parent and f"{m.name}_raw_weights" not in samples}
 
 
 def draw_labels(key: Array, run: Run) -> tuple[Values, Values]:
@@ -48,10 +31,7 @@ def draw_labels(key: Array, run: Run) -> tuple[Values, Values]:
             labels[groups_of(name)] = groups = term.draw_groups(keys())
             sizes[term.outer.name] = sizes.get(term.outer.name, 0) + term.group_counts(groups)
             term = term.given(groups)
-        measure = term.measure
-        # Inverting the CDF in order of weight makes the draw blind to how the atoms are numbered.
-        order = jnp.argsort(-jnp.exp(measure.table).reshape(-1, measure.truncation).sum(0))
-        drawn = term.draw_labels(keys(), order.astype(jnp.int32))
+        measure, drawn = term.measure, draw_blind(keys(), term)
         labels[name] = term.shaped(drawn)
         pooled = term.sizes(drawn).reshape(*measure.pool_shape, -1)
         root = root_of(run, measure)
@@ -59,62 +39,28 @@ def draw_labels(key: Array, run: Run) -> tuple[Values, Values]:
     return labels, sizes
 
 
+def last_atoms(run: Run, name: str, values: Array) -> Array:
+    """The sum of ``values`` over the atoms of a measure that take its truncated mass."""
+    last = run.messages[name]["weights"].last
+    return values[..., -1] if last is None else (values * last).sum(-1)
+
+
 def truncation_binds(run: Run, sizes: Values) -> Values:
     """By measure with random weights, the share of its pools whose last atom is occupied."""
-    parts = {n: run.messages[n]["weights"] for n in sizes if n in run.messages}
-    return {
-        name: ((sizes[name][..., -1] if p.last is None else sizes[name] @ p.last) > 0).mean()
-        for name, p in parts.items()
-        if p.sites
-    }
+    names = (n for n in sizes if n in run.messages and run.messages[n]["weights"].sites)
+    return {name: (last_atoms(run, name, sizes[name]) > 0).mean() for name in names}
 
 
-def map_draws(
-    key: Array, program: Program, samples: Mapping[str, Any], fn: Callable[[Array, Run], Any]
-) -> Any:
-    """``fn(key, run)`` for each draw, one at a time. The draws may have any leading axes."""
-    shapes: dict[str, tuple[int, ...]] = {}
-
-    def survey() -> None:
-        run = program.run(draw=placeholder)
-        check_observations(run)
-        latents = (n for n in run.latents if not isinstance(unwrap(run.sites[n]["fn"])[0], Labels))
-        shapes.update({name: run.latents[name].shape for name in latents})
-        for measure in absent_documents(run, samples):
-            shapes.pop(f"{measure}_raw_weights", None)
-
-    jax.eval_shape(survey)
-    if absent := [name for name in shapes if name not in samples]:
-        raise ValueError(
-            f"The draws lack the latent sites {absent}. Pass everything that the engine returned, "
-            "and the arguments that make the model observe its data."
-        )
-    draws = {name: checks.as_array(samples[name]) for name in shapes}
-    first = next(iter(shapes), None)
-    lead = (1,) if first is None else draws[first].shape[: draws[first].ndim - len(shapes[first])]
-    for name, shape in shapes.items():
-        if draws[name].shape != lead + shape:
-            raise ValueError(
-                f"The draws of site {name!r} have shape {draws[name].shape}, but each draw needs "
-                f"shape {shape}. Use the truncation and the plate sizes of the fit."
-            )
-    size = int(np.prod(lead))
-    flat = {name: draws[name].reshape(size, *shape) for name, shape in shapes.items()}
-
-    def run_all(key: Array, flat: Values) -> Any:
-        results = lax.map(
-            lambda x: fn(x[0], program.run(x[1], draw=placeholder)), (random.split(key, size), flat)
-        )
-        return jax.tree.map(lambda x: x.reshape(lead + x.shape[1:]), results)
-
-    return jax.jit(run_all)(key, flat)
+def bound_term(key: Array, run: Run, site: str) -> MixtureTerm:
+    """A site's term. If it is nested, its groups have drawn their labels."""
+    term = run.term(site)
+    return term.given(term.draw_groups(key)) if isinstance(term, NestedTerm) else term
 
 
-def require_scored(scored: Values) -> None:
-    cure = "Check the draws and the data for NaN, and any group index for its range."
-    for name, finite in scored.items():
-        what = f"That site {name!r} has a finite density"
-        checks.require(what, finite, lambda x: x, "true", cure)
+def draw_blind(key: Array, term: MixtureTerm) -> Array:
+    """Inverting the CDF in order of weight makes the draw blind to how the atoms are numbered."""
+    weights = jnp.exp(term.measure.table).reshape(-1, term.measure.truncation).sum(0)
+    return term.draw_labels(key, jnp.argsort(-weights).astype(jnp.int32))
 
 
 def sample_assignments(

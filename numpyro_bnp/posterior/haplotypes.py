@@ -15,7 +15,8 @@ from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.infer.gibbs import AutoGibbs
 from numpyro_bnp.infer.program import Program, Run, placeholder
 from numpyro_bnp.infer.truncation import warn_if_truncated
-from numpyro_bnp.posterior.assignments import map_draws, require_scored, root_of, truncation_binds
+from numpyro_bnp.posterior.assignments import truncation_binds
+from numpyro_bnp.posterior.draws import choose_site, map_draws, require_scored, root_of
 
 # A block starts this many times in the length of one.
 _OVERLAP = 3
@@ -87,11 +88,8 @@ def _draw(key: Array, run: Run, site: str | None = None) -> tuple[Array, Array, 
     sites = [
         name for name in run.observed if isinstance(unwrap(run.sites[name]["fn"])[0], Genotype)
     ]
-    if site not in sites and not (site is None and len(sites) == 1):
-        raise ValueError(
-            f"Phasing needs one observed Genotype site, or site= to name one. The model has {sites}."
-        )
-    site, (label_key, key) = site or sites[0], random.split(key)
+    site = choose_site("Phasing needs an observed Genotype site", site, sites)
+    label_key, key = random.split(key)
     term = run.term(site)
     labels, measure = term.draw_labels(label_key), term.measure
     sizes = {root_of(run, measure): term.sizes(labels)}

@@ -1,6 +1,7 @@
 """Fits as ArviZ data."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,16 +20,12 @@ from numpyro_bnp.distributions.mixture import Labels
 from numpyro_bnp.distributions.nested_mixture import NestedMixture
 from numpyro_bnp.distributions.nested_term import groups_of
 from numpyro_bnp.distributions.polya_urn import PolyaUrn
-from numpyro_bnp.infer.program import Program, Run, Site, placeholder
+from numpyro_bnp.infer.gibbs import AutoGibbs
+from numpyro_bnp.infer.program import Keys, Program, Run, Site, placeholder
 from numpyro_bnp.infer.truncation import warn_if_truncated
 from numpyro_bnp.infer.variational import VariationalFit
-from numpyro_bnp.posterior.assignments import (
-    absent_documents,
-    draw_labels,
-    map_draws,
-    root_of,
-    truncation_binds,
-)
+from numpyro_bnp.posterior.assignments import draw_labels, truncation_binds
+from numpyro_bnp.posterior.draws import absent_documents, map_draws, root_of
 from numpyro_bnp.posterior.topic_models import MIN_SHARE
 
 # By default, the draws from a variational fit hold no more numbers than this.
@@ -83,6 +80,12 @@ def _pointwise(run: Run, name: str) -> Array:
     return fn.log_prob(run.sites[name]["value"])
 
 
+def _replicate(key: Array, site: Site) -> Array:
+    fn, shape = site["fn"], np.shape(site["value"])
+    batch = np.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
+    return (fn if batch == fn.batch_shape else fn.expand(batch)).sample(key)
+
+
 def _layout(run: Run) -> tuple[dict[str, list[str]], set[str]]:
     """The dimension names of every variable, and the sites whose meaning depends on the labels."""
     owners = {
@@ -106,7 +109,12 @@ def _layout(run: Run) -> tuple[dict[str, list[str]], set[str]]:
 
 def _sample_stats(mcmc: MCMC) -> dict[str, Array]:
     fields = mcmc.get_extra_fields(group_by_chain=True)
-    stats = {}
+    stats, accepted = {}, fields.get("accepted", {})
+    for move, proposed in fields.get("proposed", {}).items():
+        rate = accepted[move].sum(1, keepdims=True) / proposed.sum(1, keepdims=True).clip(1)
+        stats[f"{move}_acceptance_rate"] = jnp.broadcast_to(rate, proposed.shape)
+    if isinstance(fit := mcmc.sampler, AutoGibbs) and fit.plan and not fit.plan.nuts:
+        fields = {n: x for n, x in fields.items() if n not in ("accept_prob", "num_steps")}
     for path, value in jax.tree_util.tree_leaves_with_path(fields):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         if name == "potential_energy":
@@ -142,6 +150,7 @@ def to_arviz(
     *args: Any,
     raw: bool = False,
     log_likelihood: bool = True,
+    posterior_predictive: bool = True,
     coords: Mapping[str, Any] | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     num_samples: int | None = None,
@@ -159,9 +168,14 @@ def to_arviz(
     the draws hold their weights, and their counts are never copied. A sequence has a log likelihood
     for each step, given the steps before it.
 
+    The sampler's statistics hold each move's counts, as ``proposed_G_split`` and
+    ``accepted_G_split``, and the chain's overall ``G_split_acceptance_rate``, or 0 if never tried.
+
     :param fit: an ``MCMC`` that has run, with any kernel that has a model, or a variational fit.
     :param raw: also keep the measures' own sites. Labels switch, so their R-hat means nothing.
     :param log_likelihood: whether to store the pointwise log likelihood, of draws x rows numbers.
+    :param posterior_predictive: whether to store a replicate of the data for each draw. Documents
+        get none, and nor does a distribution that cannot be sampled.
     :param coords: coordinates by dimension. Dimensions are named after plates, and ``G_atom``.
     :param dims: dimension names by variable, in place of those.
     :param num_samples: how many draws to take from a variational fit, as one chain. The
@@ -183,7 +197,12 @@ def to_arviz(
         found, numbered = _layout(run)
         names.update(found)
         hidden.update(() if raw else numbered)
-        labels, sizes = draw_labels(key, run)
+        keys, replicates = Keys(key), {}
+        labels, sizes = draw_labels(keys(), run)
+        for name, value in run.observed.items() if posterior_predictive else ():
+            if not isinstance(value, Counts) and name not in numbered:
+                with suppress(NotImplementedError):
+                    replicates[name] = _replicate(keys(), run.sites[name])
         nested.update(site for site in run.observed if groups_of(site) in labels)
         summaries = {f"{name}_num_clusters": (s > 0).sum(-1) for name, s in sizes.items()}
         for name in run.inner_measures & sizes.keys():
@@ -199,9 +218,10 @@ def to_arviz(
                     numbered.add(name)
         pointwise = {name: _pointwise(run, name) for name in run.observed if name not in numbered}
         summaries |= {f"{name}_log_likelihood": value.sum() for name, value in pointwise.items()}
-        return summaries, pointwise if log_likelihood else {}, truncation_binds(run, sizes)
+        pointwise = pointwise if log_likelihood else {}
+        return summaries, pointwise, replicates, truncation_binds(run, sizes)
 
-    summaries, pointwise, binding = map_draws(key, program, samples, one)
+    summaries, pointwise, replicates, binding = map_draws(key, program, samples, one)
     warn_if_truncated(binding)
 
     def observed(draw: dict[str, Any]) -> dict[str, Any]:
@@ -213,6 +233,7 @@ def to_arviz(
         "posterior": summaries | {n: v for n, v in samples.items() if n not in hidden},
         "sample_stats": stats,
         "log_likelihood": pointwise,
+        "posterior_predictive": replicates,
         "observed_data": jax.jit(observed)(first),
     }
     names |= dims or {}

@@ -19,7 +19,7 @@ from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.infer.program import Keys, Program, Run, Values
 from numpyro_bnp.ops import chains
 from numpyro_bnp.ops.chunks import take_rows
-from numpyro_bnp.posterior.assignments import map_draws, require_scored
+from numpyro_bnp.posterior.draws import map_draws, require_scored
 
 
 def _map_sites(

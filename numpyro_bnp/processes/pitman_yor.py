@@ -39,6 +39,11 @@ class PitmanYorProcess(BetaSticks, Urn):
     def log_prob_sizes(self, sizes: Array) -> Array:
         return partitions.log_prob_sizes(self.concentration, self.discount, sizes)
 
+    def expected_num_clusters(self, num_draws: int) -> np.ndarray:
+        a, d = (np.asarray(x, float)[..., None] for x in (self.concentration, self.discount))
+        i = np.arange(1, num_draws)
+        return 1 + np.cumprod((a + d + i - 1) / (a + i), -1).sum(-1)
+
     def log_prob_num_clusters(self, num_draws: int, most: int) -> Array:
         return partitions.log_prob_num_blocks(self.concentration, self.discount, num_draws, most)
 

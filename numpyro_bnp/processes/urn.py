@@ -51,6 +51,22 @@ class Urn(Process, ABC):
     def log_prob_num_clusters(self, num_draws: int, most: int) -> Array:
         """The log probabilities that the draws form 0, 1, ..., ``most`` clusters."""
 
+    def prob_num_clusters(self, num_draws: int) -> np.ndarray:
+        """The probabilities of 0, 1, ..., ``num_draws`` clusters, from concrete parameters."""
+        most = 64
+        with jax.enable_x64():
+            exact = jax.tree.map(lambda x: np.asarray(x, float), self.replace(base=None))
+            while True:
+                probs = np.exp(exact.log_prob_num_clusters(num_draws, min(most, num_draws)))
+                covered = probs.sum(-1).min() > 0.9 and probs[..., -1].max() < 1e-16
+                if covered or most >= num_draws:
+                    break
+                most *= 4
+        return np.pad(probs, [(0, 0)] * (probs.ndim - 1) + [(0, max(num_draws - most, 0))])
+
+    def expected_num_clusters(self, num_draws: int) -> np.ndarray:
+        return self.prob_num_clusters(num_draws) @ np.arange(num_draws + 1)
+
     def log_prob_partition(self, labels: Any) -> Array:
         """The log probability that the draws cluster as these labels do, whatever their names."""
         labels = checks.groups("log_prob_partition: labels", labels)

@@ -65,7 +65,7 @@ class AutoGibbs(MCMCKernel):
     """
 
     sample_field = "z"
-    default_fields = ("z", "diverging")
+    default_fields = ("z", "diverging", "proposed", "accepted", "accept_prob", "num_steps")
 
     def __init__(
         self,

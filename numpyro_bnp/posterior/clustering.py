@@ -1,0 +1,157 @@
+"""One clustering of the rows, with each cluster followed through the draws."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax, random
+
+from numpyro_bnp import checks
+from numpyro_bnp.distributions.nested_term import NestedTerm, groups_of
+from numpyro_bnp.infer.program import Program, Run, placeholder
+from numpyro_bnp.infer.truncation import warn_if_truncated
+from numpyro_bnp.posterior.assignments import (
+    bound_term,
+    draw_blind,
+    mixture_sites,
+    truncation_binds,
+)
+from numpyro_bnp.posterior.draws import choose_site, flat_draws, map_draws, require_scored, root_of
+from numpyro_bnp.posterior.partition_search import overlaps
+from numpyro_bnp.posterior.partitions import point_partition
+
+
+class _Draw(NamedTuple):
+    """What is clustered, in one draw. The atoms of a plate's measures are numbered throughout."""
+
+    labels: Array
+    probs: Array  #: of each atom, for each item
+    weights: Array
+    atoms: Any
+    scored: dict
+    binding: dict
+
+
+def _draw(key: Array, run: Run, site: str | None) -> _Draw:
+    terms = {name: run.term(name) for name in mixture_sites(run)}
+    nested = {groups_of(n): term for n, term in terms.items() if isinstance(term, NestedTerm)}
+    sites = [name for name, term in terms.items() if not term.revises] + list(nested)
+    owner = "clusters needs a Mixture, HiddenMarkov or NestedMixture site"
+    site = choose_site(owner, site, sites)
+    scored = {site: jnp.isfinite((terms | nested)[site].log_prob()).all()}
+    if site in nested:
+        whole, outer = nested[site], nested[site].outer
+        labels, probs = whole.draw_groups(key), jax.nn.softmax(whole.group_logits())
+        binding = truncation_binds(run, {outer.name: whole.group_counts(labels)})
+        return _Draw(labels, probs, outer.weights, whole.measure.integrate(), scored, binding)
+    group_key, key = random.split(key)
+    term = bound_term(group_key, run, site)
+    labels, root = draw_blind(key, term), run.measure(root_of(run, term.measure))
+    probs = term.spread(term.rows, term.marginals().reshape(term.rows.size, -1).T).T
+    return _Draw(
+        term.shaped(term.measure.slots(term.rows.group, labels)),
+        probs.reshape(*term.shape, -1),
+        root.pool_weights.ravel(),
+        root.flat_atoms,
+        scored,
+        truncation_binds(run, {root.name: term.sizes(labels)}),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Clustering:
+    """The clusters of the point partition, numbered from 0 by size."""
+
+    labels: np.ndarray  #: of each row; -1 in the padding of sequences
+    #: (draws, clusters): the root measure's weight on each. An atom's is shared as its rows are
+    weights: np.ndarray
+    #: (draws, clusters, ...), or a dict of them: the atom that holds most of each cluster's rows
+    atoms: Any
+    draws: np.ndarray  #: (draws, rows): the drawn labels, for ``similarity`` and ``credible_ball``
+    _shares: np.ndarray = field(repr=False)  # (draws, atoms, clusters + 1)
+    _fit: tuple[Callable, Mapping[str, Any], str | None] = field(repr=False)
+
+    def __len__(self) -> int:
+        return self.weights.shape[1]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of rows in each cluster."""
+        return np.bincount(self.labels[self.labels >= 0])
+
+    def summary(self, prob: float = 0.9) -> Any:
+        """A pandas table of the mean and the central interval of each cluster's parameters."""
+        import pandas as pd  # ArviZ brings it, but accelerator images may lack both
+
+        checks.require("summary: prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
+        fields: Any = self.atoms if isinstance(self.atoms, dict) else {"atom": self.atoms}
+        rows, levels = {}, [(1 - prob) / 2, (1 + prob) / 2]
+        for k in range(len(self)):
+            for name, draws in ({"weight": self.weights} | fields).items():
+                for index in np.ndindex(draws.shape[2:]):
+                    x = draws[:, k, *index].astype(float)
+                    rows[k, f"{name}{list(index) or ''}"] = x.mean(), *np.quantile(x, levels)
+        names = pd.MultiIndex.from_tuples(rows, names=["cluster", "parameter"])
+        return pd.DataFrame(rows.values(), names, ["mean", *(f"{100 * q:.3g}%" for q in levels)])
+
+    def memberships(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        """The probability of each cluster for the rows in these arguments of the model.
+
+        :return: shaped (rows, clusters + 1). The last column is that of a cluster not seen yet.
+        """
+        model, samples, site = self._fit
+        program = Program(model, args, kwargs)
+
+        def one(key: Array, values: dict, shares: Array) -> tuple[Array, dict]:
+            draw = _draw(key, program.run(values, draw=placeholder), site)
+            return jnp.matmul(draw.probs, shares, precision="highest"), draw.scored
+
+        def add(total: Array, inputs: tuple) -> tuple[Array, dict]:
+            probs, scored = one(*inputs)
+            return total + probs, scored
+
+        size = len(self.draws)
+        inputs = random.split(random.key(0), size), flat_draws(program, samples)[0], self._shares
+        blank = jax.eval_shape(one, *jax.tree.map(lambda x: x[0], inputs))[0]
+        total, scored = lax.scan(add, jnp.zeros_like(blank), inputs)
+        require_scored(scored)
+        return np.asarray(total) / size
+
+
+def clusters(
+    rng_key: Array,
+    model: Callable,
+    samples: Mapping[str, Any],
+    /,
+    *args: Any,
+    site: str | None = None,
+    loss: str = "vi",
+    **kwargs: Any,
+) -> Clustering:
+    """Cluster the rows of a site, from any engine's draws. ``args`` and ``kwargs`` go to the model.
+
+    :param site: its name, if the model has several. For a ``NestedMixture`` site ``y``,
+        ``"y_groups"`` clusters the groups, and a cluster's atom is the mean atom of its measure.
+    :param loss: as for :func:`point_partition`.
+    """
+
+    def one(key: Array, run: Run) -> _Draw:
+        return _draw(key, run, site)._replace(probs=jnp.zeros(()))
+
+    found = jax.device_get(map_draws(rng_key, Program(model, args, kwargs), samples, one))
+    require_scored(found.scored)
+    warn_if_truncated(found.binding)
+    lead = found.weights.ndim - 1
+    found = jax.tree.map(lambda x: x.reshape(-1, *x.shape[lead:]), found)
+    labels = point_partition(found.labels, loss, item_ndims=found.labels.ndim - 1)
+    live, size = labels >= 0, found.weights.shape[1]
+    tables = np.array([overlaps(labels[live], draw[live], size) for draw in found.labels])
+    picks = np.arange(len(tables))[:, None], tables.argmax(2)
+    tables = np.concatenate([tables, ~tables.any(1, keepdims=True)], 1)
+    shares = (tables / tables.sum(1, keepdims=True)).swapaxes(1, 2)
+    weights = np.einsum("sa,sak->sk", found.weights, shares)[:, :-1]
+    atoms = jax.tree.map(lambda x: x[picks], found.atoms)
+    return Clustering(labels, weights, atoms, found.labels, shares, (model, samples, site))

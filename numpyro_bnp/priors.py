@@ -1,0 +1,83 @@
+"""What a process implies before any data, and how to choose its parameters."""
+
+from typing import Any
+
+import numpy as np
+from numpyro.distributions import Normal
+from scipy.optimize import brentq
+
+from numpyro_bnp import checks
+from numpyro_bnp.processes import Process
+from numpyro_bnp.processes.urn import Urn
+
+__all__ = ["concentration", "num_clusters", "truncation"]
+
+MAX_LEVEL = 10_000
+
+
+def _urn(owner: str, process: Any) -> Urn:
+    if not isinstance(process, Urn) or checks.is_traced(process.replace(base=None)):
+        raise ValueError(
+            f"{owner} needs a Dirichlet, Pitman-Yor or normalized inverse-Gaussian process with "
+            "constant parameters. For any other, simulate the model with Predictive."
+        )
+    return process
+
+
+def num_clusters(process: Process, num_draws: int) -> np.ndarray:
+    """The exact probabilities that ``num_draws`` rows form 0, 1, ..., ``num_draws`` clusters.
+
+    No truncation enters. For a latent concentration, give the process an array of draws from its
+    prior, and average over the leading axis of the result.
+    """
+    num_draws = checks.size("num_clusters: num_draws", num_draws)
+    return _urn("num_clusters", process).prob_num_clusters(num_draws)
+
+
+def concentration(kind: Any, expected: float, num_draws: int, **parameters: float) -> float:
+    """The concentration at which ``num_draws`` rows form ``expected`` clusters on average.
+
+    :param kind: the class of the process, such as ``DirichletProcess``.
+    :param parameters: its other parameters, such as ``discount``.
+    """
+    num_draws = checks.size("concentration: num_draws", num_draws)
+    if not isinstance(kind, type):
+        raise ValueError("concentration needs the class of a process, such as DirichletProcess.")
+    floor = -parameters.get("discount", 0.0)
+
+    def mean(log_excess: float) -> float:
+        process = kind(floor + np.exp(log_excess), base=Normal(), **parameters)
+        return float(_urn("concentration", process).expected_num_clusters(num_draws))
+
+    low, high = -20.0, 0.0
+    rule = f"between {mean(low):.4g}, the least that {kind.__name__} gives, and {num_draws}"
+    checks.require("concentration: expected", expected, lambda k: mean(low) < k < num_draws, rule)
+    while mean(high) < expected:
+        low, high = high, high + 1
+    return float(floor + np.exp(brentq(lambda x: mean(x) - expected, low, high, xtol=1e-9)))
+
+
+def first_level(what: str, remainders: np.ndarray, tolerance: float) -> int:
+    """The fewest atoms whose remainders, along the last axis, are all within the tolerance."""
+    left = remainders.reshape(-1, MAX_LEVEL).max(0)
+    if left[-1] <= tolerance:
+        return int(np.argmax(left <= tolerance)) + 1
+    power = np.log(left[-2] / left[-1]) / np.log(MAX_LEVEL / (MAX_LEVEL - 1))
+    raise ValueError(
+        f"{what} has a mass of {left[-1]:.2g} beyond even {MAX_LEVEL} atoms, where it falls as "
+        f"their number to the power -{power:.2g}. Raise tolerance=, or choose the level yourself "
+        "and use check_truncation after the fit."
+    )
+
+
+def truncation(process: Process, tolerance: float, num_draws: int = 1) -> int:
+    """The fewest atoms such that ``num_draws`` times the mean mass beyond them is within
+    ``tolerance``. That bounds the prior probability that any of the draws falls beyond them.
+
+    The mass falls geometrically for a Dirichlet process, but only as ``K ** (1 - 1 / discount)``
+    for Pitman-Yor and as ``1 / K`` for the inverse-Gaussian. Over 10,000 atoms is an error.
+    """
+    checks.require("truncation: tolerance", tolerance, lambda t: 0 < t < 1, "in (0, 1)")
+    tolerance /= checks.size("truncation: num_draws", num_draws)
+    remainders = process.expected_remainders(MAX_LEVEL)
+    return first_level(f"This {type(process).__name__}", remainders, tolerance)

@@ -1,0 +1,198 @@
+"""Haplotype inference against enumeration."""
+
+import itertools
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from helpers import KEY, assert_mean, fit, franchise_prior, stick_prior, trace, vi
+from numpyro.infer import NUTS
+from scipy.special import betaln
+
+import numpyro_bnp as bnp
+from numpyro_bnp.ops import genotypes as ops
+from numpyro_bnp.posterior.haplotypes import _join, _summarize
+
+slow = pytest.mark.slow
+PEOPLE = np.array([[1, 1, 0], [1, 1, np.nan], [2, 1, 1]])
+POPULATION = np.array([0, 0, 1])
+HAPLOTYPES = np.array(list(itertools.product([0, 1], repeat=3)))
+
+
+def bits(markers):
+    return dist.Bernoulli(0.3).expand([markers]).to_event(1)
+
+
+def soft(markers):
+    return bnp.families.Bernoulli(np.full(markers, 0.3), 0.4)
+
+
+def model_of(base=bits, error_rate=0.0, size=3, population=None):
+    def model(y, missing):
+        G = bnp.measure("G0", bnp.DirichletProcess(1.5, base(y.shape[1])), size)
+        if population is not None:
+            with numpyro.plate("populations", 2):
+                G = bnp.measure("G", bnp.DirichletProcess(2.0, G))[population]
+        with numpyro.plate("people", len(y)):
+            numpyro.sample("y", bnp.Genotype(G, error_rate=error_rate, missing=missing), obs=y)
+
+    return model
+
+
+def prob_of_reads(genotypes, first, second, error_rate):
+    """At each marker, by summing over the four ways in which two alleles can be read."""
+    p, q = abs(first - error_rate), abs(second - error_rate)
+    table = [(1 - p) * (1 - q), p * (1 - q) + q * (1 - p), p * q]
+    return np.select([genotypes == g for g in range(3)], table, 1.0)
+
+
+def exact_moments(base, error_rate, log_prior, size):
+    """The means of products of one chromosome's alleles at two markers, by person. Given the
+    labels the markers are independent, and each has 64 ways to give the alleles."""
+    alleles = np.array(list(itertools.product([0, 1], repeat=6)))
+    error_rate = np.reshape(error_rate, (-1, 1, 1))
+    reads = prob_of_reads(PEOPLE.T[:, None], alleles[:, ::2], alleles[:, 1::2], error_rate).prod(2)
+    total, moments = 0.0, np.zeros((6, 3, 3))
+    for labels in map(np.array, itertools.product(range(size), repeat=6)):
+        member = labels[:, None] == np.arange(size)
+        ones, zeros = alleles @ member, (1 - alleles) @ member
+        prior = 0.3 * (zeros == 0) + 0.7 * (ones == 0)
+        if base is soft:
+            prior = np.exp(betaln(0.3 + ones, 0.4 + zeros) - betaln(0.3, 0.4))
+        mass = reads * prior.prod(1)
+        if weight := mass.sum(1).prod() * np.exp(log_prior(labels)):
+            means = (mass @ alleles / mass.sum(1, keepdims=True)).T
+            products = np.where(np.eye(3), means[:, None], means[:, None] * means[..., None])
+            total, moments = total + weight, moments + weight * products
+    return moments.reshape(3, 2, 3, 3).sum(1) / total
+
+
+def check_posterior(base, error_rate, population=None, kernel=bnp.AutoGibbs, draws=20_000):
+    size = 3 if np.any(error_rate) else 5  # exact reads need spare atoms to change their phase
+    model, args = model_of(base, error_rate, size, population), (PEOPLE, np.isnan(PEOPLE))
+    samples = fit(kernel(model), *args, warmup=300, draws=draws).get_samples()
+    with pytest.warns(bnp.TruncationWarning):
+        found = bnp.phase(KEY, model, samples, *args).draws
+    prior = stick_prior(size, 1.5)
+    if population is not None:
+        prior = franchise_prior(size, 1.5, 0.0, [(2.0, np.repeat(population, 2))])
+    expected = exact_moments(base, error_rate, prior, size)
+    assert_mean(np.einsum("spcm,spcn->spmn", found, found), expected, 1 / draws)
+
+
+@slow
+@pytest.mark.parametrize(
+    "base, error_rate, population",
+    [
+        pytest.param(bits, 0.05, None, marks=pytest.mark.core),
+        (bits, 0.0, None),
+        (bits, np.array([0.1, 0.0, 0.02]), POPULATION),
+        (soft, 0.05, POPULATION),
+    ],
+)
+def test_gibbs_has_the_posterior_on_three_markers(base, error_rate, population):
+    check_posterior(base, error_rate, population)
+
+
+@slow
+def test_nuts_has_the_posterior_of_soft_haplotypes():
+    check_posterior(soft, 0.05, kernel=NUTS, draws=6000)
+
+
+@slow
+def test_enumeration_catches_a_planted_bug(monkeypatch):
+    right = ops._ways
+    monkeypatch.setattr(ops, "_ways", lambda a, one, zero, read: right(a, one, one, read))
+    with pytest.raises(AssertionError, match="z scores"):
+        check_posterior(bits, 0.05)
+
+
+def test_the_density_sums_over_pairs_and_the_draws_follow_it():
+    weights, error_rate = np.random.default_rng(0).dirichlet(np.ones(8)), np.array([0.1, 0, 0.3])
+    G = bnp.Measure("G", np.log(weights), HAPLOTYPES, (), None)
+    genotypes = np.array(list(itertools.product(range(3), repeat=3)))
+    pairs = prob_of_reads(genotypes[:, None, None], HAPLOTYPES[:, None], HAPLOTYPES, error_rate)
+    expected, d = pairs.prod(-1) @ weights @ weights, bnp.Genotype(G, error_rate=error_rate)
+    np.testing.assert_allclose(np.exp(d.log_prob(genotypes)), expected, rtol=1e-4)
+    np.testing.assert_allclose(d.mean, expected @ genotypes, rtol=1e-5)
+    assert_mean((np.asarray(d.sample(KEY, (20_000, 1))) == genotypes).all(-1), expected)
+    gap = bnp.Genotype(G, error_rate=error_rate, missing=[[False, False, True]])
+    np.testing.assert_allclose(np.exp(gap.log_prob([[0, 0, -9]])), expected[:3].sum(), rtol=1e-4)
+
+
+def two_markers():
+    y = np.array([[0, 2]] * 45 + [[1, 1]] * 5 + [[0, np.nan]] * 10)
+    return y, np.isnan(y)
+
+
+def check_two_markers(found):
+    y, missing = two_markers()
+    assert (found.genotype_probs[50:, 1, 2] > 0.9).all()
+    assert (found.haplotypes[50:] == [0, 1]).all()
+    assert ((found.draws.sum(2) == y) | missing).all()
+    assert (found.haplotypes[45:50].sum(2) == 1).all() and (found.confidence[45:50] > 0.9).all()
+    haplotypes, shares = found.frequencies()
+    assert haplotypes[:2].tolist() == [[0, 1], [1, 0]]
+    np.testing.assert_allclose(shares.mean(0)[:2], [115 / 120, 5 / 120], atol=0.01)
+
+
+def test_gaps_are_imputed_and_every_pair_gives_back_its_genotype():
+    model = model_of(size=20)
+    samples = fit(bnp.AutoGibbs(model, split_merge=0), *two_markers(), draws=500).get_samples()
+    check_two_markers(bnp.phase(KEY, model, samples, *two_markers()))
+
+
+@slow
+def test_natural_svi_phases_with_soft_haplotypes():
+    model, (y, missing) = model_of(soft, size=10), two_markers()
+    result = vi(model, y, missing=missing)
+    assert (np.diff(result.losses) < 1e-3).all()
+    check_two_markers(bnp.phase(KEY, model, result.sample_posterior(KEY, 500), y, missing))
+
+
+@slow
+def test_blocks_phase_a_long_mosaic():
+    rng = np.random.default_rng(0)
+    founders = rng.integers(2, size=(4, 60))
+    sources = np.cumsum(rng.random((80, 2, 60)) < 0.005, -1) + rng.integers(4, size=(80, 2, 1))
+    truth = founders[sources % 4, np.arange(60)]
+    y = np.where(rng.random((80, 60)) < 0.05, np.nan, truth.sum(1))
+    found = bnp.phase_blocks(KEY, model_of(error_rate=0.002, size=40), y)
+    assert (found.genotypes == truth.sum(1)).mean() > 0.995
+    for ours in found.haplotypes, found.draws[-1]:
+        flips = [np.diff((a[0] != b[0])[b.sum(0) == 1]) for a, b in zip(ours, truth, strict=True)]
+        assert np.concatenate(flips).mean() < 0.02
+
+
+def test_blocks_that_are_right_in_any_order_join_to_the_truth():
+    rng = np.random.default_rng(0)
+    truth = rng.integers(2, size=(30, 2, 40)).astype(np.int8)
+    truth[..., ::5] = truth[:, :1, ::5] ^ np.array([[0], [1]])
+    read = np.where((rng.random((30, 40)) < 0.2) & (np.arange(40) % 5 > 0), -1, truth.sum(1))
+    swapped = [np.where(rng.random((3, 30, 1, 1)) < 0.5, truth, truth[:, ::-1]) for _ in range(8)]
+    blocks = [(4 * i, x[..., 4 * i : 4 * i + 12]) for i, x in enumerate(swapped)]
+    found = _summarize(read, blocks, _join(blocks))
+    for ours in found.haplotypes, *found.draws:
+        assert ((ours == truth).all((1, 2)) | (ours == truth[:, ::-1]).all((1, 2))).all()
+    assert (found.confidence == 1).all()
+
+
+@pytest.mark.parametrize("bad", [3, -1, 0.5, np.nan])
+def test_other_genotypes_are_refused(bad):
+    y, model = np.array([[0, 1], [2, bad]]), model_of()
+    with pytest.raises(ValueError, match=r"Site 'y' must be 0, 1 or 2.*\(1, 1\).*missing="):
+        bnp.AutoGibbs(model).init(KEY, 10, None, (y, None), {})
+    with pytest.raises(ValueError, match="genotypes must be 0, 1 or 2"):
+        bnp.phase_blocks(KEY, model, y, missing=np.zeros((2, 2), bool))
+
+
+def test_what_cannot_be_done_names_its_cure():
+    args = PEOPLE, np.isnan(PEOPLE)
+    with pytest.raises(ValueError, match="binary atoms 'G0_atoms'.*families.Bernoulli"):
+        bnp.NaturalSVI(model_of()).run(KEY, 1, *args)
+    with pytest.raises(ValueError, match="index into measure 'G'.*from 0 to 1"):
+        jax.eval_shape(lambda: trace(model_of(population=np.array([0, 1, 2])), *args) and 0)
+    with pytest.raises(ValueError, match="error_rate must be in"):
+        jax.eval_shape(lambda: trace(model_of(error_rate=0.7), *args) and 0)
