@@ -2,22 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
+# Short runs spend their time compiling, so they skip the code generator's optimisations.
+UNOPTIMISED = XLA_FLAGS=--xla_backend_optimization_level=0
 
-.PHONY: setup demo test test-core test-slow lint bench
+.PHONY: setup demo test test-core test-slow examples docs lint bench
 
 setup: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[examples,test,lint]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[examples,test,lint,docs]'
 	touch $@
 
 demo: setup
 	$(BIN)/python examples/galaxies.py
 
-# These tests spend their time compiling, so they skip the code generator's optimisations.
 test: setup
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(PYTEST) -m 'not slow' $(TESTS)
+	$(UNOPTIMISED) $(PYTEST) -m 'not slow and not example' $(TESTS)
+
+examples: setup
+	$(UNOPTIMISED) $(PYTEST) -m example $(TESTS)
+
+docs: setup
+	$(UNOPTIMISED) $(BIN)/sphinx-build -W -q -j 2 docs build/docs
 
 test-core: setup
 	$(PYTEST) -m core $(TESTS)

@@ -4,6 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
+import cli
 import jax
 import numpy as np
 from infinite_hmm import model
@@ -36,4 +37,4 @@ if __name__ == "__main__":
     parser.add_argument("--text", default=Path(__file__).parent.parent / "LICENSE")
     parser.add_argument("--sweeps", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
-    main(parser.parse_args())
+    main(cli.parse(parser, sweeps=100))

@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 
 import arviz as az
+import cli
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS, log_likelihood
+from numpyro.infer import MCMC, NUTS
 
 import numpyro_bnp as bnp
 
@@ -24,14 +25,8 @@ def model(y):
 
 
 def plot_density(samples, y, path):
-    grid = np.linspace(5, 40, 400)
-    density = np.exp(log_likelihood(model, samples, grid)["y"])
     figure, ax = plt.subplots(figsize=(7, 3.5), layout="constrained")
-    ax.fill_between(grid, *np.quantile(density, [0.05, 0.95], 0), alpha=0.3, label="90% band")
-    ax.plot(grid, density.mean(0), label="posterior mean")
-    ax.plot(y, np.full(len(y), -0.008), "k|", label="galaxies")
-    ax.set(xlabel="velocity (1,000 km/s)", ylabel="density")
-    ax.legend(frameon=False)
+    bnp.plots.density(model, samples, y, ax=ax).set_xlabel("velocity (1,000 km/s)")
     figure.savefig(path, dpi=110)
     print(f"\nSaved {path}")
 
@@ -64,4 +59,4 @@ if __name__ == "__main__":
     parser.add_argument("--nuts", action="store_true", help="use NumPyro's NUTS instead")
     parser.add_argument("--sweeps", type=int, default=40_000, help="for each of two chains")
     parser.add_argument("--output", default="galaxies.png")
-    main(parser.parse_args())
+    main(cli.parse(parser, sweeps=500))

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import arviz as az
+import cli
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -48,4 +49,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sweeps", type=int, default=10_000)
     parser.add_argument("--output", default="geyser.png")
-    main(parser.parse_args())
+    main(cli.parse(parser, sweeps=100))

@@ -2,6 +2,7 @@
 
 import argparse
 
+import cli
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -52,10 +53,10 @@ def recovered(samples):
 def main(args):
     data, key = simulate(), jax.random.key(0)
     figure, axes = plt.subplots(1, 3, figsize=(13, 3.8), layout="constrained")
-    for ax, start in zip(axes, ["widest", "narrowest"], strict=False):
-        for name, moves in MOVES.items():
+    for ax, start in zip(axes, args.starts, strict=False):
+        for name in args.moves:
             kernel = bnp.AutoGibbs(
-                model, split_merge=2, region_moves=moves, init_regions=start, verbose=False
+                model, split_merge=2, region_moves=MOVES[name], init_regions=start, verbose=False
             )
             mcmc = MCMC(kernel, num_warmup=0, num_samples=args.sweeps, progress_bar=False)
             mcmc.run(key, *data, extra_fields=["proposed", "accepted"])
@@ -80,6 +81,8 @@ def main(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--moves", nargs="+", choices=MOVES, default=list(MOVES))
+    parser.add_argument("--starts", nargs="+", default=["widest", "narrowest"])
     parser.add_argument("--sweeps", type=int, default=1000)
     parser.add_argument("--output", default="lifetimes.png")
-    main(parser.parse_args())
+    main(cli.parse(parser, sweeps=20, starts=["widest"], moves=["all three"]))

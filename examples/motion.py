@@ -2,6 +2,7 @@
 
 import argparse
 
+import cli
 import jax
 import numpy as np
 import pandas as pd
@@ -11,6 +12,8 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import contingency
 
 import numpyro_bnp as bnp
+
+MODELS = ["sticky", "plain"]
 
 
 def simulate():
@@ -42,7 +45,8 @@ def main(args):
     dim, steps = y.shape[-1], np.cov((y - x)[live].T)
     base = bnp.families.MultivariateRegression(np.zeros((dim, dim)), 0.5, dim + 2, steps / 2)
 
-    for name, sticky in ("sticky", True), ("plain", False):
+    for name in args.models:
+        sticky = name == "sticky"
         options = {"sticky": sticky, "truncation": 64, "lengths": lengths, "covariates": x}
         kernel = bnp.AutoGibbs(model, split_merge=1, init_clusters=64, verbose=False)
         mcmc = MCMC(
@@ -67,5 +71,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--csv", help="columns seq_id and action_name, and channels of floats")
     parser.add_argument("--sweeps", type=int, default=300, help="of warm-up")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--chains", type=int, default=1)
-    main(parser.parse_args())
+    main(cli.parse(parser, sweeps=5, models=["sticky"]))

@@ -6,7 +6,9 @@ Two birds have no measurements. ``--hide`` blanks a share of the other entries t
 import argparse
 from pathlib import Path
 
+import cli
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -37,14 +39,20 @@ def main(args):
     else:
         fit = bnp.NaturalSVI(model).run(fit_key, 200, y, y.isna())
         samples = fit.sample_posterior(draw_key, 500)
-    labels = bnp.sample_assignments(label_key, model, samples, y, y.isna())["y"]
+    found = bnp.clusters(label_key, model, samples, y, y.isna())
 
-    print(f"{y.isna().any(axis=1).sum()} of {len(y)} birds have gaps. One draw of the clusters:")
-    print(pd.crosstab(birds["species"], np.asarray(labels[-1]), colnames=["cluster"]))
+    print(f"{y.isna().any(axis=1).sum()} of {len(y)} birds have gaps. The clusters:")
+    print(pd.crosstab(birds["species"], found.labels, colnames=["cluster"]))
+    figure, ax = plt.subplots(figsize=(6, 4), layout="constrained")
+    bnp.plots.density(model, samples, y, y.isna(), features=[0, 1], ax=ax)
+    ax.set(xlabel="bill length (mm)", ylabel="bill depth (mm)")
+    figure.savefig(args.output, dpi=100)
+    print(f"Saved {args.output}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hide", type=float, default=0.1)
     parser.add_argument("--gibbs", action="store_true", help="use AutoGibbs instead")
-    main(parser.parse_args())
+    parser.add_argument("--output", default="penguins.png")
+    main(cli.parse(parser))

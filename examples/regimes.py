@@ -2,6 +2,7 @@
 
 import argparse
 
+import cli
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -18,17 +19,17 @@ REGIMES = {
     "self-transitioning": (20.0, 2.0, 10.0),
     "ramping": (np.inf, 20.0, 40.0),
 }
-STATES, STEPS = 2000, 200
+STEPS = 200
 
 
-def path(gamma, alpha, kappa):
+def path(states, gamma, alpha, kappa):
     # A ramp never returns, which takes a root with endless tiny weights. Equal ones come close.
     root = bnp.DirichletProcess(min(gamma, 1e6), dist.Normal())
     if np.isinf(gamma):
-        with bnp.handlers.fix(name="G0", weights=np.full(STATES, 1 / STATES)):
+        with bnp.handlers.fix(name="G0", weights=np.full(states, 1 / states)):
             G0 = bnp.measure("G0", root)
     else:
-        G0 = bnp.measure("G0", root, STATES)
+        G0 = bnp.measure("G0", root, states)
     P = bnp.measure("P", bnp.MarkovTransitions(alpha, G0, stickiness=kappa))
     return bnp.HiddenMarkov(P, dist.Normal, num_steps=STEPS).sample_path(numpyro.prng_key())
 
@@ -36,7 +37,7 @@ def path(gamma, alpha, kappa):
 def main(args):
     figure, axes = plt.subplots(1, 4, figsize=(12, 3), layout="constrained")
     for ax, (name, parameters) in zip(axes, REGIMES.items(), strict=True):
-        states = numpyro.handlers.seed(path, jax.random.key(0))(*parameters)
+        states = numpyro.handlers.seed(path, jax.random.key(0))(args.states, *parameters)
         states = pd.factorize(np.asarray(states))[0]
         print(f"{name}: {states.max() + 1} states, {(np.diff(states) == 0).mean():.0%} stays")
         ax.plot(states, ".", markersize=3)
@@ -48,5 +49,6 @@ def main(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--states", type=int, default=2000, help="the truncation")
     parser.add_argument("--output", default="regimes.png")
-    main(parser.parse_args())
+    main(cli.parse(parser, states=200))

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import arviz as az
+import cli
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -64,4 +65,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sweeps", type=int, default=4000)
     parser.add_argument("--output", default="schools.png")
-    main(parser.parse_args())
+    main(cli.parse(parser, sweeps=100))

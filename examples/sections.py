@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import cli
 import corpora
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ import pandas as pd
 import numpyro_bnp as bnp
 
 KEY, TARGET = jax.random.key(0), "VS"
+DESIGNS = ["left out", "pooled", "three levels"]
 
 
 def model(counts, section, num_sections, truncation):
@@ -54,7 +56,8 @@ def main(args):
         "pooled": (everything, 0),
         "three levels": (everything, len(names)),
     }
-    for design, (train, levels) in designs.items():
+    for design in sorted(args.designs):
+        train, levels = designs[design]
         sizes = levels, args.truncation
         engine = bnp.NaturalSVI(model, batch_size=128)
         fit = engine.run(KEY, 200, counts[train], section[train], *sizes, progress_bar=False)
@@ -62,6 +65,8 @@ def main(args):
         score = bnp.perplexity(KEY, model, samples, counts[test], section[test], *sizes)
         print(f"{design:>12}: held-out perplexity {score:.1f}")
 
+    if not levels:
+        return
     found, words = bnp.topics(fit, "G0"), np.asarray(fit.counts["S"])
     shares = (words / words.sum(1, keepdims=True))[:, found.atoms]
     top = found.top_words(7, vocabulary)
@@ -77,5 +82,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", help="an LDA-C folder whose docs.csv has a section column")
     parser.add_argument("--papers", type=int, default=20, help="vision papers to train on")
+    parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=DESIGNS)
     parser.add_argument("--truncation", type=int, default=60)
-    main(parser.parse_args())
+    main(cli.parse(parser, truncation=10, designs=["three levels"]))

@@ -2,6 +2,7 @@
 
 import argparse
 
+import cli
 import corpora
 import jax
 import matplotlib.pyplot as plt
@@ -64,4 +65,4 @@ if __name__ == "__main__":
     parser.add_argument("--truncation", type=int, default=60)
     parser.add_argument("--sizes", type=int, nargs="+", default=[6, 12, 24, 48], help="for LDA")
     parser.add_argument("--output", default="topics.png")
-    main(parser.parse_args())
+    main(cli.parse(parser, truncation=15, sizes=[6]))

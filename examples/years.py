@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import cli
 import corpora
 import jax
 import matplotlib.pyplot as plt
@@ -57,4 +58,4 @@ if __name__ == "__main__":
     parser.add_argument("--corpus", help="an LDA-C folder whose docs.csv has a year column")
     parser.add_argument("--truncation", type=int, default=60)
     parser.add_argument("--output", default="years.png")
-    main(parser.parse_args())
+    main(cli.parse(parser, truncation=15))

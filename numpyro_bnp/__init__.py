@@ -1,6 +1,6 @@
 """Bayesian nonparametrics for NumPyro."""
 
-from numpyro_bnp import families, handlers, plots, priors, regions
+from numpyro_bnp import families, handlers, plots, priors, processes, regions
 from numpyro_bnp.counts import Counts, as_counts
 from numpyro_bnp.distributions import (
     GEM,
@@ -109,6 +109,7 @@ __all__ = [
     "plots",
     "point_partition",
     "priors",
+    "processes",
     "regions",
     "sample_assignments",
     "sample_local",

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
-from jax.scipy.special import betaln, digamma
+from jax.scipy.special import digamma
 from numpyro.distributions import Distribution, constraints
 
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.draws import log_gamma
-from numpyro_bnp.ops.special import LOG_2PI, log_gamma_peak
+from numpyro_bnp.ops.special import LOG_2PI, betaln, log_gamma_peak
 
 #: ``sample(suffix, distribution)`` makes the latent site ``<measure>_<suffix>``.
 Sample = Callable[[str, Distribution], Array]

@@ -148,7 +148,7 @@ def test_nuts_has_the_posterior():
 
 @slow
 def test_natural_svi_climbs_to_two_clusters():
-    result = vi(model_of(size=20), two_bumps(400))
+    result = vi(model_of(), two_bumps(400))
     assert (np.diff(result.losses) < 1e-2).all()
     np.testing.assert_allclose(result.counts["G"][:2], 200, atol=1)
 

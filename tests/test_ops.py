@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 from numpyro_bnp.ops import chunks, draws, gaussian, linalg, moments, sticks
+from numpyro_bnp.ops.special import betaln
 
 
 @pytest.mark.parametrize("a", [1e-8, 1e-3, 0.3, 1.0, 7.5, 1e6])
@@ -29,6 +30,17 @@ def test_log_gamma_redraws_what_it_rejects_in_a_large_array():
     for row, shape in zip(values[1:], a[1:, 0], strict=True):
         assert stats.kstest(row, stats.loggamma(shape).cdf).pvalue > 1e-4
     assert_mean(values[0], special.digamma(1e-6))
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_the_beta_function_and_its_slope_match_scipy(wide):
+    a, b = np.meshgrid(*[np.r_[1e-26, 1e-5, 0.3, 1, 2, 7.9, 8, 8.1, 50, 3e3]] * 2)
+    with jax.enable_x64(wide):
+        values, slopes = jax.vmap(jax.value_and_grad(betaln))(a.ravel(), b.ravel())
+    slope, error = special.digamma(a) - special.digamma(a + b), 1e-11 if wide else 1e-5
+    np.testing.assert_allclose(values, special.betaln(a, b).ravel(), error, error)
+    np.testing.assert_allclose(slopes, slope.ravel(), error, error)
+    np.testing.assert_allclose(betaln(0.5, 1e9), special.betaln(0.5, 1e9), 1e-6)
 
 
 @pytest.mark.parametrize("size", [4, 200])

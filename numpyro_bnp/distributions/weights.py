@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array
-from jax.scipy.special import betaln
 from numpyro.distributions import Beta, Distribution, biject_to, constraints
 from numpyro.distributions.transforms import ParameterFreeTransform
 from numpyro.distributions.util import promote_shapes, validate_sample
@@ -18,7 +17,7 @@ from scipy.special import digamma, polygamma
 from numpyro_bnp import checks
 from numpyro_bnp.coordinates import LogitBeta
 from numpyro_bnp.ops import sticks
-from numpyro_bnp.ops.special import floored
+from numpyro_bnp.ops.special import betaln, floored
 
 
 def _weights(logits: Array) -> Array:

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import betaln, digamma
+from jax.scipy.special import digamma
 
 from numpyro_bnp import checks
 from numpyro_bnp.coordinates import LogitBeta, Sample
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.elementwise import Elementwise, dot, total
 from numpyro_bnp.families.family import Atoms
+from numpyro_bnp.ops.special import betaln
 from numpyro_bnp.rows import Rows
 
 

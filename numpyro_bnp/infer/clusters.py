@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import betaln, entr
+from jax.scipy.special import entr
 
 from numpyro_bnp.distributions.chain_term import ChainTerm
 from numpyro_bnp.distributions.mixture_term import no_statistics
@@ -18,6 +18,7 @@ from numpyro_bnp.infer.hierarchy import Hierarchy
 from numpyro_bnp.infer.program import Values
 from numpyro_bnp.measures import Measure
 from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.special import betaln
 from numpyro_bnp.processes import Process
 from numpyro_bnp.rows import Rows
 

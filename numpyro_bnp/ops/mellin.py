@@ -13,6 +13,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import digamma, gammaln
 
+from numpyro_bnp.ops.special import stirling_error
+
 _NODES = np.arange(48) / 10
 _PATH = 1j * np.sinh(_NODES) - 0.4 * (np.cosh(_NODES) - 1)
 _WEIGHTS = (1j * np.cosh(_NODES) - 0.4 * np.sinh(_NODES)) * np.where(_NODES, 0.1, 0.05) / np.pi
@@ -23,15 +25,10 @@ _SHIFT = 8
 
 def _log_gamma_ratio(z: Array, d: Array) -> Array:
     """``log Gamma(z + d) - log Gamma(z)`` by Stirling's series, for a complex ``d`` too."""
-
-    def series(x: Array) -> Array:
-        r = 1 / x
-        return r * (1 / 12 - r * r * (1 / 360 - r * r / 1260))
-
     steps = jnp.log1p(d[..., None] / (z[..., None] + np.arange(_SHIFT))).sum(-1)
     z = z + _SHIFT
     main = (z + d - 0.5) * jnp.log1p(d / z) + d * (jnp.log(z) - 1)
-    return main + series(z + d) - series(z) - steps
+    return main + stirling_error(z + d) - stirling_error(z) - steps
 
 
 class Product(NamedTuple):

@@ -5,11 +5,12 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import betaln, digamma, erfc, gammaln, ndtri
+from jax.scipy.special import digamma, erfc, gammaln, ndtri
 from jax.scipy.special import log_ndtr as _log_ndtr
 from jax.typing import ArrayLike
 
 LOG_2PI = math.log(2 * math.pi)
+_STIRLING = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156
 
 
 def floored(x: ArrayLike) -> Array:
@@ -33,6 +34,37 @@ def safe_sqrt(x: Array) -> Array:
     return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1.0)), 0.0)
 
 
+def stirling_error(x: Array) -> Array:
+    """``log Gamma(x) - (x - 1/2) log x + x - log(2 pi) / 2``, exact to rounding from 8 up."""
+    r, total = 1 / x, jnp.zeros((), x.dtype)
+    for coefficient in _STIRLING[: 3 if jnp.finfo(r.dtype).bits == 32 else None][::-1]:
+        total = coefficient + r * r * total
+    return r * total
+
+
+def _raised(x: Array, small: Array) -> tuple[Array, Array]:
+    """Where ``small``, ``x + 8`` and the change that this makes to ``log Gamma(x)``."""
+    low = jnp.where(small, x, 1.0)
+    t = low * (low + 7)
+    change = jnp.log(t * (t + 6) * (t + 10) * (t + 12))
+    return jnp.where(small, x + 8, x), jnp.where(small, change, 0.0)
+
+
+@jax.jit
+def betaln(a: ArrayLike, b: ArrayLike) -> Array:
+    """The log beta function of positive numbers, in a sixth of the operations of JAX's."""
+    a, b = jnp.asarray(a, float), jnp.asarray(b, float)
+    low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    (x, up_x), (y, up_y), (z, up_z) = (
+        _raised(low, low < 8),
+        _raised(high, high < 8),
+        _raised(low + high, high < 8),
+    )
+    alone = (x - 0.5) * jnp.log(x) - x + LOG_2PI / 2 + stirling_error(x) - up_x
+    rise = (y - 0.5) * jnp.log1p(low / y) + low * (jnp.log(z) - 1)
+    return alone - rise - (stirling_error(z) - stirling_error(y)) + (up_z - up_y)
+
+
 @jax.jit
 def log_multichoose(a: Array, n: Array) -> Array:
     """``log Gamma(a + n) - log Gamma(a) - log n!``, without cancellation at large ``n``."""
@@ -46,10 +78,10 @@ def log_rising(a: Array, n: Array) -> Array:
 
 def log_gamma_peak(a: Array) -> Array:
     """``a log a - a - log Gamma(a)``: the log density of ``log Gamma(a)`` draws at their mode."""
-    large, small = jnp.where(a > 10.0, a, 10.0), jnp.where(a > 10.0, 10.0, a)
-    series = 1 / (12 * large) - large**-3 / 360 + large**-5 / 1260 - large**-7 / 1680
-    stirling = 0.5 * (jnp.log(large) - LOG_2PI) - series
-    return jnp.where(a > 10.0, stirling, small * (jnp.log(small) - 1) - gammaln(small))
+    x, change = _raised(a, a < 8)
+    low = jnp.where(a < 8, a, 1.0)
+    shift = jnp.where(a < 8, low * jnp.log(low) - (low + 8) * jnp.log(low + 8) + 8 + change, 0.0)
+    return (jnp.log(x) - LOG_2PI) / 2 - stirling_error(x) + shift
 
 
 def log_ndtr(x: Array) -> Array:

@@ -68,12 +68,12 @@ def _summarize(
         there = anchors[:, span] - start
         # A block knows most about what has markers on both sides.
         weights = (np.minimum(here, there) + 1) * (length - np.maximum(here, there))
-        weights = np.maximum(weights, 0) * ((there >= 0) & (there < length))
+        weights = np.maximum(weights, 0) * ((there >= 0) & (there < length)) / length**2
         agreement = signs * signs[:, people, there.clip(0, length - 1)]
         votes[:, span] += weights * agreement.mean(0)
         voters[:, span] += weights * abs(agreement).mean(0)
         shares = (block.sum(2)[..., None] == np.arange(3)).mean(0)
-        probs[:, span] += ((here + 1) * (length - here))[:, None] * shares
+        probs[:, span] += ((here + 1) * (length - here) / length**2)[:, None] * shares
     copies, flips = probs.argmax(-1), votes < 0
     chain = np.cumsum(flips & (genotypes == 1), 1) % 2
     first = np.where(copies == 1, chain[people, anchors] ^ flips, copies // 2)
@@ -163,7 +163,7 @@ def phase_blocks(
     /,
     *args: Any,
     missing: Any = None,
-    block_sizes: int | Sequence[int] = (12, 24, 48),
+    block_sizes: int | Sequence[int] = (8, 16, 32),
     num_warmup: int = 50,
     num_samples: int = 50,
     **kwargs: Any,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
-from jax.scipy.special import betaln, logsumexp
+from jax.scipy.special import logsumexp
 
 from numpyro_bnp.coordinates import LogitBeta
 from numpyro_bnp.distributions.chain_term import ChainTerm
@@ -19,6 +19,7 @@ from numpyro_bnp.ops import chains
 from numpyro_bnp.ops.chunks import compact, fold_rows, map_rows, select, take_rows
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.log_chains import Chain
+from numpyro_bnp.ops.special import betaln
 from numpyro_bnp.rows import Rows
 
 _LAUNCH_ROWS = 256

@@ -1,0 +1,68 @@
+"""Cluster 160 schools by their whole distributions of scores, with a nested Dirichlet process."""
+
+import argparse
+from pathlib import Path
+
+import cli
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from numpyro.infer import MCMC
+
+import numpyro_bnp as bnp
+
+
+def model(base, school, y):
+    gamma, alpha, beta = (
+        numpyro.sample(n, dist.Gamma(2.0, 1.0)) for n in ("gamma", "alpha", "beta")
+    )
+    G0 = bnp.measure("G0", bnp.DirichletProcess(gamma, base), truncation=40)
+    Q = bnp.measure("Q", bnp.DirichletProcess(alpha, bnp.DirichletProcess(beta, G0)), truncation=25)
+    numpyro.sample("y", bnp.NestedMixture(Q, school), obs=y)
+
+
+def main(args):
+    table = pd.read_csv(Path(__file__).parent / "data/schools.csv")
+    school, y, key = (
+        pd.factorize(table["School"])[0],
+        table["MathAch"].to_numpy(),
+        jax.random.key(0),
+    )
+    data = bnp.families.Normal.from_data(y), school, y
+    mcmc = MCMC(
+        bnp.AutoGibbs(model), num_warmup=args.sweeps // 2, num_samples=args.sweeps, thinning=10
+    )
+    mcmc.run(key, *data)
+    found = bnp.clusters(key, model, mcmc.get_samples(), *data, site="y_groups")
+
+    table["type"], table["catholic"] = found.labels[school], table["Sector"] == "Catholic"
+    print(
+        table.groupby("type")
+        .agg(
+            schools=("School", "nunique"),
+            mean=("MathAch", "mean"),
+            sd=("MathAch", "std"),
+            catholic=("catholic", "mean"),
+        )
+        .round(2)
+    )
+    figure, axes = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
+    bnp.plots.similarity(found.draws, found.labels, ax=axes[0]).set_xlabel("schools, by type")
+    for kind in np.flatnonzero(found.sizes >= 5):
+        scores = y[table["type"] == kind]
+        label = f"type {kind}: {found.sizes[kind]} schools"
+        axes[1].hist(scores, np.linspace(-3, 25, 15), density=True, histtype="step", label=label)
+    axes[1].set(xlabel="score", ylabel="density")
+    axes[1].legend(frameon=False)
+    figure.savefig(args.output, dpi=100)
+    print(f"Saved {args.output}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sweeps", type=int, default=3000)
+    parser.add_argument("--output", default="school_types.png")
+    main(cli.parse(parser, sweeps=40))
