@@ -56,6 +56,7 @@ from numpyro_bnp.processes import (
     SpatialNormalizedGammaProcess,
     StickBreakingProcess,
 )
+from numpyro_bnp.shards import Shards, shard
 
 __version__ = "0.1.0"
 
@@ -84,6 +85,7 @@ __all__ = [
     "Phasing",
     "PitmanYorProcess",
     "PolyaUrn",
+    "Shards",
     "SpatialNormalizedGammaProcess",
     "StickBreaking",
     "StickBreakingProcess",
@@ -113,6 +115,7 @@ __all__ = [
     "regions",
     "sample_assignments",
     "sample_local",
+    "shard",
     "similarity",
     "state_marginals",
     "step_log_likelihood",

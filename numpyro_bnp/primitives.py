@@ -1,5 +1,6 @@
 """The ``measure`` primitive."""
 
+import math
 import warnings
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +21,9 @@ from numpyro_bnp.families import Family
 from numpyro_bnp.measures import Measure, NestedMeasure
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.processes import Process
+
+# A weight, its atom and the temporaries of a step take at least this much.
+_BYTES_FOR_A_WEIGHT = 128
 
 
 @dataclass
@@ -99,6 +103,10 @@ class _Builder:
         )
         sizes = {p.dim: p.subsample_size for p in _PYRO_STACK if isinstance(p, numpyro.plate)}
         self.plates = tuple(sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0))
+        numbers = math.prod(self.plates) * self.size ** (1 + self.process.square)
+        what, cure = f"Measure {self.full_name!r}, with {self.size} atoms,", "Lower truncation=."
+        if self.parent is None or self.process.square:
+            checks.fits(what, _BYTES_FOR_A_WEIGHT * numbers, cure)
         self.suffixes: set[str] = set()
         self.direct: dict[str, Array] = {}
         self.records: dict[str, Array] = {}

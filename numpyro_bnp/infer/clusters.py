@@ -17,6 +17,7 @@ from numpyro_bnp.families import Family
 from numpyro_bnp.infer.hierarchy import Hierarchy
 from numpyro_bnp.infer.program import Values
 from numpyro_bnp.measures import Measure
+from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.special import betaln
 from numpyro_bnp.processes import Process
@@ -49,13 +50,14 @@ class Clusters:
             if isinstance(term, ChainTerm):
                 first = term.first_counts(labels[name])
                 own[self.hierarchy.parent(level).name] += self.hierarchy.lift(level, first)
-        return own
+        return self.hierarchy.pooled(own)
 
     def statistics(self, labels: dict[str, Any]) -> Any:
         if not (self.conjugate and self.terms):
             return None
         parts = [term.statistics(labels[name]) for name, term in self.terms.items()]
-        return reduce(self.measure.flat_family.merge, parts)
+        merge = self.measure.flat_family.merge
+        return devices.merged(merge, reduce(merge, parts))
 
     def log_prob_counts(self, counts: Array) -> Array:
         return self.measure.by_pool(self.process.log_prob_counts(counts))
@@ -116,12 +118,13 @@ def bisect(
     """
     valid = jnp.concatenate([flags for _, flags in samples])
     numbers, cuts = jnp.arange(len(valid)), np.cumsum([rows.size for rows, _ in samples])[:-1]
-    count = valid.sum()
+    count = devices.total(valid.sum())
     first = (u[0] * count).astype(int)
     ranks = jnp.stack(
         [first, (first + 1 + (u[1] * (count - 1)).astype(int)) % jnp.maximum(count, 1)]
     )
     ahead = numbers if len(samples) == 1 else jnp.cumsum(valid) - 1
+    ahead += devices.before(valid.sum())
 
     def pooled(x: Array) -> Array:
         if run is None:
@@ -135,7 +138,8 @@ def bisect(
         statistics = reduce(
             family.merge, [family.expected_statistics(law, rows, w) for (rows, _), w in parts]
         )
-        halves = Bisection(statistics, weights.sum(1), entr(weights).sum())
+        statistics = devices.merged(family.merge, statistics)
+        halves = Bisection(statistics, *devices.total((weights.sum(1), entr(weights).sum())))
         law = family.posterior(statistics)
         logits = jnp.concatenate([law.expected_log_likelihood(rows) for rows, _ in samples], 1)
         logits = pooled(logits) + jnp.log1p(halves.sizes)[:, None]

@@ -11,6 +11,7 @@ from jax import Array, lax
 from numpyro_bnp.infer.program import Run, Values
 from numpyro_bnp.infer.structure import Structure
 from numpyro_bnp.measures import Measure
+from numpyro_bnp.ops import devices
 
 _BALANCING_STEPS = 4
 
@@ -19,6 +20,7 @@ class Level(NamedTuple):
     measure: Measure
     process: Any  #: a ``Process`` at the root, and a ``Child`` below it
     collapsed: bool
+    local: bool = False  #: whether its groups are documents, which stay on their own devices
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,12 @@ class Hierarchy:
     def of(cls, structure: Structure, run: Run, root: str) -> Self:
         nodes = structure.nodes
         names = nodes[root].levels
-        return cls({n: Level(run.measure(n), run.process(n), nodes[n].collapsed) for n in names})
+        return cls(
+            {
+                n: Level(run.measure(n), run.process(n), nodes[n].collapsed, nodes[n].local)
+                for n in names
+            }
+        )
 
     @property
     def root(self) -> str:
@@ -76,6 +83,14 @@ class Hierarchy:
         flat = values.reshape(len(above), -1)[:, : parent.truncation]
         return jax.ops.segment_sum(flat, above, parent.num_groups).reshape(parent.table.shape)
 
+    def total(self, name: str, values: Array) -> Array:
+        """Complete a sum over the groups of a level, if they lie on several devices."""
+        return devices.total(values) if self.levels[name].local else values
+
+    def pooled(self, own: Values) -> Values:
+        """Counts by level, from each device's."""
+        return {n: x if self.levels[n].local else devices.total(x) for n, x in own.items()}
+
     def ascend(
         self, own: Mapping[str, Array], seat: Callable[[str, Array], Array]
     ) -> tuple[Values, Values]:
@@ -86,7 +101,7 @@ class Hierarchy:
         counts, tables = dict(own), Values()
         for name in reversed(self.seated):
             tables[name] = seat(name, counts[name])
-            counts[self.parent(name).name] += self.lift(name, tables[name])
+            counts[self.parent(name).name] += self.total(name, self.lift(name, tables[name]))
         return counts, tables
 
     def counts(self, own: Mapping[str, Array], tables: Mapping[str, Array]) -> Values:
@@ -96,7 +111,7 @@ class Hierarchy:
         """Every level's rows on each atom, with those of its descendants."""
         rows = dict(own)
         for name in reversed(list(self.levels)[1:]):
-            rows[self.parent(name).name] += self.lift(name, rows[name])
+            rows[self.parent(name).name] += self.total(name, self.lift(name, rows[name]))
         return rows
 
     def descend(
@@ -132,7 +147,8 @@ class Hierarchy:
 
     def sizes(self, own: Mapping[str, Array]) -> Array:
         """The rows on each atom, from all the levels, shaped (pools, K)."""
-        return sum(self.levels[name].measure.by_pool(n) for name, n in own.items())  # type: ignore[return-value]
+        parts = (self.total(name, self.levels[name].measure.by_pool(n)) for name, n in own.items())
+        return sum(parts, jnp.zeros(()))
 
     def permute(self, values: Mapping[str, Array], order: Array) -> Values:
         """Move atom ``order[pool, k]`` to place ``k``."""

@@ -15,6 +15,7 @@ from numpyro_bnp import checks
 from numpyro_bnp.distributions.likelihood import Likelihood, unwrap
 from numpyro_bnp.distributions.mixture import Labels
 from numpyro_bnp.measures import Measure, NestedMeasure
+from numpyro_bnp.shards import Shards
 
 Values = dict[str, Array]
 Site = dict[str, Any]
@@ -120,6 +121,11 @@ class _Driver(Messenger):
             (run.params if msg["type"] == "param" else run.plates)[msg["name"]] = msg
 
 
+def _whole(argument: Any) -> Any:
+    """Outside the engines, the model sees this process's part of any sharded rows."""
+    return argument.local() if isinstance(argument, Shards) else argument
+
+
 @dataclass(frozen=True)
 class Program:
     """A model together with its arguments."""
@@ -170,7 +176,7 @@ class Program:
             return draw(site)
 
         with handlers.seed(rng_seed=key), _Driver(run, choose, params, evidence, edit):
-            self.model(*self.args, **self.kwargs)
+            self.model(*map(_whole, self.args), **{k: _whole(v) for k, v in self.kwargs.items()})
         return run
 
 

@@ -16,7 +16,7 @@ from numpyro_bnp.distributions.mixture_term import MixtureTerm
 from numpyro_bnp.distributions.nested_term import NestedTerm
 from numpyro_bnp.infer.program import Keys, Program, Run, Site, Values, placeholder
 from numpyro_bnp.infer.structure import Structure
-from numpyro_bnp.ops import linalg
+from numpyro_bnp.ops import devices, linalg
 from numpyro_bnp.ops.chunks import map_rows, take_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
 from numpyro_bnp.rows import Rows
@@ -78,8 +78,8 @@ def initial_values(
             return _typical(keys(), site, 1 if spread else 5)
 
         run = program.run(given, draw=draw)
-        values = {n: jnp.asarray(v) for n, v in run.latents.items() if n not in conjugate}
-        return i + 1, values, first_failures(run, skip)
+        values = {name: jnp.asarray(value) for name, value in run.latents.items()}
+        return i + 1, values, devices.largest(first_failures(run, skip))
 
     def failing(carry: tuple[Array, Values, Values]) -> Array:
         failed = jnp.array([index >= 0 for index in carry[2].values()], bool).any()
@@ -88,11 +88,8 @@ def initial_values(
     step = jax.jit(attempt)
     start = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), step.eval_shape(jnp.int32(0)))
     _, values, failures = lax.while_loop(failing, lambda carry: step(carry[0]), start)
-    zeros = {
-        name: jnp.zeros(structure.latents[name], int if name in structure.discrete else float)
-        for name in structure.conjugate_sites
-    }
-    return zeros | values | dict(given), failures
+    zeros = {name: jnp.zeros_like(values[name]) for name in conjugate}  # known when compiling
+    return values | zeros | dict(given), failures
 
 
 def require_finite(failures: Mapping[str, Any], structure: Structure) -> None:
@@ -123,9 +120,9 @@ def _features(rows: Rows) -> Array:
 def _seeds(key: Array, rows: Rows, size: int) -> tuple[Array, Array, Array, Array]:
     """The k-means++ seeds of a sample of rows, its mean and spread, and which labels are known."""
     sample_key, seed_key = random.split(key)
-    if rows.size > _SEED_ROWS:
-        rows = take_rows(rows, (open_uniform(sample_key, (_SEED_ROWS,)) * rows.size).astype(int))
-    table = _features(rows)
+    if rows.size > (most := _SEED_ROWS // devices.count()):
+        rows = take_rows(rows, (open_uniform(sample_key, (most,)) * rows.size).astype(int))
+    table = _features(rows := devices.joined(rows))
     mean, spread = jnp.nan_to_num(jnp.nanmean(table, 0)), jnp.nanstd(table, 0)
     spread = jnp.where(spread > 0, spread, jnp.inf)
     x = jnp.nan_to_num((table - mean) / spread)

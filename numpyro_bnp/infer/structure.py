@@ -69,6 +69,7 @@ class Structure:
     sequences: frozenset[str]  #: the terms that are hidden Markov models
     nested: dict[str, str]  #: the outer measure of each term whose groups have labels too
     local_sites: frozenset[str]  #: the latent and recorded sites that follow from local measures
+    row_sites: frozenset[str] = frozenset()  #: the observed sites whose rows are sharded
 
     @property
     def roots(self) -> dict[str, Node]:

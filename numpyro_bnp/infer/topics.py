@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 from numpyro_bnp.counts import Counts
+from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored
@@ -34,7 +35,11 @@ def step_size(i: Array | int) -> Array | float:
 
 
 def some_documents(key: Array, corpus: Counts, size: int) -> Array:
-    """The numbers of up to ``size`` documents, one from each of as many equal stretches."""
+    """The numbers of up to ``size`` documents, one from each of as many equal stretches.
+
+    Devices share that number out.
+    """
+    size = -(-size // devices.count())
     if size >= len(corpus):
         return jnp.arange(len(corpus))
     spots = (jnp.arange(size) + open_uniform(key, (size,))) * (len(corpus) / size)
@@ -51,12 +56,12 @@ def seed_topics(key: Array, corpus: Counts, size: int) -> Array:
     """Word counts (words, K) for one mean document: the corpus's own with noise, each column
     leaning towards a random document."""
     pick_key, seed_key, noise_key = random.split(key, 3)
-    sample = corpus[some_documents(pick_key, corpus, max(_SEED_DOCUMENTS, size))]
+    sample = corpus[some_documents(pick_key, corpus, max(_SEED_DOCUMENTS, size * devices.count()))]
     count = len(sample)
     shuffled = jnp.argsort(jnp.where(sample.sizes > 0, open_uniform(seed_key, (count,)), 1.0))
     seeds = jnp.resize(shuffled, (size,))
     weights = jnp.c_[jnp.arange(count)[:, None] == seeds, jnp.ones(count)]
-    totals = word_totals(sample, weights)
+    totals = devices.mean(word_totals(sample, weights))
     shares = totals / floored(totals.sum(0))
     noise = jnp.exp(log_gamma(noise_key, jnp.full((corpus.num_words, size), 10.0))) / 10
     mixed = _SEED_SHARE * shares[:, :-1] + (1 - _SEED_SHARE) * shares[:, -1:] * noise
@@ -108,11 +113,12 @@ def _round(corpus: Counts, word_counts: Array, topics: Array, prior: Array) -> P
         cells = _cells(counts)
         return jnp.stack([cells + cells[partners] - _cells(counts + counts[:, partners]), cells])
 
-    losses, seen = fold_windows(step, jnp.zeros(2 * len(sizes)), corpus), mine.sum(0)
+    losses = fold_windows(step, jnp.zeros(2 * len(sizes)), corpus)
+    net, seen = devices.total((freed(mine) - losses.reshape(2, -1), mine.sum(0)))
     scale = jnp.stack([sizes + sizes[partners], sizes]) / floored(
         jnp.stack([seen + seen[partners], seen])
     )
-    gains = freed(word_counts) + scale * (freed(mine) - losses.reshape(2, -1))
+    gains = freed(word_counts) + scale * net
     judged = live & others.any(1) & ((seen > _ENOUGH_TOKENS) | (2 * seen > sizes))
     gains = jnp.where(judged, gains, -jnp.inf)
     merging = gains[0] > 0

@@ -14,6 +14,7 @@ from numpyro_bnp.distributions.mixture import Labels
 from numpyro_bnp.infer.analysis import check_observations
 from numpyro_bnp.infer.program import Program, Run, Values, placeholder
 from numpyro_bnp.measures import Measure
+from numpyro_bnp.ops.compiled import jit
 
 
 def root_of(run: Run, measure: Measure) -> str:
@@ -81,7 +82,7 @@ def map_draws(
         checks.fits(f"The result for {size} draws", checks.num_bytes(results), cure)
         return jax.tree.map(lambda x: x.reshape(lead + x.shape[1:]), results)
 
-    return jax.jit(run_all)(key, flat)
+    return jit(run_all)(key, flat)
 
 
 def require_scored(scored: Values) -> None:

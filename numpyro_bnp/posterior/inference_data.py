@@ -24,6 +24,7 @@ from numpyro_bnp.infer.gibbs import AutoGibbs
 from numpyro_bnp.infer.program import Keys, Program, Run, Site, placeholder
 from numpyro_bnp.infer.truncation import warn_if_truncated
 from numpyro_bnp.infer.variational import VariationalFit
+from numpyro_bnp.ops.compiled import jit
 from numpyro_bnp.posterior.assignments import draw_labels, truncation_binds
 from numpyro_bnp.posterior.draws import absent_documents, map_draws, root_of
 from numpyro_bnp.posterior.topic_models import MIN_SHARE
@@ -234,7 +235,7 @@ def to_arviz(
         "sample_stats": stats,
         "log_likelihood": pointwise,
         "posterior_predictive": replicates,
-        "observed_data": jax.jit(observed)(first),
+        "observed_data": jit(observed)(first),
     }
     names |= dims or {}
     # ArviZ 1 takes one nested dict, where 0.23 takes a keyword for each group.

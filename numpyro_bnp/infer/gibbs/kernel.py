@@ -21,14 +21,21 @@ from numpyro_bnp.infer.gibbs.nuts import start_adaptation
 from numpyro_bnp.infer.gibbs.plan import Plan
 from numpyro_bnp.infer.gibbs.regions import MOVES, STARTS
 from numpyro_bnp.infer.gibbs.start import first_counts, first_labels, first_tallies
-from numpyro_bnp.infer.gibbs.sweep import GibbsState, Settings, Sweep, move_names
+from numpyro_bnp.infer.gibbs.sweep import GibbsState, Settings, Sweep, draw_site, move_names
 from numpyro_bnp.infer.hierarchy import Hierarchy
 from numpyro_bnp.infer.program import Keys, Program, Run, Values
+from numpyro_bnp.infer.sharding import Sharded
 from numpyro_bnp.infer.start import initial_values, require_finite, seed_groups
 from numpyro_bnp.infer.structure import Structure
+from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.compiled import jit
 
 # Atoms that NUTS moves get up to this many sweeps to reach their starting clusters.
 _SETTLING_SWEEPS = 20
+_LAYOUT = GibbsState(
+    **dict.fromkeys(GibbsState._fields, devices.SHARED)  # type: ignore[arg-type]
+    | dict.fromkeys(["local", "labels", "data"], devices.BY_ROW)
+)
 
 
 def _redraw(
@@ -41,7 +48,9 @@ def _redraw(
         drawn.update(node.weight_sites * (counts is not None))
         drawn.update(node.atom_sites * (statistics is not None))
     kept = {name: value for name, value in values.items() if name not in drawn}
-    return program.run(kept, draw=lambda site: site["fn"].sample(keys()), evidence=evidence)
+    return program.run(
+        kept, draw=lambda site: draw_site(keys(), site, structure), evidence=evidence
+    )
 
 
 class AutoGibbs(MCMCKernel):
@@ -98,6 +107,7 @@ class AutoGibbs(MCMCKernel):
         )
         #: The update of each site, once a run has begun.
         self.plan: Plan | None = None
+        self._sharded: Sharded | None = None
 
     def init(
         self,
@@ -108,22 +118,52 @@ class AutoGibbs(MCMCKernel):
         model_kwargs: Mapping[str, Any] | None = None,
     ) -> GibbsState:
         program = Program(self.model, tuple(model_args), model_kwargs or {})
-        plan = Plan.make(analyse(program, self._settings.updates), self._settings.updates)
+        self._sharded = sharded = Sharded.of(program)
+        structure = sharded.structure if sharded else analyse(program, self._settings.updates)
+        plan = Plan.make(structure, self._settings.updates)
         if self._verbose and str(plan) != str(self.plan):
             print(plan)
         self.plan = plan
         batch = () if is_prng_key(rng_key) else rng_key.shape[:1]
         given = self._given(plan, init_params or {}, batch)
-        start = jax.jit(partial(self._start, program, plan, num_warmup))
+        if sharded:
+            return self._start_sharded(sharded, plan, num_warmup, rng_key, given)
+        start = jit(partial(self._start, program, plan, num_warmup))
         state, failures = (jax.vmap(start) if batch else start)(rng_key, given)
         if checks.is_traced(failures) and not checks.is_traced((model_args, model_kwargs)):
             with jax.core.eval_context():  # parallel chains: check the data once, outside the trace
-                _, failures = jax.jit(
+                _, failures = jit(
                     lambda: initial_values(random.key(0), program, plan.structure, {})
                 )()
         if not checks.is_traced(failures):
             require_finite(failures, plan.structure)
         return state
+
+    def _start_sharded(
+        self, sharded: Sharded, plan: Plan, num_warmup: int, rng_key: Array, given: Values
+    ) -> GibbsState:
+        if (
+            self._settings.updates
+            or self._keep_local
+            or checks.is_traced(rng_key)
+            or not is_prng_key(rng_key)
+        ):
+            raise ValueError(
+                "With sharded data, AutoGibbs takes no updates= or keep_local=, and several chains "
+                "need chain_method='sequential'."
+            )
+
+        def start(key: Array, given: Values, data: Any) -> tuple[GibbsState, Values]:
+            return self._start(sharded.program(data), plan, num_warmup, key, given)
+
+        inputs, outputs = (
+            (devices.SHARED, devices.SHARED, devices.BY_ROW),
+            (_LAYOUT, devices.SHARED),
+        )
+        spread = jit(devices.spread(start, sharded.mesh, inputs, outputs))
+        state, failures = spread(rng_key, given, sharded.data)
+        require_finite(failures, plan.structure)
+        return state._replace(data=sharded.data)
 
     @staticmethod
     def _given(plan: Plan, init_params: Mapping[str, Any], batch: tuple[int, ...]) -> Values:
@@ -221,8 +261,12 @@ class AutoGibbs(MCMCKernel):
         program, plan = Program(self.model, tuple(model_args), model_kwargs or {}), self.plan
 
         def sweep(state: GibbsState) -> GibbsState:
-            return Sweep(program, plan, self._settings, state)()
+            mine = sharded.program(state.data) if sharded else program
+            return Sweep(mine, plan, self._settings, state)()
 
+        if sharded := self._sharded:
+            sharded.require_same(program)
+            return devices.spread(sweep, sharded.mesh, (_LAYOUT,), _LAYOUT)(state)
         return jax.vmap(sweep)(state) if jnp.ndim(state.i) else sweep(state)
 
     def get_diagnostics_str(self, state: GibbsState) -> str:

@@ -15,7 +15,7 @@ from numpyro_bnp.distributions.mixture_term import no_statistics
 from numpyro_bnp.families import Family
 from numpyro_bnp.infer.clusters import Clusters, bisect
 from numpyro_bnp.infer.program import Keys, Values
-from numpyro_bnp.ops import chains
+from numpyro_bnp.ops import chains, devices
 from numpyro_bnp.ops.chunks import compact, fold_rows, map_rows, select, take_rows
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.log_chains import Chain
@@ -94,14 +94,16 @@ def _chain_sides(
 
     informed = chain(jnp.stack([switch, 1 - switch, 0.5]), odds)
     source = select(blind, chain(open_uniform(weight_key, (3,)), 0 * odds), informed)
-    sides = jnp.where(split, chains.sample(key, source, term.in_blocks).ravel(), present)
+    sides = jnp.where(
+        split, chains.sample(devices.own(key), source, term.in_blocks).ravel(), present
+    )
     before = _before(term, sides)
     moves = informed.transitions[before, sides]
     moves -= chains.log_prob_steps(informed, term.in_blocks).ravel()
     signed = np.array([[1], [-1]]) * (2 * sides - 1) * odds
     fits = (jnp.where(sides < 2, jax.nn.log_sigmoid(signed), 0.0) + moves).sum(1)
-    counts = jnp.zeros((3, 3), jnp.int32).at[before, sides].add(1) + 1.0
-    return sides, jnp.append(fits, betaln(counts[:, 0], counts[:, 1]).sum())
+    counts = devices.total(jnp.zeros((3, 3), jnp.int32).at[before, sides].add(1)) + 1.0
+    return sides, jnp.append(fits, betaln(counts[:, 0], counts[:, 1]).sum() / devices.count())
 
 
 def _before(term: ChainTerm, sides: Array) -> Array:
@@ -151,7 +153,8 @@ def divide(
         if isinstance(term, ChainTerm):
             odds = map_rows(partial(log_odds, term=term), term.rows, 2 * term.depth)
             odds, before = jnp.where(sides[name] < 2, odds, 0.0), _before(term, sides[name])
-            changes = ((before + sides[name] == 1).sum() + 0.5) / (members[name][1] + 1)
+            changes, length = devices.total(((before + sides[name] == 1).sum(), members[name][1]))
+            changes = (changes + 0.5) / (length + 1)
             switch = jnp.where(present[0], changes, jnp.asarray(_SWITCHES)[pace])
             known, log_probs = _chain_sides(keys(), term, sides[name], odds, switch, (split, blind))
             steps = halves.steps + (known == np.arange(2)[:, None]).sum(1)
@@ -163,7 +166,7 @@ def divide(
             fresh: Array,
             name: str = name,
             known: Array | None = known,
-            key: Array = keys(),  # noqa: B008
+            key: Array = devices.own(keys()),  # noqa: B008
         ) -> Halves:
             term, labels = clusters.terms[name], halves.labels[name]
             chunk = take_rows(term.rows, numbers)
@@ -191,6 +194,10 @@ def divide(
 
         numbers, count = members[name]
         halves = fold_rows(step, halves, numbers, 2 * term.depth, limit=count)
-    counts = {name: n.astype(float) for name, n in halves.counts.items()}
+    counts, steps, log_probs = devices.total((halves.counts, halves.steps, halves.log_probs))
+    counts = {name: n.astype(float) for name, n in counts.items()}
+    statistics = devices.merged(pair.merge, halves.statistics)
     by_index = sum(jax.ops.segment_sum(n, indices[name], size) for name, n in counts.items())
-    return halves._replace(counts=counts, by_index=by_index if regional else None)
+    return Halves(
+        halves.labels, counts, steps, statistics, log_probs, by_index if regional else None
+    )

@@ -14,6 +14,7 @@ from numpyro_bnp.infer.clusters import Clusters
 from numpyro_bnp.infer.hierarchy import Hierarchy
 from numpyro_bnp.infer.program import Keys, Values
 from numpyro_bnp.infer.start import seed_labels
+from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.tables import expected_tables
 from numpyro_bnp.ops.topics import expected_tallies
@@ -47,7 +48,7 @@ def first_labels(
     keys, log_weights, labels = Keys(key), _inherited(clusters, known), {}
     for site, term in clusters.terms.items():
         measure = term.measure.replace(table=log_weights[term.measure.name])
-        labels[site] = replace(term, measure=measure).draw_labels(keys())
+        labels[site] = replace(term, measure=measure).draw_labels(devices.own(keys()))
     return labels
 
 
@@ -59,18 +60,17 @@ def first_counts(hierarchy: Hierarchy, own: Values) -> Values:
 def _fit_topics(key: Array, corpus: Counts, smoothing: Array, count: int) -> tuple[Array, Array]:
     """Word counts (words, K) and shares from a short minibatch fit of a two-level model."""
     size, (seed_key, key, pruning_key) = smoothing.shape[1], random.split(key, 3)
-    batch = min(_BATCH, len(corpus))
     sample = corpus[topics.some_documents(pruning_key, corpus, topics.PRUNING_DOCUMENTS)]
 
     def prior(tables: Array, rows: int) -> Array:
         return jnp.broadcast_to(topics.FIRST_CONCENTRATION * tables / tables.sum(), (rows, size))
 
     def step(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        some = corpus[topics.some_documents(random.fold_in(key, i), corpus, batch)]
-        start, probs = prior(state[1], batch), topics.mean_topics(smoothing, state[0])
+        some = corpus[topics.some_documents(random.fold_in(key, i), corpus, _BATCH)]
+        start, probs = prior(state[1], len(some)), topics.mean_topics(smoothing, state[0])
         mine, words = expected_tallies(some, probs, start, topics.local_iterations(corpus))[0]
-        rate, scale = topics.step_size(i), len(corpus) / batch
-        tables = expected_tables(start, mine).sum(0)
+        rate, scale = topics.step_size(i), len(corpus) / len(some)
+        words, tables = devices.total((words, expected_tables(start, mine).sum(0)))
         return (
             state[0] + rate * (scale * words - state[0]),
             state[1] + rate * (scale * tables - state[1]),
@@ -82,7 +82,7 @@ def _fit_topics(key: Array, corpus: Counts, smoothing: Array, count: int) -> tup
         return (pruning.words, matmul(tables[None], pruning.weights)[0]), None
 
     used = (jnp.arange(size) < count).astype(float)
-    state = topics.seed_topics(seed_key, corpus, size) * used * len(corpus), used
+    state = topics.seed_topics(seed_key, corpus, size) * used * len(corpus) * devices.count(), used
     words, tables = lax.scan(advance, state, jnp.array(list(pairwise((0, *_STAGES)))))[0]
     return words, tables / tables.sum()
 
@@ -116,4 +116,4 @@ def first_tallies(
         )[0]
         own[name] += term.counts(tallies)
         words += tallies.words
-    return own, None if count is None else {"counts": words.T}
+    return hierarchy.pooled(own), None if count is None else {"counts": devices.total(words).T}

@@ -23,7 +23,8 @@ from numpyro_bnp.infer.gibbs.slice import slice_step
 from numpyro_bnp.infer.gibbs.split_merge import split_merge
 from numpyro_bnp.infer.hierarchy import Hierarchy
 from numpyro_bnp.infer.program import Keys, Program, Run, Site, Values
-from numpyro_bnp.infer.structure import Factor, Node
+from numpyro_bnp.infer.structure import Factor, Node, Structure
+from numpyro_bnp.ops import devices
 
 # Split-merge attempts in a sweep of the first half of warm-up, at the least.
 _EARLY_ATTEMPTS = 3
@@ -46,6 +47,7 @@ class GibbsState(NamedTuple):
     num_warmup: Array
     held: Values  #: by root measure, the number of first sweeps that keep the starting labels
     rng_key: Array
+    data: Any = None  #: any sharded arguments, which as constants of the loop would be gathered
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class Settings:
     def splits(self, node: Node) -> bool:
         wanted = not node.placed or bool(self.region_moves - {"region"})
         return node.splittable and wanted and self.split_merge > 0
+
+
+def draw_site(key: Array, site: Site, structure: Structure) -> Array:
+    return site["fn"].sample(devices.own(key) if site["name"] in structure.local_sites else key)
 
 
 def _split_kinds(node: Node) -> list[str]:
@@ -150,11 +156,11 @@ class Sweep:
                 )
                 self.labels[groups_of(site)] = jnp.where(held, old, new)
             term = self._term(run, site)
-            labels[site] = term.draw_labels(self.keys())
+            labels[site] = term.draw_labels(devices.own(self.keys()))
             if site in self.state.labels:
                 labels[site] = jnp.where(held, self.state.labels[site].ravel(), labels[site])
             if site in self.state.labels and node.conjugate:
-                self.imputed[site] = term.impute(self.keys(), labels[site])
+                self.imputed[site] = term.impute(devices.own(self.keys()), labels[site])
         for site in node.terms:
             if site in self.imputed and (term := run.term(site)).revises:
                 clusters, law = self._clusters(run, name), term.measure.flat_family
@@ -195,7 +201,8 @@ class Sweep:
 
         def seat(child: str, counts: Array) -> Array:
             base = hierarchy.base(child, hierarchy.log_weights)
-            return hierarchy.levels[child].process.draw_tables(self.keys(), base, counts)
+            key = devices.own(self.keys()) if hierarchy.levels[child].local else self.keys()
+            return hierarchy.levels[child].process.draw_tables(key, base, counts)
 
         tables = hierarchy.ascend(own, seat)[1]
         return clusters, Partition(labels, own, tables, clusters.statistics(labels))
@@ -265,12 +272,17 @@ class Sweep:
         return self.statistics.get(name)
 
     def _factor(self, run: Run, kind: str, name: str) -> Iterable[Array]:
-        """The log densities that make up one factor, given the labels."""
+        """The log densities that make up one factor, given the labels.
+
+        Those of a device's own rows count once for each device, so that their mean is right.
+        """
+        many = devices.count()
         if kind == "site":
-            return [run.log_prob(name)]
+            return [run.log_prob(name) * (many if name in self.structure.row_sites else 1)]
         node, measure, counts = self.structure.nodes[name], run.measure(name), self.counts[name]
         if kind == "weights" and name in self.tables:
-            return [run.process(name).log_prob_seating(self.tables[name], counts)]
+            seating = run.process(name).log_prob_seating(self.tables[name], counts)
+            return [seating * (many if node.local else 1)]
         if kind == "weights" and node.placed:
             summed = "region" in self.settings.region_moves
             return [run.process(name).log_prob_masses(counts, self.tilts[name], summed)]
@@ -280,9 +292,11 @@ class Sweep:
             return [counts * jnp.where(counts > 0, measure.table, 0.0)]
         if node.conjugate and node.terms:
             imputed = {site: self.imputed[site] for site in node.terms if site in self.imputed}
-            reads = [run.term(site).log_prob_completing(x) for site, x in imputed.items()]
+            reads = [many * run.term(site).log_prob_completing(x) for site, x in imputed.items()]
             return [measure.flat_family.log_marginal(self._statistics(run, name)), *reads]
-        return [self._term(run, site).log_prob_given(self.labels[site]) for site in node.terms]
+        return [
+            many * self._term(run, site).log_prob_given(self.labels[site]) for site in node.terms
+        ]
 
     def _log_densities(self, position: Values, factors: list[Factor]) -> list[Array]:
         run = self.program.run(self.z, position)
@@ -297,9 +311,8 @@ class Sweep:
         factors = self.structure.factors_of([name])
 
         def log_density(x: Array) -> Array:
-            return sum(
-                (part.sum() for part in self._log_densities({name: x}, factors)), jnp.zeros(())
-            )
+            parts = self._log_densities({name: x}, factors)
+            return devices.mean(sum((part.sum() for part in parts), jnp.zeros(())))
 
         start = self.program.run(self.z).unconstrained(name)
         self._move_to({name: slice_step(self.keys(), log_density, start)})
@@ -314,8 +327,9 @@ class Sweep:
         ]
 
         def potential(position: Values) -> Array:
+            position = devices.mean(position)  # no change, but its transpose joins the gradients
             pairs = zip(baseline, self._log_densities(position, factors), strict=True)
-            return sum(((old - new).sum() for old, new in pairs), jnp.zeros(()))
+            return devices.mean(sum(((old - new).sum() for old, new in pairs), jnp.zeros(())))
 
         sizes = {site: self.sizes[name] for site, name in self.plan.pooled.items()}
         end, transition = nuts_step(
@@ -338,7 +352,7 @@ class Sweep:
         }
 
         def draw(site: Site) -> Array:
-            name, fresh = site["name"], site["fn"].sample(self.keys())
+            name, fresh = site["name"], draw_site(self.keys(), site, self.structure)
             if name not in pooled:
                 return fresh
             # A vague prior's draw may not be representable. The old atom then stays.

@@ -1,6 +1,6 @@
 """Where a step's rows come from: the device, a memory-mapped array or a stream."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,11 @@ from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.distributions.nested_term import NestedTerm, groups_of
 from numpyro_bnp.infer.analysis import analyse
 from numpyro_bnp.infer.program import Program, Run, placeholder
+from numpyro_bnp.infer.sharding import Sharded
 from numpyro_bnp.infer.structure import Structure
+from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.compiled import jit
+from numpyro_bnp.ops.devices import BY_ROW, SHARED
 from numpyro_bnp.rows import Rows
 
 #: Starts and moves work on this many rows when the data are larger than a step can afford.
@@ -41,7 +45,7 @@ class Stream:
 class Batch(NamedTuple):
     rows: dict[str, Rows]  #: of the terms that were bound once and for all
     numbers: dict[str, Any]  #: which of a term's rows to use; all if it has no entry
-    arrays: Any  #: the model's streamed arguments
+    arrays: Any  #: the model's streamed or sharded arguments
     scales: dict[str, Any]  #: by site, the rows that one row stands for; 1 if it has no entry
     held: dict[str, Any]  #: by term, labels to impose; -1 leaves a row free
     ceiling: Any = np.inf  #: on the concentration of documents in this step
@@ -63,11 +67,10 @@ class Batch(NamedTuple):
         return replace(term, rows=rows)
 
 
-def _call_without_constants(fn: Callable[[], Any]) -> Any:
-    """``jit(fn)()``, with the arrays that it closes over passed in rather than compiled in."""
-    closed, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    results = jax.jit(lambda consts: jax.core.eval_jaxpr(closed.jaxpr, consts))(closed.consts)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+#: Stands for a batch where a step reads no rows.
+NO_ROWS = Batch({}, {}, None, {}, {})
+#: How a batch of sharded data is laid out. Every device picks the same ``numbers`` of its own rows.
+LAYOUT = Batch(BY_ROW, SHARED, BY_ROW, SHARED, BY_ROW, SHARED)  # type: ignore[arg-type]
 
 
 class Source:
@@ -77,22 +80,29 @@ class Source:
     """
 
     span = 1
+    mesh: Any = None  #: of sharded data
+    arrays: Any = None  #: the sharded arguments
 
     def __init__(self, program: Program, batch_size: int | None) -> None:
-        self.base, self.batch_size = program, batch_size
-        self.structure = structure = analyse(program)
-        self.sizes: dict[str, int] = {}
+        self.base, self.batch_size, self.sharded = program, batch_size, Sharded.of(program)
+        self.structure = structure = self.sharded.structure if self.sharded else analyse(program)
+        self.sizes: dict[str, int] = {}  # by site, on one device
+        if self.sharded:
+            self.mesh, self.arrays = self.sharded.mesh, self.sharded.data
 
-        def bind() -> dict[str, Rows]:
-            run = program.run(draw=placeholder)
+        def bind(arrays: Any) -> dict[str, Rows]:
+            run = self.program(arrays).run(draw=placeholder)
             terms = {name: run.term(name) for name in structure.terms}
             self.sizes = {name: term.rows.size // term.span for name, term in terms.items()}
             self.span = max((term.span for term in terms.values()), default=1)
             return {n: terms[n].rows for n in terms if n not in structure.moving}
 
-        self.rows = _call_without_constants(bind)
+        spread = devices.spread(bind, self.mesh, (BY_ROW,), BY_ROW)
+        self.rows = jit(spread)(self.arrays)
         self.observed = [name for name in structure.terms if name not in structure.latents]
         self.size = max((self.sizes[name] for name in self.observed), default=0)
+        if self.sharded:
+            self.size = self.size * len(first := self.sharded.first) // max(first.sizes)
         if batch_size is not None and not self.observed:
             raise ValueError(
                 "batch_size needs an observed, unscaled site that draws from a measure. Omit it."
@@ -106,10 +116,10 @@ class Source:
         return min(max(SAMPLE_ROWS // self.span, 1), self.size)
 
     def program(self, arrays: Any = None) -> Program:
-        return self.base
+        return self.sharded.program(arrays) if self.sharded else self.base
 
     def whole(self) -> Batch:
-        return Batch(self.rows, {}, None, {}, {})
+        return Batch(self.rows, {}, self.arrays, {}, {})
 
     def pick(self, rng: np.random.Generator, size: int, consume: bool = True) -> Batch | None:
         """``size`` rows, scaled to stand for all. Each likelihood gives the same share."""
@@ -119,7 +129,7 @@ class Source:
             count = min(-(-size * total // self.size), total)
             numbers[name] = np.sort(rng.choice(total, count, replace=False)).astype(np.int32)
             scales[name] = total / count
-        return Batch(self.rows, numbers, None, scales, {})
+        return Batch(self.rows, numbers, self.arrays, scales, {})
 
 
 def _length(arrays: Any) -> int:

@@ -21,6 +21,7 @@ from numpyro_bnp.infer.variational.objective import Objective, family_of
 from numpyro_bnp.infer.variational.rows import combine
 from numpyro_bnp.infer.variational.search import NonFiniteStep, Search, culprits, is_move_step
 from numpyro_bnp.infer.variational.state import Layout, State, param_constraints
+from numpyro_bnp.ops.compiled import jit
 
 # Beyond this many rows, even a full-batch fit takes its start from a sample.
 _LARGE = 2**18
@@ -78,7 +79,7 @@ class NaturalSVI:
         layout = Layout.make(source.structure, found)
         optimizer = self.optimizer if layout.has_gradients else optax.identity()
         return source, Search(
-            Objective(layout, source.program, optimizer), self.tolerance, self.moves
+            Objective(layout, source.program, optimizer, source.mesh), self.tolerance, self.moves
         )
 
     def run(
@@ -138,7 +139,7 @@ class _Loop:
     ) -> None:
         self.engine, self.source, self.search = engine, source, search
         self.num_steps, self.progress_bar = num_steps, progress_bar
-        self.rescale = jax.jit(self._rescale)
+        self.rescale = jit(self._rescale)
 
     def _fit(self, state: State, losses: Any) -> VariationalFit:
         return VariationalFit(
@@ -147,7 +148,7 @@ class _Loop:
 
     def _rescale(self, state: State, factor: Array) -> State:
         """Count every row of the measures that observed likelihoods draw from ``factor`` times."""
-        run = self.search.objective.centre(state, Batch({}, {}, None, {}, {}))
+        run = self.search.objective.centre(state)
         roots = self.source.structure.roots.values()
         names = {n for r in roots if set(r.terms) & set(self.source.observed) for n in r.levels}
         summaries = {
@@ -158,9 +159,7 @@ class _Loop:
 
     def last_sizes(self, fit: VariationalFit, name: str) -> np.ndarray:
         """The expected rows on the last atom of each pool."""
-        return Mover(self.search.objective, name).sizes(fit._state, Batch({}, {}, None, {}, {}))[
-            :, -1
-        ]
+        return Mover(self.search.objective, name).sizes(fit._state)[:, -1]
 
     def _sample(self, rng: np.random.Generator) -> tuple[Batch, float] | None:
         """A sample of the rows as a data set of its own, and how many rows each stands for."""
@@ -258,8 +257,8 @@ class _Loop:
                 batch, factor = sample
                 trial = search.move(key, rng, self.rescale(state, 1 / factor), batch, True)[0]
                 # A mere reordering is not worth trading the running statistics for a sample's.
-                if search.num_clusters(trial, batch) != search.num_clusters(
-                    self.rescale(state, 1 / factor), batch
+                if search.num_clusters(trial) != search.num_clusters(
+                    self.rescale(state, 1 / factor)
                 ):
                     state = self.rescale(trial, factor)
             state = search.pruner(key, i, state, self.source.whole())

@@ -11,7 +11,6 @@ from jax import Array, lax, random
 from numpyro_bnp import checks
 from numpyro_bnp.infer.program import Keys, Program, Values
 from numpyro_bnp.infer.variational import levels, storage
-from numpyro_bnp.infer.variational.batches import Batch
 from numpyro_bnp.infer.variational.guide import (
     Guide,
     NaturalELBO,
@@ -21,6 +20,7 @@ from numpyro_bnp.infer.variational.guide import (
 )
 from numpyro_bnp.infer.variational.objective import Objective, family_of
 from numpyro_bnp.infer.variational.state import State
+from numpyro_bnp.ops.compiled import jit
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ class VariationalFit:
             values = run.latents | run.records
             return {n: x for n, x in values.items() if n not in layout.structure.local_sites}
 
-        draw = jax.jit(lambda state, keys: lax.map(lambda key: one(state, key), keys))
+        draw = jit(lambda state, keys: lax.map(lambda key: one(state, key), keys))
         return draw(self._state, random.split(rng_key, num_samples))
 
     def save(self, path: storage.PathLike) -> None:
@@ -110,21 +110,21 @@ class VariationalFit:
             return None
 
         def read(state: State) -> tuple[Array, Array]:
-            run = self._objective.centre(state, Batch({}, {}, None, {}, {}))
+            run = self._objective.centre(state)
             counts = levels.seat(structure, run, state.summaries).counts[name]
             statistics = state.summaries[name].statistics
             law: Any = run.measure(name).flat_family.posterior(statistics)
             weights = jax.nn.softmax(run.process(name).expected_log_weights(counts))
             return weights.reshape(-1, counts.shape[-1]).mean(0), law.concentration
 
-        shares, counts = (np.asarray(x, float) for x in jax.jit(read)(self._state))
+        shares, counts = (np.asarray(x, float) for x in jit(read)(self._state))
         return shares, counts / counts.sum(1, keepdims=True)
 
     def _priors(self) -> Values:
         """The parameters of each process and family, without which the statistics mean nothing."""
 
         def read(state: State) -> Values:
-            run = self._objective.centre(state, Batch({}, {}, None, {}, {}))
+            run = self._objective.centre(state)
             parts = [
                 (name, part)
                 for name in run.messages
@@ -137,4 +137,4 @@ class VariationalFit:
                 for field in part.event_dims
             }
 
-        return jax.jit(read)(self._state)
+        return jit(read)(self._state)

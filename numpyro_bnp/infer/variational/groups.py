@@ -29,13 +29,13 @@ class GroupMover:
         changed = {name: state.summaries[name] for name in (self.name, self.inner)}
         return state._replace(summaries=state.summaries | jax.tree.map(edited, changed))
 
-    def sizes(self, state: State, batch: Batch) -> np.ndarray:
+    def sizes(self, state: State) -> np.ndarray:
         return np.asarray(state.summaries[self.name].counts)[None]
 
     def proposals(
         self, rng: np.random.Generator, state: State, batch: Batch, surveys: dict, thorough: bool
     ) -> Iterator[State]:
-        (sizes,) = self.sizes(state, batch)
+        (sizes,) = self.sizes(state)
         places, occupied = np.arange(len(sizes)), sizes > OCCUPIED
         doubtful = [k for k in np.argsort(sizes) if occupied[k]]
         for deleted in [-1, *doubtful * (thorough and len(doubtful) > 1)]:

@@ -12,7 +12,7 @@ from scipy.special import betaln
 
 from numpyro_bnp.distributions.mixture_term import Summary
 from numpyro_bnp.infer.clusters import bisect, merge_gains
-from numpyro_bnp.infer.variational.batches import Batch
+from numpyro_bnp.infer.variational.batches import LAYOUT, Batch
 from numpyro_bnp.infer.variational.edits import OCCUPIED, Edit, plan_edit
 from numpyro_bnp.infer.variational.levels import seat
 from numpyro_bnp.infer.variational.objective import Objective
@@ -20,7 +20,10 @@ from numpyro_bnp.infer.variational.rows import Survey
 from numpyro_bnp.infer.variational.start import prior_normals
 from numpyro_bnp.infer.variational.state import Learned, Normals, State
 from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.compiled import jit
+from numpyro_bnp.ops.devices import BY_ROW, SHARED
 from numpyro_bnp.ops.linalg import transpose
+from numpyro_bnp.shards import blocks_of, from_blocks
 
 _SPLITS = 64
 _SPLIT_ROWS = 512
@@ -44,6 +47,21 @@ def _log_prior_of_split(a: Any, b: Any) -> Any:
     return betaln(np.maximum(a, 1.0), np.maximum(b, 1.0))
 
 
+def _sample_members(
+    rng: np.random.Generator, slots: np.ndarray, parents: np.ndarray, in_runs: bool
+) -> np.ndarray:
+    members = np.full((len(parents), min(_SPLIT_ROWS, len(slots))), -1, np.int32)
+    for parent in np.unique(parents):
+        rows = np.flatnonzero(slots == parent)
+        if not in_runs:
+            rows = rng.choice(rows, min(len(rows), _SPLIT_ROWS), replace=False)
+        elif len(rows) > _SPLIT_ROWS:
+            runs = rows[: len(rows) // _RUN * _RUN].reshape(-1, _RUN)
+            rows = rng.choice(runs, _SPLIT_ROWS // _RUN, replace=False).ravel()
+        members[parents == parent, : len(rows)] = rows
+    return members
+
+
 class Mover:
     """Proposes edits of one measure's clusters."""
 
@@ -52,22 +70,26 @@ class Mover:
         self.node = objective.layout.structure.nodes[name]
         self.sequences = objective.layout.structure.sequences.intersection(self.node.terms)
         self.pool_of_group = np.zeros(0, int)  # known once the model has been traced
-        self._study, self._edit = jax.jit(self._trace_study), jax.jit(self._trace_edit)
-        self._pools, self._strays = jax.jit(self._trace_pools), jax.jit(self._trace_strays)
+        inputs = SHARED, LAYOUT, SHARED, SHARED, BY_ROW, SHARED, SHARED
+        self._study, self._edit = (
+            objective.compile(self._trace_study, inputs),
+            jit(self._trace_edit),
+        )
+        self._pools, self._strays = jax.jit(self._trace_pools), jit(self._trace_strays)
 
-    def _trace_pools(self, state: State, batch: Batch) -> None:
-        self.pool_of_group = self.objective.centre(state, batch).measure(self.name).pool_of_group
+    def _trace_pools(self, state: State) -> None:
+        self.pool_of_group = self.objective.centre(state).measure(self.name).pool_of_group
 
-    def _trace_strays(self, state: State, batch: Batch) -> tuple[Array, Array, Array]:
+    def _trace_strays(self, state: State) -> tuple[Array, Array, Array]:
         """The root's counts, which of them lie within their regions, and the regions' part in the
         gain of each merge."""
-        run = self.objective.centre(state, batch)
+        run = self.objective.centre(state)
         seating = seat(self.objective.layout.structure, run, state.summaries)
         counts, relaxed = seating.counts[self.name], seating.relaxed[self.name]
         return counts, relaxed.alive, lax.map(relaxed.merge_gains, jnp.arange(counts.shape[1]))
 
     def _rehouse(
-        self, state: State, batch: Batch, by_pool: np.ndarray, counts: np.ndarray, alive: np.ndarray
+        self, state: State, by_pool: np.ndarray, counts: np.ndarray, alive: np.ndarray
     ) -> Iterator[State]:
         """Give the rows that stray from their cluster's region a copy of its atom."""
         strays = (counts * (1 - alive)).sum(0)
@@ -77,7 +99,7 @@ class Mover:
             if (edit := plan_edit(by_pool, [], [(0, k, shares)], [])) is not None:
                 half = edit.statistics[:, 0] - len(strays)
                 profile = np.where(half >= 0, (sides.T / shares)[:, np.maximum(half, 0)], 1.0)
-                yield self._edit(state, batch, edit, None, (k, shares, profile))
+                yield self._edit(state, edit, None, (k, shares, profile))
 
     def _trace_study(
         self,
@@ -114,11 +136,9 @@ class Mover:
         halves = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), splits.halves)
         return lax.map(merges, jnp.arange(measure.num_pools * size)), splits._replace(halves=halves)
 
-    def _trace_edit(
-        self, state: State, batch: Batch, edit: Edit, halves: Any, copy: Any = None
-    ) -> State:
+    def _trace_edit(self, state: State, edit: Edit, halves: Any, copy: Any = None) -> State:
         """``copy`` has an atom whose shares are the halves, and a factor for the root's counts."""
-        run, summaries = self.objective.centre(state, batch), dict(state.summaries)
+        run, summaries = self.objective.centre(state), dict(state.summaries)
         measure, statistics = run.measure(self.name), summaries[self.name].statistics
         size, factors = measure.truncation, {}
         if copy is not None:
@@ -149,11 +169,11 @@ class Mover:
                 *(take_rows(options, s) for s in edit.statistics.T)
             )
         else:
-            state = self._move_atoms(state, batch, edit, measure.flatten)
+            state = self._move_atoms(state, edit, measure.flatten)
         summaries[self.name] = summaries[self.name]._replace(statistics=statistics)
         return state._replace(summaries=summaries)
 
-    def _move_atoms(self, state: State, batch: Batch, edit: Edit, flatten: Any) -> State:
+    def _move_atoms(self, state: State, edit: Edit, flatten: Any) -> State:
         """Atoms with no closed form follow their first source, as does the optimiser's memory."""
         sites = self.node.atom_sites
 
@@ -172,16 +192,16 @@ class Mover:
             follow, (state.learned, state.optimizer), is_leaf=lambda x: isinstance(x, Learned)
         )
         state = state._replace(learned=learned, optimizer=optimizer)
-        prior = prior_normals(self.objective, jax.random.key(0), state, batch, sites)
+        prior = prior_normals(self.objective, jax.random.key(0), state, sites)
         parts = (
             q | {s: reset(q[s], p[s]) for s in sites}
             for q, p in zip(learned.normals, prior, strict=True)
         )
         return state._replace(learned=learned._replace(normals=Normals(*parts)))
 
-    def sizes(self, state: State, batch: Batch) -> np.ndarray:
+    def sizes(self, state: State) -> np.ndarray:
         """The expected size of each cluster, shaped (pools, K)."""
-        self._pools.eval_shape(state, batch)
+        self._pools.eval_shape(state)
         counts = np.asarray(self.objective.row_counts(state)[self.name], float)
         sizes = np.zeros((self.pool_of_group.max() + 1, counts.shape[-1]))
         np.add.at(sizes, self.pool_of_group, counts.reshape(-1, counts.shape[-1]))
@@ -191,18 +211,15 @@ class Mover:
         self, rng: np.random.Generator, surveys: dict[str, Survey], parents: np.ndarray
     ) -> dict:
         """By likelihood, a sample of the rows of each parent, padded with -1."""
-        members = {}
+        mesh, members = self.objective.mesh, {}
+        if mesh is not None:  # the processes' shared stream must not depend on their own rows
+            rng = np.random.default_rng(rng.integers(2**32))
         for site in self.node.terms:
-            slots = np.asarray(surveys[site].slots)
-            members[site] = np.full((len(parents), min(_SPLIT_ROWS, len(slots))), -1, np.int32)
-            for parent in np.unique(parents):
-                rows = np.flatnonzero(slots == parent)
-                if site not in self.sequences:
-                    rows = rng.choice(rows, min(len(rows), _SPLIT_ROWS), replace=False)
-                elif len(rows) > _SPLIT_ROWS:
-                    runs = rows[: len(rows) // _RUN * _RUN].reshape(-1, _RUN)
-                    rows = rng.choice(runs, _SPLIT_ROWS // _RUN, replace=False).ravel()
-                members[site][parents == parent, : len(rows)] = rows
+            blocks = [
+                _sample_members(rng, slots, parents, site in self.sequences)
+                for slots in blocks_of(surveys[site].slots)
+            ]
+            members[site] = blocks[0] if mesh is None else from_blocks(mesh, blocks)
         return members
 
     def proposals(
@@ -218,7 +235,7 @@ class Mover:
         First come all the merges and births that look good, together. A ``thorough`` search goes on
         to single moves that may pay off only after some passes.
         """
-        by_pool = self.sizes(state, batch)
+        by_pool = self.sizes(state)
         sizes, size = by_pool.ravel(), by_pool.shape[1]
         occupied = np.flatnonzero(sizes > OCCUPIED)
         if size == 1 or not len(occupied):
@@ -247,10 +264,10 @@ class Mover:
             ranked = [t for n, t in enumerate(ranked) if parents[t] not in parents[ranked[:n]]]
             births, hopeful = [t for t in ranked if promise[t] > 0], ranked[:_SINGLE_TRIES]
         if self.node.placed:
-            counts, alive, together = jax.device_get(self._strays(state, batch))
+            counts, alive, together = jax.device_get(self._strays(state))
             gains = gains + (together if self.node.conjugate else np.minimum(together, 0))[a, b]
             if thorough:
-                yield from self._rehouse(state, batch, by_pool, counts, alive)
+                yield from self._rehouse(state, by_pool, counts, alive)
         order = np.argsort(-gains)
 
         def edited(
@@ -261,7 +278,7 @@ class Mover:
             if edit is not None and (
                 merges or births or deleted or np.any(edit.sources[:, 0] != np.arange(len(sizes)))
             ):
-                yield self._edit(state, batch, edit, halves)
+                yield self._edit(state, edit, halves)
 
         merges = [m for m in order if gains[m] > 0]
         if merges or births:

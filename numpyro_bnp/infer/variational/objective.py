@@ -17,9 +17,11 @@ from numpyro_bnp.families import Family
 from numpyro_bnp.infer.hierarchy import Hierarchy
 from numpyro_bnp.infer.program import Keys, Program, Run, Values, placeholder
 from numpyro_bnp.infer.variational import concentrations, documents, levels
-from numpyro_bnp.infer.variational.batches import Batch
+from numpyro_bnp.infer.variational.batches import NO_ROWS, Batch
 from numpyro_bnp.infer.variational.rows import Survey, chain_step, combine, joint_step, local_step
 from numpyro_bnp.infer.variational.state import Layout, Learned, Normals, State
+from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.compiled import jit
 
 
 class Outcome(NamedTuple):
@@ -71,13 +73,18 @@ class Objective:
     layout: Layout
     program: Callable[[Any], Program]  #: from a batch's streamed arrays
     optimizer: optax.GradientTransformation
+    mesh: Any = None  #: of sharded data
+
+    def compile(self, fn: Callable, inputs: tuple, outputs: Any = devices.SHARED) -> Any:
+        """``fn`` for each device to run on its own rows, given these layouts."""
+        return jit(devices.spread(fn, self.mesh, inputs, outputs))
 
     def run(self, batch: Batch, learned: Learned, position: Values) -> Run:
         """Run the model. The conjugate sites get stand-ins, which nothing reads."""
         params = self.layout.constrain(learned.params)
         return self.program(batch.arrays).run({}, position, draw=placeholder, params=params)
 
-    def centre(self, state: State, batch: Batch) -> Run:
+    def centre(self, state: State, batch: Batch = NO_ROWS) -> Run:
         return self.run(batch, state.learned, state.concentrations.loc | state.learned.normals.loc)
 
     @cached_property
@@ -85,12 +92,12 @@ class Objective:
         """From a state to :func:`levels.row_counts`."""
 
         def count(state: State) -> Values:
-            run = self.centre(state, Batch({}, {}, None, {}, {}))
+            run = self.centre(state)
             return levels.row_counts(self.layout.structure, run, state.summaries)
 
         if all(len(node.levels) == 1 for node in self.layout.structure.nodes.values()):
             return lambda state: {name: s.counts for name, s in state.summaries.items()}
-        return jax.jit(count)
+        return jit(count)
 
     def _weights(
         self,
@@ -147,6 +154,8 @@ class Objective:
         for kind, name in structure.parents:
             if kind == "site" and name not in parts:
                 parts[name] = batch.scales.get(name, 1.0) * run.log_prob(name).sum()
+                if name in structure.row_sites:
+                    parts[name] = devices.total(parts[name])
         for name in position:
             parts[name] = parts.get(name, 0.0) + run.log_jacobians[name].sum()
         summaries, surveys = jax.tree.map(jnp.zeros_like, state.summaries), dict[str, Any]()
@@ -205,11 +214,13 @@ class Objective:
                         elbo, (counts, statistics), surveys[site], others = joint_step(
                             term, *inputs
                         )
-                    for name, more in others.items():
+                    for name, more in devices.total(others).items():
                         more = summaries[name].counts + scale * more
                         summaries[name] = summaries[name]._replace(counts=more)
                     inside = unwrap(run.sites[site]["fn"])[0].row_support(term.rows.value).all()
                     elbo, own = jnp.where(inside, elbo, -jnp.inf), Summary(counts, None)
+                elbo, own = devices.total((elbo, own))
+                statistics = None if law is None else devices.merged(law.merge, statistics)
                 parts[site] = parts.get(site, 0.0) + scale * elbo
                 summaries = add(summaries, law, root, level, own, statistics, scale)
         elbo = sum(parts.values(), learned.normals.entropy() + q.entropy())
@@ -239,7 +250,7 @@ class Objective:
         if self.layout.has_gradients:
             (value, aux), slope = jax.value_and_grad(elbo, has_aux=True)(learned)
             updates, optimizer = self.optimizer.update(
-                jax.tree.map(jnp.negative, slope), optimizer, learned
+                jax.tree.map(jnp.negative, devices.mean(slope)), optimizer, learned
             )
             learned = optax.apply_updates(learned, updates)  # type: ignore[assignment]
         else:

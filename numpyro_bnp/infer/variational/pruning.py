@@ -1,15 +1,15 @@
 """When a fit prunes its topics."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
 from numpyro_bnp.infer import topics
 from numpyro_bnp.infer.variational import documents
-from numpyro_bnp.infer.variational.batches import Batch
+from numpyro_bnp.infer.variational.batches import LAYOUT, Batch
 from numpyro_bnp.infer.variational.objective import Objective
 from numpyro_bnp.infer.variational.state import State
+from numpyro_bnp.ops import devices
 
 _FIRST_PASS, _FIRST_MINIBATCH = 4, 16
 _HEALING_STEPS = 4
@@ -26,7 +26,7 @@ class Pruner:
 
     def __init__(self, objective: Objective, roots: list[str]) -> None:
         self.objective, self.roots = objective, roots
-        self._prune = jax.jit(self._trace)
+        self._prune = objective.compile(self._trace, (devices.SHARED, devices.SHARED, LAYOUT))
         self.reset(0, minibatch=False)
 
     def reset(self, first_step: int, minibatch: bool) -> None:

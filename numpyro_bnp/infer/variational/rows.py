@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import xlogy
 
+from numpyro_bnp import checks
 from numpyro_bnp.distributions.chain_term import ChainTerm
 from numpyro_bnp.distributions.mixture_term import MixtureTerm, Summary
 from numpyro_bnp.families import Family
 from numpyro_bnp.infer.variational.documents import slope_only
-from numpyro_bnp.ops import chains
+from numpyro_bnp.ops import chains, devices
 from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.draws import categorical
 from numpyro_bnp.ops.linalg import matmul
@@ -41,6 +42,8 @@ def combine(family: Family | None, a: Summary, b: Summary, factors: tuple[Any, A
 
 def _no_survey(term: MixtureTerm) -> Survey:
     size, pools = term.measure.truncation, term.measure.num_pools
+    what, cure = f"Comparing all pairs of {size} atoms", "Lower truncation=, or pass moves=False."
+    checks.fits(what, 64 * pools * size * size, cure)
     return Survey(jnp.full(term.rows.size, -1, jnp.int32), jnp.zeros((pools * size, size)))
 
 
@@ -93,7 +96,7 @@ def local_step(
     survey = None if surveying is None else _no_survey(term)
     rows, zero = (term.rows, jnp.arange(term.rows.size, dtype=jnp.int32), marginals), jnp.zeros(())
     (elbo, _), summary, survey = fold_rows(step, ((zero, zero), blank, survey), rows, term.width)
-    return elbo, summary, survey
+    return elbo, summary, survey and survey._replace(entropy=devices.total(survey.entropy))
 
 
 def joint_step(

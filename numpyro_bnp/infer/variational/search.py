@@ -1,23 +1,27 @@
 """Steps and moves on a fixed set of rows."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 
 from numpyro_bnp.infer.start import require_finite
 from numpyro_bnp.infer.structure import Node
-from numpyro_bnp.infer.variational.batches import Batch
+from numpyro_bnp.infer.variational.batches import LAYOUT, Batch
 from numpyro_bnp.infer.variational.documents import prunable
 from numpyro_bnp.infer.variational.groups import GroupMover
 from numpyro_bnp.infer.variational.moves import Mover
 from numpyro_bnp.infer.variational.objective import Objective, Outcome
 from numpyro_bnp.infer.variational.pruning import Pruner
+from numpyro_bnp.infer.variational.rows import Survey
 from numpyro_bnp.infer.variational.start import start
 from numpyro_bnp.infer.variational.state import State
+from numpyro_bnp.ops.devices import BY_ROW, SHARED
 
 # The passes that a proposal gets to overtake the present state: by closed forms, by gradients.
 _PATIENCE, _GRADIENT_PATIENCE = 12, 30
@@ -61,15 +65,21 @@ class Search:
         self.approximate = self.topical or any(
             node.placed or not node.levels for node in structure.nodes.values()
         )
-        self._start = jax.jit(lambda key, batch: start(objective, key, batch))
-        self._step = jax.jit(objective.step)
+        self._start = objective.compile(
+            partial(start, objective), (SHARED, LAYOUT), (SHARED, BY_ROW, SHARED)
+        )
+        mixtures = structure.terms.keys() - structure.documents
+        outcome = Outcome(SHARED, SHARED, SHARED, dict.fromkeys(mixtures, Survey(BY_ROW, SHARED)))  # type: ignore[arg-type]
+        self._step = objective.compile(
+            objective.step, (*[SHARED] * 3, LAYOUT, SHARED, SHARED), outcome
+        )
 
     def prepare(self, batch: Batch) -> Batch:
         """Give a batch labels that hold nothing, so that all steps share one program."""
         labels = self._start.eval_shape(jax.random.key(0), batch._replace(held={}))[1]
-        return batch._replace(
-            held=jax.device_put({n: np.full(x.shape, -1, np.int32) for n, x in labels.items()})
-        )
+        place = self.objective.mesh and NamedSharding(self.objective.mesh, BY_ROW)
+        held = {n: jnp.full(x.shape, -1, jnp.int32, device=place) for n, x in labels.items()}
+        return batch._replace(held=held)
 
     def blank(self, batch: Batch) -> State:
         """The shapes of a state."""
@@ -163,8 +173,8 @@ class Search:
             state = winner
         return state, bool(self.movers)
 
-    def num_clusters(self, state: State, batch: Batch) -> list[int]:
-        return [int((mover.sizes(state, batch) > 0.5).sum()) for mover in self.movers]
+    def num_clusters(self, state: State) -> list[int]:
+        return [int((mover.sizes(state) > 0.5).sum()) for mover in self.movers]
 
     def climb(
         self, key: Array, seed: Any, state: State, batch: Batch, steps: range, num_rows: int

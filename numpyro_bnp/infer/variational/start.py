@@ -19,6 +19,7 @@ from numpyro_bnp.infer.variational import documents
 from numpyro_bnp.infer.variational.batches import Batch
 from numpyro_bnp.infer.variational.objective import Objective
 from numpyro_bnp.infer.variational.state import Learned, Normals, State
+from numpyro_bnp.ops import devices
 
 _LOG_SCALE = -2.3
 _SETTLING_ROWS = 4096
@@ -61,11 +62,11 @@ def start(objective: Objective, key: Array, batch: Batch) -> tuple[State, Values
         for site in (site for site in terms if site in structure.documents):
             term, scale = terms[site], batch.scales.get(site, 1.0)
             level = term.measure.name
-            first = documents.first_summary(hierarchy, structure.nodes[level], term)
+            first = devices.total(documents.first_summary(hierarchy, structure.nodes[level], term))
             summaries[level] = jax.tree.map(partial(jnp.multiply, scale), first)
         if node.conjugate:
             seeds = seed_topics(keys(), term.rows.corpus, measure.truncation)
-            statistics = {"counts": seeds.T * (scale * term.rows.size)}
+            statistics = {"counts": seeds.T * (scale * term.rows.size * devices.count())}
             summaries[root] = summaries[root]._replace(statistics=statistics)
     state = State(summaries, normals(layout.integrated), learned, objective.optimizer.init(learned))
     return _settle_atoms(objective, state, batch, labels), labels, failures
@@ -92,14 +93,14 @@ def _settle_atoms(objective: Objective, state: State, batch: Batch, labels: Valu
             term = term.given(labels[groups_of(site)]) if site in structure.nested else term
             count = min(term.rows.size, _SETTLING_ROWS) if term.plain else term.rows.size
             some = np.linspace(0, term.rows.size - 1, count).round().astype(int)
-            total += term.take(some).log_prob_given(labels[site][some]).sum()
+            total += devices.count() * term.take(some).log_prob_given(labels[site][some]).sum()
         return -total  # type: ignore[return-value]
 
     rprop = optax.rprop(0.1, max_step_size=1e30)
 
     def step(_: Array, carry: tuple) -> tuple:
         updates, memory = rprop.update(
-            jax.tree.map(jnp.nan_to_num, jax.grad(loss)(carry[0])), carry[1]
+            jax.tree.map(jnp.nan_to_num, devices.mean(jax.grad(loss)(carry[0]))), carry[1]
         )
         return optax.apply_updates(carry[0], updates), memory
 
@@ -110,10 +111,10 @@ def _settle_atoms(objective: Objective, state: State, batch: Batch, labels: Valu
 
 
 def prior_normals(
-    objective: Objective, key: Array, state: State, batch: Batch, sites: tuple[str, ...]
+    objective: Objective, key: Array, state: State, sites: tuple[str, ...]
 ) -> Normals:
     """Normals with the quartiles of these sites' priors: what an emptied atom goes back to."""
-    run, keys, q = objective.centre(state, batch), Keys(key), Normals({}, {})
+    run, keys, q = objective.centre(state), Keys(key), Normals({}, {})
     for name in sites:
         fn = run.sites[name]["fn"]
         draws = biject_to(fn.support).inv(fn.sample(keys(), (_PRIOR_DRAWS,)))
