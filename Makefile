@@ -4,8 +4,9 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 # Short runs spend their time compiling, so they skip the code generator's optimisations.
 UNOPTIMISED = XLA_FLAGS=--xla_backend_optimization_level=0
+GPU_TESTS = gibbs_exact hierarchies topics sequence_inference spatial_inference nested variational
 
-.PHONY: setup demo test test-core test-slow examples docs lint bench
+.PHONY: setup demo test test-core test-slow examples docs lint bench gpu
 
 setup: $(VENV)/installed
 
@@ -38,8 +39,10 @@ lint: setup
 	$(BIN)/mypy
 
 bench: setup
-	$(BIN)/python benchmarks/gibbs.py
-	$(BIN)/python benchmarks/variational.py
-	$(BIN)/python benchmarks/topic_models.py
-	$(BIN)/python benchmarks/sequences.py
-	$(BIN)/python benchmarks/spatial.py
+	$(BIN)/python benchmarks/run.py $(BENCH)
+
+# This installs nothing. $(PYTHON) needs JAX's build for the accelerator, NumPyro, Optax and pytest.
+gpu:
+	$(PYTHON) -c 'import jax; assert jax.default_backend() != "cpu", "JAX finds no accelerator"'
+	$(PYTHON) -m pytest -q -m core $(GPU_TESTS:%=tests/test_%.py)
+	PYTHONPATH=. $(PYTHON) benchmarks/run.py $(BENCH)

@@ -1,7 +1,6 @@
 """AutoGibbs beside scikit-learn and NIMBLE, its cold start and its memory."""
 
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ def sweep(_):
     print(f"a sweep: {seconds:.3f} s, after {compiling:.0f} s of compilation")
     if harness.installed("sklearn"):
         theirs = harness.sklearn_iteration(y)
-        print(f"a scikit-learn iteration: {theirs:.2f} s; ratio {theirs / seconds:.1f}")
+        harness.report("A Gibbs sweep of 200,000 rows, s", seconds, "scikit-learn", theirs)
 
 
 def memory(_):
@@ -53,15 +52,16 @@ def galaxies(_):
         mcmc.run(KEY, y, extra_fields=["num_clusters.G"])
         counts = np.asarray(mcmc.get_extra_fields()["num_clusters.G"])
     ours = report("AutoGibbs", counts, clock.compiling, clock.running)
-    if not shutil.which("Rscript"):
-        return print("Rscript is not on the PATH, so NIMBLE is skipped")
+    if not harness.installed_in_r("nimble"):
+        return
     with tempfile.TemporaryDirectory() as folder:
         np.savetxt(f"{folder}/y", y)
         script = ROOT / "benchmarks/galaxies_nimble.R"
         command = ["Rscript", script, f"{folder}/y", str(warmup), str(draws), f"{folder}/out"]
         subprocess.run(command, check=True, capture_output=True)
         output = np.loadtxt(f"{folder}/out")
-    print(f"ratio {ours / report('NIMBLE', output[2:], *output[:2]):.1f}")
+    theirs = report("NIMBLE", output[2:], *output[:2])
+    harness.report("Galaxies, effective draws a second", ours, "NIMBLE", theirs, more=True)
 
 
 def cold_start(_):

@@ -12,7 +12,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
-from harness import KEY, Clock, main
+from harness import KEY, Clock, main, report
 
 import numpyro_bnp as bnp
 
@@ -78,12 +78,12 @@ def regions(args):
             with Clock() as clock:
                 theirs = switches(beagle(genotypes, positions), truth)[0]
             print(f"  Beagle: {theirs / chances:.2%} in {clock.total:.0f} s")
-            print(f"  ratio of errors {errors / theirs:.2f}", flush=True)
+            report(f"Switch errors, {name}", errors, "Beagle", theirs)
 
 
 def small_population(args):
     """A few people of one population: alone, pooled with the others, and in an HDP."""
-    for name, small in ("kg_chr21", "YRI"), ("kg_chr4", "ASW"):
+    for name, small in [("kg_chr21", "YRI")]:
         genotypes, truth, names, _ = load(args.data, name)
         rng, totals = np.random.default_rng(0), dict.fromkeys(["alone", "pooled", "HDP"], 0)
         others = rng.permutation(np.flatnonzero(names != small))[:100]
@@ -93,7 +93,7 @@ def small_population(args):
             settings = (panel, None), (both, None), (both, pd.factorize(names[both])[0])
             for label, (people, population) in zip(totals, settings, strict=True):
                 key = jax.random.fold_in(KEY, i)
-                found = bnp.phase_blocks(key, model, genotypes[people], population, block_sizes=24)
+                found = bnp.phase_blocks(key, model, genotypes[people], population, block_sizes=16)
                 totals[label] += switches(found.haplotypes[:10], truth[panel])
         print(f"{name}, six panels of 10 {small}, with 100 others:")
         for label, (errors, chances) in totals.items():

@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import importlib.util
+import os
 import resource
+import shutil
 import subprocess
 import sys
 import time
@@ -53,6 +55,25 @@ def median_seconds(fn, repeats=7):
     return float(np.median([once() for _ in range(repeats)]))
 
 
+def report(measure, ours, peer, theirs, more=False):
+    """A row of the table, whose ratio is above 1 if we win. ``more`` says that more is better."""
+    ratio = ours / theirs if more else theirs / ours
+    row = f"| {measure} | {ours:.4g} | {peer} | {theirs:.4g} | {ratio:.3g} |"
+    print(row, flush=True)
+    with open(os.environ.get("BENCHMARK_TABLE", os.devnull), "a") as table:
+        print(row, file=table)
+
+
+def on_cpu():
+    """What this same command prints without the accelerator."""
+    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "text": True}
+    return subprocess.check_output([sys.executable, *sys.argv], **options)
+
+
+def prior_trace(model, *args):
+    return numpyro.handlers.trace(numpyro.handlers.seed(model, KEY)).get_trace(*args)
+
+
 def peak_gigabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
@@ -61,6 +82,14 @@ def installed(peer):
     found = importlib.util.find_spec(peer) is not None
     if not found:
         print(f"{peer} is not installed, so it is skipped")
+    return found
+
+
+def installed_in_r(peer):
+    command = ["Rscript", "-e", f"library({peer})"]
+    found = shutil.which("Rscript") and not subprocess.run(command, capture_output=True).returncode
+    if not found:
+        print(f"R's {peer} is not installed, so it is skipped")
     return found
 
 

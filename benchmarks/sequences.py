@@ -22,7 +22,7 @@ def simulate(length, size):
     return y, (transitions[0], transitions, means)
 
 
-def sweep_seconds(y, size, count):
+def sticky_model(y, size):
     base = bnp.families.Normal.from_data(y, width=0.1)
 
     def model(y):
@@ -30,14 +30,14 @@ def sweep_seconds(y, size, count):
         kappa = numpyro.sample("kappa", dist.Gamma(2.0, 0.05))
         G0 = bnp.measure("G0", bnp.DirichletProcess(gamma, base), size)
         P = bnp.measure("P", bnp.MarkovTransitions(alpha, G0, kappa))
-        numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=len(y)), obs=y)
+        numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=y.shape[-1]), obs=y)
 
-    return harness.sweep_seconds(model, y, count)
+    return model
 
 
 def sweep(_):
     y, (initial, transitions, means) = simulate(100_000, 20)
-    compiling, seconds = sweep_seconds(y, 20, 200)
+    compiling, seconds = harness.sweep_seconds(sticky_model(y, 20), y, 200)
     print(f"a sweep: {1e3 * seconds:.1f} ms, after {compiling:.0f} s of compilation")
     if harness.installed("hmmlearn"):
         from hmmlearn.hmm import GaussianHMM
@@ -46,11 +46,12 @@ def sweep(_):
         peer.startprob_, peer.transmat_ = initial, transitions
         peer.means_, peer.covars_ = means[:, None], np.ones((20, 1))
         theirs = harness.median_seconds(lambda: peer.score(y[:, None].astype(float)))
-        print(f"hmmlearn's scaled score: {1e3 * theirs:.1f} ms; ratio {theirs / seconds:.2f}")
+        harness.report("A sweep of 100,000 steps, s", seconds, "hmmlearn's score", theirs)
 
 
 def million(_):
-    seconds = sweep_seconds(simulate(1_000_000, 20)[0], 20, 50)[1]
+    y = simulate(1_000_000, 20)[0]
+    seconds = harness.sweep_seconds(sticky_model(y, 20), y, 50)[1]
     print(
         f"a million steps: {1e3 * seconds:.0f} ms a sweep, peak {harness.peak_gigabytes():.2f} GB"
     )
@@ -84,7 +85,8 @@ def dynamax(_):
             table = dist.Normal(parameters[2]).log_prob(y[:, None])
             return hmm_filter(*parameters[:2], table).marginal_loglik
 
-        print(f"ratio {gradient_seconds('dynamax', peer, 100_000, 20) / ours:.2f}")
+        theirs = gradient_seconds("dynamax", peer, 100_000, 20)
+        harness.report("A gradient of 100,000 steps, s", ours, "dynamax", theirs)
 
 
 def enumeration(_):
@@ -104,7 +106,8 @@ def enumeration(_):
             summed = funsor.enum(funsor.config_enumerate(numpyro.handlers.seed(model, KEY)), -1)
             return funsor.log_density(summed, args, {}, {})[0]
 
-        print(f"ratio {gradient_seconds('scan with enumeration', peer, 1000, 15) / ours:.1f}")
+        theirs = gradient_seconds("scan with enumeration", peer, 1000, 15)
+        harness.report("A gradient of 1,000 steps, s", ours, "NumPyro's scan", theirs)
 
 
 if __name__ == "__main__":

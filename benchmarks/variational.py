@@ -59,10 +59,8 @@ def sklearn_whole(y, truth):
 
 def seeds(_):
     y, truth = harness.gaussians(50_000)
-    with tempfile.TemporaryDirectory() as folder:
-        jax.config.update("jax_compilation_cache_dir", folder)
-        for seed in range(10):
-            fitted(y, truth, seed)
+    for seed in range(10):
+        fitted(y, truth, seed)
 
 
 def sklearn(_):
@@ -70,10 +68,9 @@ def sklearn(_):
     fit, clock = fitted(y, truth)
     seconds = pass_seconds(fit, y)
     if harness.installed("sklearn"):
-        print(f"ratio for a pass: {harness.sklearn_iteration(y) / seconds:.1f}", flush=True)
-        print(
-            f"ratio for the fit, compilation included: {sklearn_whole(y, truth) / clock.total:.1f}"
-        )
+        theirs = harness.sklearn_iteration(y), sklearn_whole(y, truth)
+        harness.report("A variational pass there, s", seconds, "scikit-learn", theirs[0])
+        harness.report("That fit, with compilation, s", clock.total, "scikit-learn", theirs[1])
 
 
 def bnpy(args):
@@ -92,7 +89,7 @@ def bnpy(args):
         f"bnpy: {len(set(labels))} clusters, ARI {adjusted_rand(labels, truth):.4f}, "
         f"{seconds:.0f} s"
     )
-    print(f"ratio after compilation: {seconds / clock.running:.1f}")
+    harness.report("A variational fit of 50,000 rows, s", clock.running, "bnpy", seconds)
 
 
 def million(_):

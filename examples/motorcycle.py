@@ -15,7 +15,7 @@ from scipy.special import logsumexp
 import numpyro_bnp as bnp
 
 TIMES, Y = np.loadtxt(Path(__file__).parent / "data/mcycle.csv", delimiter=",", skiprows=1).T
-BASIS = 25
+BASIS = 20
 
 
 def model(x, y, missing=None):
@@ -25,7 +25,7 @@ def model(x, y, missing=None):
     common = numpyro.sample("common", gp)
     spread = numpyro.sample("spread", dist.LogNormal(-3.0, 1.5))
     base = bnp.families.LinearRegression(common, spread**-2, 1.0, 10.0)
-    G = bnp.measure("G", bnp.DirichletProcess(1.0, base), truncation=15)
+    G = bnp.measure("G", bnp.DirichletProcess(0.7, base), truncation=8)
     with numpyro.plate("data", len(x)):
         numpyro.sample("y", bnp.Mixture(G, covariates=gp.features(x), missing=missing), obs=y)
 
@@ -48,8 +48,8 @@ def single(train, test):
 
 
 def main(args):
-    kernel = bnp.AutoGibbs(model, split_merge=1, max_tree_depth=5)
-    sizes = {"num_warmup": args.sweeps // 2, "num_samples": args.sweeps, "thinning": 5}
+    kernel = bnp.AutoGibbs(model, split_merge=1, max_tree_depth=4)
+    sizes = {"num_warmup": args.sweeps // 2, "num_samples": args.sweeps, "thinning": 2}
     mcmc, gains = MCMC(kernel, **sizes, jit_model_args=True), []
     for fold in range(args.folds):
         test = np.arange(len(Y)) % 5 == fold
@@ -74,6 +74,6 @@ def main(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folds", type=int, default=5, choices=range(1, 6))
-    parser.add_argument("--sweeps", type=int, default=1000)
+    parser.add_argument("--sweeps", type=int, default=500)
     parser.add_argument("--output", default="motorcycle.png")
-    main(cli.parse(parser, sweeps=10, folds=1))
+    main(cli.parse(parser, sweeps=4, folds=1))

@@ -20,7 +20,7 @@ def model(base, school, y):
         numpyro.sample(n, dist.Gamma(2.0, 1.0)) for n in ("gamma", "alpha", "beta")
     )
     G0 = bnp.measure("G0", bnp.DirichletProcess(gamma, base), truncation=40)
-    Q = bnp.measure("Q", bnp.DirichletProcess(alpha, bnp.DirichletProcess(beta, G0)), truncation=25)
+    Q = bnp.measure("Q", bnp.DirichletProcess(alpha, bnp.DirichletProcess(beta, G0)), truncation=50)
     numpyro.sample("y", bnp.NestedMixture(Q, school), obs=y)
 
 
@@ -54,8 +54,8 @@ def main(args):
     for kind in np.flatnonzero(found.sizes >= 5):
         scores = y[table["type"] == kind]
         label = f"type {kind}: {found.sizes[kind]} schools"
-        axes[1].hist(scores, np.linspace(-3, 25, 15), density=True, histtype="step", label=label)
-    axes[1].set(xlabel="score", ylabel="density")
+        axes[1].ecdf(scores, label=label)
+    axes[1].set(xlabel="score", ylabel="share of pupils below it")
     axes[1].legend(frameon=False)
     figure.savefig(args.output, dpi=100)
     print(f"Saved {args.output}")

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import time
+from argparse import Namespace
 
 import pytest
 from helpers import ROOT
@@ -23,6 +25,29 @@ def run(folder, script, *args):
 def test_quick_mode(script, tmp_path):
     output = run(tmp_path, script, "--quick")
     assert output.strip() and ("Saved" in output) == any(tmp_path.glob("*.png"))
+    if script == "distributed.py":
+        two, one = (line for line in output.splitlines() if line.startswith("loss"))
+        assert two == one
+
+
+@pytest.mark.slow
+def test_a_job_with_a_killed_process_fails_and_then_continues(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import distributed
+
+    checkpoint = tmp_path / "fit.npz"
+    first, second = distributed.start(Namespace(rows=2000, steps=10**6, every=5), checkpoint)
+    try:
+        while not checkpoint.exists() and first.poll() is None:
+            time.sleep(0.2)
+        second.kill()
+        assert first.wait(timeout=180) != 0
+    finally:
+        first.kill(), second.kill()
+    output = run(tmp_path, "distributed.py", "--quick", "--checkpoint", checkpoint)
+    assert "continuing from step" in output
+    two, one = (line for line in output.splitlines() if line.startswith("loss"))
+    assert two == one
 
 
 @pytest.mark.slow

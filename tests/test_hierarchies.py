@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 
-import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -228,6 +227,7 @@ def chain():
 @slow
 @pytest.mark.core
 def test_gibbs_recovers_the_groups_and_converts(chain):
+    az = pytest.importorskip("arviz")
     assert_recovers(chain.get_samples(), *five_groups())
     assert "tables of G" in str(chain.sampler.plan) and "NUTS" not in str(chain.sampler.plan)
     data = bnp.to_arviz(chain, raw=True)

@@ -3,7 +3,6 @@
 import itertools
 from functools import cache
 
-import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -235,6 +234,7 @@ def test_natural_svi_learns_lifetimes_and_predicts_where_there_are_no_data(varia
 
 @slow
 def test_a_variational_fit_saves_converts_and_refuses_a_plain_elbo(variational, tmp_path):
+    az = pytest.importorskip("arviz")
     variational.save(tmp_path / "fit.npz")
     loaded = bnp.NaturalSVI(STUDY).load(tmp_path / "fit.npz", *study())
     np.testing.assert_array_equal(loaded.counts["D"], variational.counts["D"])

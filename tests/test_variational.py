@@ -2,7 +2,6 @@
 
 import warnings
 
-import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -141,6 +140,7 @@ def test_a_step_is_the_textbook_coordinate_ascent_update(x64):
 
 @pytest.mark.core
 def test_draws_guide_and_arviz(galaxies):
+    az = pytest.importorskip("arviz")
     samples = galaxies.sample_posterior(KEY, 300)
     prior = Predictive(pitman_yor, num_samples=1)(KEY, n=1)
     assert {n: v.shape[1:] for n, v in samples.items()} == {

@@ -11,6 +11,7 @@ from numpyro.distributions import Distribution
 
 from numpyro_bnp import kernels
 from numpyro_bnp.coordinates import Sample
+from numpyro_bnp.ops import devices
 from numpyro_bnp.pytree import Parametric
 from numpyro_bnp.rows import Rows
 
@@ -69,6 +70,12 @@ class Family(Parametric, ABC):
     def merge(self, a: Any, b: Any) -> Any:
         """The statistics of two sets of observations together."""
         return jax.tree.map(jnp.add, a, b)
+
+    def merge_devices(self, statistics: Any) -> Any:
+        """The statistics of every device's rows, from those of each."""
+        if type(self).merge is Family.merge:
+            return devices.total(statistics)
+        return devices.merged(self.merge, statistics)
 
     def rescale(self, statistics: Any, factor: Any) -> Any:
         """The statistics with every observation counted ``factor`` (a scalar) times."""

@@ -56,8 +56,8 @@ class Clusters:
         if not (self.conjugate and self.terms):
             return None
         parts = [term.statistics(labels[name]) for name, term in self.terms.items()]
-        merge = self.measure.flat_family.merge
-        return devices.merged(merge, reduce(merge, parts))
+        family = self.measure.flat_family
+        return family.merge_devices(reduce(family.merge, parts))
 
     def log_prob_counts(self, counts: Array) -> Array:
         return self.measure.by_pool(self.process.log_prob_counts(counts))
@@ -138,7 +138,7 @@ def bisect(
         statistics = reduce(
             family.merge, [family.expected_statistics(law, rows, w) for (rows, _), w in parts]
         )
-        statistics = devices.merged(family.merge, statistics)
+        statistics = family.merge_devices(statistics)
         halves = Bisection(statistics, *devices.total((weights.sum(1), entr(weights).sum())))
         law = family.posterior(statistics)
         logits = jnp.concatenate([law.expected_log_likelihood(rows) for rows, _ in samples], 1)

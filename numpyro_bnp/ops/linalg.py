@@ -58,11 +58,22 @@ def cholesky_update(tril: Array, vector: Array) -> Array:
     return matmul(tril, below + jnp.eye(size) * jnp.sqrt(after / before)[..., None, :])
 
 
+@jax.custom_jvp
 def triangularize(columns: Array) -> Array:
-    """The upper factor R of a QR decomposition, from ``columns`` of shape (..., P, rows).
+    """The upper factor R of a QR decomposition, from ``columns`` of shape (..., P, rows)."""
+    if jax.default_backend() != "cpu" or columns.shape[-1] < columns.shape[-2]:
+        return _gram_schmidt(columns)
+    upper = jnp.linalg.qr(transpose(columns), "r")
+    return jnp.where(diagonal(upper)[..., None] < 0, -upper, upper)
 
-    This is modified Gram-Schmidt. Unlike LAPACK's, its gradient is finite at any rank.
-    """
+
+@triangularize.defjvp
+def _triangularize_slope(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return jax.jvp(_gram_schmidt, primals, tangents)
+
+
+def _gram_schmidt(columns: Array) -> Array:
+    """It is slower than LAPACK, but its gradient is finite at any rank."""
     index = jnp.arange(columns.shape[-2])
 
     def project(rest: Array, j: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.infer.gibbs import AutoGibbs
 from numpyro_bnp.infer.program import Program, Run, placeholder
 from numpyro_bnp.infer.truncation import warn_if_truncated
+from numpyro_bnp.ops.compiled import jit
 from numpyro_bnp.posterior.assignments import truncation_binds
 from numpyro_bnp.posterior.draws import choose_site, map_draws, require_scored, root_of
 
@@ -151,9 +152,7 @@ def _sample_blocks(
         found = lax.scan(sweep, state, random.split(key, num_warmup + num_samples))[1]
         return jax.tree.map(lambda x: x[num_warmup:], found)
 
-    return jax.device_get(
-        jax.jit(lambda *x: lax.map(chain, x))(random.split(key, len(blocks)), blocks)
-    )
+    return jax.device_get(jit(lambda *x: lax.map(chain, x))(random.split(key, len(blocks)), blocks))
 
 
 def phase_blocks(

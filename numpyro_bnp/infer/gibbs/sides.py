@@ -196,7 +196,7 @@ def divide(
         halves = fold_rows(step, halves, numbers, 2 * term.depth, limit=count)
     counts, steps, log_probs = devices.total((halves.counts, halves.steps, halves.log_probs))
     counts = {name: n.astype(float) for name, n in counts.items()}
-    statistics = devices.merged(pair.merge, halves.statistics)
+    statistics = pair.merge_devices(halves.statistics)
     by_index = sum(jax.ops.segment_sum(n, indices[name], size) for name, n in counts.items())
     return Halves(
         halves.labels, counts, steps, statistics, log_probs, by_index if regional else None

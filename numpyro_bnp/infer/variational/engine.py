@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain, pairwise
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from numpyro_bnp.infer.variational import storage
 from numpyro_bnp.infer.variational.batches import Batch, Source, make_source
 from numpyro_bnp.infer.variational.fit import VariationalFit
 from numpyro_bnp.infer.variational.moves import Mover
-from numpyro_bnp.infer.variational.objective import Objective, family_of
+from numpyro_bnp.infer.variational.objective import Objective, Outcome, family_of
 from numpyro_bnp.infer.variational.rows import combine
 from numpyro_bnp.infer.variational.search import NonFiniteStep, Search, culprits, is_move_step
 from numpyro_bnp.infer.variational.state import Layout, State, param_constraints
@@ -131,6 +132,14 @@ def _final_loss(losses: Any, noisy: bool) -> float:
     return float(np.mean(losses[-max(len(losses) // 4 * noisy, 1) :])) if len(losses) else 0.0
 
 
+def _read_late(steps: Iterator[tuple[Outcome, State, State]]) -> Steps:
+    """Check each step only once the next has been sent, so that the device need not wait."""
+    for (outcome, before, after), _ in pairwise(chain[Any](steps, [None])):
+        if fault := culprits(outcome):
+            raise NonFiniteStep(fault)
+        yield float(outcome.loss), before, after
+
+
 class _Loop:
     """One call of ``run`` or ``load``."""
 
@@ -231,10 +240,12 @@ class _Loop:
                 key, _seed(key), state, batch, steps, max(source.size, 1) * source.span
             )
         else:
-            results = self._minibatches(key, state, steps, source.batch_size)
+            results = _read_late(self._minibatches(key, state, steps, source.batch_size))
         return self._record(results, state, list(losses), self.progress_bar)
 
-    def _minibatches(self, key: Array, state: State, steps: range, size: int) -> Steps:
+    def _minibatches(
+        self, key: Array, state: State, steps: range, size: int
+    ) -> Iterator[tuple[Outcome, State, State]]:
         search, seed = self.search, _seed(key)
         # The start has seen a sample, which is worth this many batches unless gradients move on.
         delay = 1.0 if search.noisy else max(self.source.sample_size / size, 1.0)
@@ -245,8 +256,6 @@ class _Loop:
                 return
             rate = search.pruner.step_size(i) if search.topical else 1 / (delay + (i + 1) / 4)
             outcome = search.step(key, i, state, search.pruner.cap(i, batch), rate)
-            if fault := culprits(outcome):
-                raise NonFiniteStep(fault)
             before, state = state, outcome.state
             if (
                 i >= _FIRST_MINIBATCH_MOVE
@@ -262,7 +271,7 @@ class _Loop:
                 ):
                     state = self.rescale(trial, factor)
             state = search.pruner(key, i, state, self.source.whole())
-            yield float(outcome.loss), before, state
+            yield outcome, before, state
 
     def _record(
         self, results: Steps, state: State, losses: list[float], show: bool

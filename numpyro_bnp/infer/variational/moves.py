@@ -240,7 +240,8 @@ class Mover:
         occupied = np.flatnonzero(sizes > OCCUPIED)
         if size == 1 or not len(occupied):
             return
-        entropy = np.sum([surveys[s].entropy for s in self.node.terms], 0).reshape(-1, size, size)
+        entropy = np.sum([blocks_of(surveys[s].entropy)[0] for s in self.node.terms], 0)
+        entropy = entropy.reshape(-1, size, size)
         entropy = (entropy + entropy.transpose(0, 2, 1)).reshape(-1, size)
         a, b = np.nonzero((sizes[:, None] > OCCUPIED) & np.repeat(by_pool > OCCUPIED, size, 0))
         a, b = a[a % size < b], b[a % size < b]

@@ -220,7 +220,7 @@ class Objective:
                     inside = unwrap(run.sites[site]["fn"])[0].row_support(term.rows.value).all()
                     elbo, own = jnp.where(inside, elbo, -jnp.inf), Summary(counts, None)
                 elbo, own = devices.total((elbo, own))
-                statistics = None if law is None else devices.merged(law.merge, statistics)
+                statistics = None if law is None else law.merge_devices(statistics)
                 parts[site] = parts.get(site, 0.0) + scale * elbo
                 summaries = add(summaries, law, root, level, own, statistics, scale)
         elbo = sum(parts.values(), learned.normals.entropy() + q.entropy())

@@ -27,7 +27,7 @@ class Survey(NamedTuple):
 
     slots: Array  #: for each row, a flattened atom drawn from its q(label); -1 if it is inactive
     #: (flattened atoms, K): the label entropy that merging two clusters would lose, over the rows
-    #: that favour the first
+    #: that favour the first. Each device has a copy
     entropy: Array
 
 

@@ -18,7 +18,6 @@ from numpyro_bnp.infer.variational.groups import GroupMover
 from numpyro_bnp.infer.variational.moves import Mover
 from numpyro_bnp.infer.variational.objective import Objective, Outcome
 from numpyro_bnp.infer.variational.pruning import Pruner
-from numpyro_bnp.infer.variational.rows import Survey
 from numpyro_bnp.infer.variational.start import start
 from numpyro_bnp.infer.variational.state import State
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
@@ -68,8 +67,7 @@ class Search:
         self._start = objective.compile(
             partial(start, objective), (SHARED, LAYOUT), (SHARED, BY_ROW, SHARED)
         )
-        mixtures = structure.terms.keys() - structure.documents
-        outcome = Outcome(SHARED, SHARED, SHARED, dict.fromkeys(mixtures, Survey(BY_ROW, SHARED)))  # type: ignore[arg-type]
+        outcome = Outcome(SHARED, SHARED, SHARED, BY_ROW)  # type: ignore[arg-type]
         self._step = objective.compile(
             objective.step, (*[SHARED] * 3, LAYOUT, SHARED, SHARED), outcome
         )
