@@ -1,0 +1,121 @@
+"""A family and a process written outside the package, as docs/extending.md describes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from helpers import KEY, assert_partitions, exact_partitions, fit, vi
+from jax.scipy.special import betaln, digamma, gammaln
+from scipy import integrate, stats
+
+import numpyro_bnp as bnp
+from numpyro_bnp.coordinates import LogitBeta
+
+
+class Failures(bnp.families.Family):
+    """Counts of failures before a success, with a Beta(a, b) prior on its probability."""
+
+    event_dims = {"a": 0, "b": 0}
+
+    def __init__(self, a, b):
+        self.a, self.b = jnp.asarray(a, float), jnp.asarray(b, float)
+
+    def atoms(self, sample, law):
+        return {"logits": sample("raw_logits", LogitBeta(law.a, law.b, 0.0))}
+
+    def kernel(self, atom):
+        return dist.Geometric(logits=atom["logits"])
+
+    def statistics(self, rows, weights):
+        return {"size": weights.sum(1), "total": (weights * rows.value).sum(1)}
+
+    def posterior(self, statistics):
+        return self.replace(a=self.a + statistics["size"], b=self.b + statistics["total"])
+
+    def log_marginal(self, statistics):
+        law = self.posterior(statistics)
+        return betaln(law.a, law.b) - betaln(self.a, self.b)
+
+    def expected_log_likelihood(self, rows):
+        success, failure = (digamma(x) - digamma(self.a + self.b) for x in (self.a, self.b))
+        return success[:, None] + failure[:, None] * rows.value
+
+
+class FiniteDirichlet(bnp.processes.Process):
+    """Symmetric Dirichlet weights, with ``share`` for each atom, written through beta sticks."""
+
+    event_dims = {"share": 0}
+
+    def __init__(self, share, base):
+        self.share = jnp.asarray(share, float)
+        super().__init__(base)
+
+    def log_weights(self, sample, counts):
+        given = self.share[..., None] + counts
+        later = jnp.cumsum(given[..., ::-1], -1)[..., ::-1][..., 1:]
+        logits = sample("sticks", LogitBeta(given[..., :-1], later, 0.0).to_event(1))
+        zero = jnp.zeros_like(logits[..., :1])
+        taken = jnp.concatenate([jax.nn.log_sigmoid(logits), zero], -1)
+        left = jnp.concatenate([zero, jax.nn.log_sigmoid(-logits).cumsum(-1)], -1)
+        return taken + left
+
+    def log_prob_counts(self, counts):
+        def log_multisets(kinds, n):
+            return gammaln(kinds + n) - gammaln(kinds) - gammaln(n + 1)
+
+        each = log_multisets(self.share[..., None], counts).sum(-1)
+        return each - log_multisets(self.share * counts.shape[-1], counts.sum(-1))
+
+
+def counts_model(share, a, b, size):
+    def model(y):
+        G = bnp.measure("G", FiniteDirichlet(share, Failures(a, b)), truncation=size)
+        with numpyro.plate("data", len(y)):
+            numpyro.sample("y", bnp.Mixture(G), obs=y)
+
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_gibbs_matches_enumeration_with_a_new_family_and_process():
+    y, share, a, b, size = np.array([0, 1, 4, 15]), 0.6, 1.5, 2.0, 4
+
+    def log_prior(labels):
+        urn = [share + (labels[:i] == k).sum() for i, k in enumerate(labels)]
+        return np.log(urn / (size * share + np.arange(len(labels)))).sum()
+
+    def log_marginal(block):
+        def joint(p):  # SciPy's geometric law counts the success too.
+            return stats.beta.pdf(p, a, b) * stats.geom.pmf(y[block] + 1, p).prod()
+
+        return np.log(integrate.quad(joint, 0, 1, epsabs=0)[0])
+
+    exact, _ = exact_partitions(len(y), size, log_prior, log_marginal)
+    model = counts_model(share, a, b, size)
+    mcmc = fit(bnp.AutoGibbs(model, split_merge=1.0), y, draws=20_000, extra_fields=("labels.y",))
+    fields = mcmc.get_extra_fields()
+    assert_partitions(fields["labels.y"], exact)
+    for move in "G_split", "G_merge", "G_order":
+        assert fields["accepted"][move].sum() > 0, move
+
+
+@pytest.mark.slow
+def test_natural_svi_finds_two_clusters_with_a_new_family_and_process():
+    truth, probs = np.repeat([0, 1], [300, 200]), np.array([0.5, 0.001])
+    y = np.random.default_rng(0).geometric(probs[truth]) - 1
+    result = vi(counts_model(0.1, 0.5, 0.5, 8), y)
+
+    losses = np.asarray(result.losses)
+    assert np.isfinite(losses).all() and losses[-1] < losses[0]
+    assert np.diff(losses).max() <= 1e-5 * abs(losses[-1])  # Rounding in float32.
+
+    counts = np.asarray(result.counts["G"])
+    largest = np.argsort(-counts)[:2]
+    assert counts[largest].sum() > len(y) - 1
+    np.testing.assert_allclose(counts[largest], np.bincount(truth), atol=10)
+    logits = result.sample_posterior(KEY, 500)["G_logits"][:, largest]
+    # Either estimate has a relative standard error of at most 1 / sqrt(200), or 7%.
+    np.testing.assert_allclose(jax.nn.sigmoid(logits).mean(0), probs, rtol=0.25)
