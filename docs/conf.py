@@ -1,5 +1,7 @@
 """Sphinx settings. Each page's ``python`` blocks run in order, as the cells of a notebook."""
 
+import os
+
 import numpyro_bnp
 
 project, release, copyright = "numpyro_bnp", numpyro_bnp.__version__, "the numpyro_bnp authors"
@@ -9,6 +11,7 @@ myst_heading_anchors = 3
 autodoc_member_order, autodoc_typehints = "bysource", "none"
 autodoc_inherit_docstrings = False
 
+os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
 nb_custom_formats = {".md": ["jupytext.reads", {"fmt": "md"}]}
 nb_execution_mode, nb_execution_timeout = "cache", 900
 nb_execution_raise_on_error = nb_execution_in_temp = nb_merge_streams = True

@@ -24,34 +24,34 @@ def _urn(owner: str, process: Any) -> Urn:
     return process
 
 
-def num_clusters(process: Process, num_draws: int) -> np.ndarray:
-    """The exact probabilities that ``num_draws`` rows form 0, 1, ..., ``num_draws`` clusters.
+def num_clusters(process: Process, num_rows: int) -> np.ndarray:
+    """The exact probabilities that ``num_rows`` rows form 0, 1, ..., ``num_rows`` clusters.
 
     No truncation enters. For a latent concentration, give the process an array of draws from its
     prior, and average over the leading axis of the result.
     """
-    num_draws = checks.size("num_clusters: num_draws", num_draws)
-    return _urn("num_clusters", process).prob_num_clusters(num_draws)
+    num_rows = checks.size("num_clusters: num_rows", num_rows)
+    return _urn("num_clusters", process).prob_num_clusters(num_rows)
 
 
-def concentration(kind: Any, expected: float, num_draws: int, **parameters: float) -> float:
-    """The concentration at which ``num_draws`` rows form ``expected`` clusters on average.
+def concentration(kind: Any, expected: float, num_rows: int, **parameters: float) -> float:
+    """The concentration at which ``num_rows`` rows form ``expected`` clusters on average.
 
     :param kind: the class of the process, such as ``DirichletProcess``.
     :param parameters: its other parameters, such as ``discount``.
     """
-    num_draws = checks.size("concentration: num_draws", num_draws)
+    num_rows = checks.size("concentration: num_rows", num_rows)
     if not isinstance(kind, type):
         raise ValueError("concentration needs the class of a process, such as DirichletProcess.")
     floor = -parameters.get("discount", 0.0)
 
     def mean(log_excess: float) -> float:
         process = kind(floor + np.exp(log_excess), base=Normal(), **parameters)
-        return float(_urn("concentration", process).expected_num_clusters(num_draws))
+        return float(_urn("concentration", process).expected_num_clusters(num_rows))
 
     low, high = -20.0, 0.0
-    rule = f"between {mean(low):.4g}, the least that {kind.__name__} gives, and {num_draws}"
-    checks.require("concentration: expected", expected, lambda k: mean(low) < k < num_draws, rule)
+    rule = f"between {mean(low):.4g}, the least that {kind.__name__} gives, and {num_rows}"
+    checks.require("concentration: expected", expected, lambda k: mean(low) < k < num_rows, rule)
     while mean(high) < expected:
         low, high = high, high + 1
     return float(floor + np.exp(brentq(lambda x: mean(x) - expected, low, high, xtol=1e-9)))
@@ -70,14 +70,14 @@ def first_level(what: str, remainders: np.ndarray, tolerance: float) -> int:
     )
 
 
-def truncation(process: Process, tolerance: float, num_draws: int = 1) -> int:
-    """The fewest atoms such that ``num_draws`` times the mean mass beyond them is within
-    ``tolerance``. That bounds the prior probability that any of the draws falls beyond them.
+def truncation(process: Process, tolerance: float, num_rows: int = 1) -> int:
+    """The fewest atoms such that ``num_rows`` times the mean mass beyond them is within
+    ``tolerance``. That bounds the prior probability that any of the rows falls beyond them.
 
     The mass falls geometrically for a Dirichlet process, but only as ``K ** (1 - 1 / discount)``
     for Pitman-Yor and as ``1 / K`` for the inverse-Gaussian. Over 10,000 atoms is an error.
     """
     checks.require("truncation: tolerance", tolerance, lambda t: 0 < t < 1, "in (0, 1)")
-    tolerance /= checks.size("truncation: num_draws", num_draws)
+    tolerance /= checks.size("truncation: num_rows", num_rows)
     remainders = process.expected_remainders(MAX_LEVEL)
     return first_level(f"This {type(process).__name__}", remainders, tolerance)

@@ -43,7 +43,7 @@ def test_steps_lower_for_cuda(model, monkeypatch):
     inputs = KEY, 0, search.blank(batch), batch, 1.0, np.True_ if search.movers else None
     for text in (
         lowered(lambda s: kernel.sample(s, (y,), {}), state),
-        lowered(search.objective.step, *inputs),
+        lowered(search._step, *inputs),
     ):
         assert "callback" not in text
         assert not [p for p in re.findall(r"dot_general.*xf32>", text) if "HIGHEST" not in p]

@@ -1,5 +1,6 @@
 """Bad input gets an error that names what is wrong, before any sampling."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -13,6 +14,7 @@ from numpyro.infer import NUTS
 import numpyro_bnp as bnp
 from numpyro_bnp import families
 from numpyro_bnp.handlers import fix, instantiate, truncate
+from numpyro_bnp.infer.variational import rows
 
 Y = two_bumps(20)
 PAIR = families.MultivariateNormal([0, 0], 0.1, 4, np.eye(2))
@@ -137,3 +139,17 @@ def test_gibbs_refuses_by_name_what_it_cannot_update():
             fit(bnp.AutoGibbs(model))
     with pytest.raises(ValueError, match="beta"):
         fit(bnp.AutoGibbs(mixture_model(), updates={"beta": print}), Y)
+
+
+def test_what_cannot_fit_in_memory_is_refused_with_its_size():
+    y = np.linspace(0, 1, 100_000)
+    with pytest.raises(ValueError, match="'G', with 10000000000 atoms, needs 1,280.0 GB.*Lower"):
+        bnp.NaturalSVI(mixture_model(truncation=10**10)).run(KEY, 1, y)
+    with pytest.raises(ValueError, match="all pairs of 200000 atoms needs.*moves=False"):
+        rows._no_survey(
+            jax.eval_shape(lambda: trace(mixture_model(truncation=200_000), y)["y"]["fn"].bind(y))
+        )
+    shapes = {"G_sticks": 1, "G_raw_loc": 2, "G_raw_scale": 2}
+    draws = {name: np.zeros((5_000_000, size), np.float32) for name, size in shapes.items()}
+    with pytest.raises(ValueError, match="result for 5000000 draws needs 2,000.0 GB.*fewer draws"):
+        bnp.sample_assignments(KEY, mixture_model(NORMAL, 2, 1.0), draws, y)

@@ -8,7 +8,7 @@ from helpers import KEY, assert_mean, log_prob_labels
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
-from numpyro_bnp.ops import chunks, draws, gaussian, linalg, moments, sticks
+from numpyro_bnp.ops import chunks, compiled, draws, gaussian, linalg, moments, sticks
 from numpyro_bnp.ops.special import betaln
 
 
@@ -128,3 +128,14 @@ def test_conditioning_a_normal_agrees_with_the_covariance_formulas():
     assert_allclose(found.mean[gap], loc[gap] + slope @ (x - loc)[~gap], atol=1e-5)
     spread = np.asarray(found.factor @ found.factor.T)
     assert_allclose(spread[gap][:, gap], cov[gap][:, gap] - slope @ cov[~gap][:, gap], atol=1e-5)
+
+
+def test_a_program_is_compiled_once_for_any_data_and_never_stale():
+    def scaled(data, factor):
+        return compiled.jit(lambda x: factor * x * data)(np.float32(2))
+
+    assert scaled(np.ones(5), 3).tolist() == [6] * 5
+    programs = set(compiled._programs.values())
+    assert scaled(np.arange(5.0), 3).tolist() == [0, 6, 12, 18, 24]
+    assert set(compiled._programs.values()) == programs
+    assert scaled(np.ones(5), 4).tolist() == [8] * 5

@@ -127,7 +127,7 @@ def test_concentrations_for_25_clusters_in_50(kind, parameters, expected):
 
 
 def test_truncations_and_what_cannot_be_had():
-    level = priors.truncation(bnp.DirichletProcess(2.0, NORMAL), 1e-3, num_draws=100)
+    level = priors.truncation(bnp.DirichletProcess(2.0, NORMAL), 1e-3, num_rows=100)
     assert (2 / 3) ** level <= 1e-5 < (2 / 3) ** (level - 1)
     # At a discount of a half, the remainder after k atoms is 3 / (k + 3).
     assert priors.truncation(bnp.PitmanYorProcess(1.0, 0.5, NORMAL), 0.0101) == 295

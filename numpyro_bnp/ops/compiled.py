@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
+from numpyro_bnp.ops.linalg import precise
+
 with jax.core.eval_context():
     _OUTSIDE = get_opaque_trace_state()
 _KEPT = 32
@@ -31,7 +33,7 @@ class jit:
     which is compiled only once."""
 
     def __init__(self, fn: Callable) -> None:
-        self._jitted = jax.jit(fn)
+        self._jitted = jax.jit(precise(fn))
         self.eval_shape, self.lower = self._jitted.eval_shape, self._jitted.lower
         self._traces: dict[Any, tuple] = {}
 

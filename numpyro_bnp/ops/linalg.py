@@ -1,9 +1,12 @@
 """Small-matrix algebra. Every product states its precision, so TF32 never rounds a likelihood."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -11,6 +14,19 @@ einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 # Up to this many features, sums over them are unrolled, which lets XLA fuse them.
 MAX_UNROLLED = 24
+# Squares are expanded for this many rows or more, if rounding then moves them by about this at most.
+_MANY_ROWS, _MOST_ROUNDING = 512, 1e-3
+
+
+def precise(fn: Callable) -> Callable:
+    """``fn`` with the same default for the products that NumPyro or a model makes."""
+
+    @wraps(fn)
+    def wrapped(*args: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return fn(*args)
+
+    return wrapped
 
 
 def transpose(matrix: Array) -> Array:
@@ -87,12 +103,34 @@ def _gram_schmidt(columns: Array) -> Array:
     return jnp.moveaxis(lax.scan(project, columns, index)[1], 0, -2)
 
 
+def monomials(x: Array) -> Array:
+    """The lower triangle of ``outer([1, *row], [1, *row])`` for each row, shaped (pairs, rows)."""
+    ones = jnp.concatenate([jnp.ones_like(x[:, :1]), x], 1).T
+    first, second = np.tril_indices(len(ones))
+    return ones[first] * ones[second]
+
+
 @jax.jit
 def whitened_squares(whiten: Array, loc: Array, x: Array) -> Array:
-    """``|whiten[k] @ (x[n] - loc[k])|**2`` for all pairs, shaped (K, rows), as one product.
+    """``|whiten[k] @ (x[n] - loc[k])|**2`` for all pairs, shaped (K, rows).
 
-    Expanding the square would be cheaper, but would lose tight clusters far from the origin.
+    Expanding the square is cheapest, but would lose tight clusters far from the rows' centre.
     """
+    dim = loc.shape[1]
+    if len(x) < _MANY_ROWS or not 3 < dim <= min(MAX_UNROLLED, len(loc)):
+        return _direct_squares(whiten, loc, x)
+    centre = lax.stop_gradient(x.mean(0))
+    affine = jnp.concatenate([matvec(whiten, centre - loc)[..., None], whiten], -1)
+    first, second = np.tril_indices(dim + 1)
+    form = matmul(transpose(affine), affine)[:, first, second] * (1 + (first != second))
+    squares = matmul(form, monomials(x - centre))
+    largest = jnp.square(matvec(jnp.abs(whiten), jnp.abs(loc - centre))).sum(1)
+    allowed = _MOST_ROUNDING * jnp.maximum(squares.min(1) / dim, 1)  # more for an atom far from all
+    safe = (largest * jnp.finfo(x.dtype).eps < allowed).all()
+    return lax.cond(safe, lambda: squares, lambda: _direct_squares(whiten, loc, x))
+
+
+def _direct_squares(whiten: Array, loc: Array, x: Array) -> Array:
     size, dim = loc.shape
     affine = jnp.concatenate([whiten, -matvec(whiten, loc)[..., None]], -1)
     x = jnp.concatenate([x, jnp.ones_like(x[:, :1])], 1)

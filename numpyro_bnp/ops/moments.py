@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_bnp.ops.linalg import MAX_UNROLLED, diagonal, einsum, matmul, outer
+from numpyro_bnp.ops.linalg import MAX_UNROLLED, diagonal, einsum, matmul, monomials, outer
 
 # Raw moments are used while they exceed the centred ones by no more than this factor.
 _MAX_CANCELLATION = 256.0
@@ -86,11 +86,9 @@ def full_moments(x: Array, weights: Array, negligible: Array) -> Moments:
     if few or weights.size * dim * dim < _SMALL:
         return paired_moments(x.T, weights)
     centre = _centre(x, weights)
-    ones = jnp.concatenate([jnp.ones_like(x[:, :1]), x - centre], 1)
-    first, second = np.tril_indices(dim + 1)
     i, j = np.indices((dim + 1, dim + 1))
     row, column = np.maximum(i, j), np.minimum(i, j)
-    raw = matmul(weights, ones[:, first] * ones[:, second])[:, row * (row + 1) // 2 + column]
+    raw = matmul(weights, monomials(x - centre).T)[:, row * (row + 1) // 2 + column]
     quick = _recentre(centre, raw[:, 0, :1], raw[:, 0, 1:], raw[:, 1:, 1:])
     safe = diagonal(raw)[:, 1:] <= _MAX_CANCELLATION * (diagonal(quick.scatter) + negligible)
     return lax.cond(safe.all(), lambda: quick, lambda: paired_moments(x.T, weights))

@@ -29,6 +29,7 @@ from numpyro_bnp.infer.start import initial_values, require_finite, seed_groups
 from numpyro_bnp.infer.structure import Structure
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.compiled import jit
+from numpyro_bnp.ops.linalg import precise
 
 # Atoms that NUTS moves get up to this many sweeps to reach their starting clusters.
 _SETTLING_SWEEPS = 20
@@ -260,6 +261,7 @@ class AutoGibbs(MCMCKernel):
             raise RuntimeError("Call AutoGibbs.init before sample.")
         program, plan = Program(self.model, tuple(model_args), model_kwargs or {}), self.plan
 
+        @precise
         def sweep(state: GibbsState) -> GibbsState:
             mine = sharded.program(state.data) if sharded else program
             return Sweep(mine, plan, self._settings, state)()
