@@ -102,6 +102,16 @@ def test_moments_keep_tight_clusters_far_apart(distance):
     assert not np.any(full.scatter[6])
 
 
+@pytest.mark.parametrize("distance", [1.0, 10.0, 30.0, 1e3])
+def test_squares_keep_tight_clusters_far_apart(distance):
+    rng = np.random.default_rng(0)
+    loc = np.float32(distance * rng.normal(size=(6, 4)))
+    whiten = np.float32(np.eye(4) + np.tril(rng.normal(0, 0.3, (6, 4, 4))))
+    x = np.float32(loc[rng.integers(6, size=600)] + rng.normal(size=(600, 4)))
+    exact = np.square(np.einsum("kij,knj->kni", whiten, np.float64(x) - loc[:, None])).sum(-1)
+    assert_allclose(linalg.whitened_squares(whiten, loc, x), exact, rtol=1e-3, atol=3e-3)
+
+
 def test_cholesky_update_and_triangularize_agree_with_numpy():
     rng = np.random.default_rng(0)
     a, v = rng.normal(size=(4, 9)), rng.normal(size=4)
@@ -139,3 +149,5 @@ def test_a_program_is_compiled_once_for_any_data_and_never_stale():
     assert scaled(np.arange(5.0), 3).tolist() == [0, 6, 12, 18, 24]
     assert set(compiled._programs.values()) == programs
     assert scaled(np.ones(5), 4).tolist() == [8] * 5
+    pair = np.float32(1), np.float32(2)
+    assert [compiled.jit(lambda *x, i=i: -x[i])(*pair) for i in range(2)] == [-1, -2]

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, NORMAL, fit, mixture_model, two_bumps
+from helpers import KEY, NORMAL, fit, mixture_model, two_bumps, vi
 from numpy.testing import assert_allclose
 from numpyro.infer import NUTS, SVI, Predictive, Trace_ELBO, log_likelihood
 from numpyro.infer.autoguide import AutoNormal
@@ -55,7 +55,18 @@ def test_autoguides_stay_finite_for_10000_steps(size):
     )
 
 
-def test_assignments_ignore_how_atoms_are_numbered(mcmc):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "engine, size", [(NUTS, 3000), (bnp.AutoGibbs, 3000), (None, 30), (None, 3000)]
+)
+def test_the_density_integrates_to_one_from_the_other_fits(engine, size):
+    y = two_bumps(size)
+    assert_density_integrates_to_one(
+        fit(engine(MODEL), y).get_samples() if engine else vi(MODEL, y).sample_posterior(KEY, 200)
+    )
+
+
+def test_assignments_and_diagnostics_ignore_how_atoms_are_numbered(mcmc, monkeypatch):
     samples = mcmc.get_samples(group_by_chain=True)
     with warnings.catch_warnings(action="error", category=bnp.TruncationWarning):
         z = bnp.sample_assignments(KEY, MODEL, samples, Y)["y"]
@@ -69,6 +80,12 @@ def test_assignments_ignore_how_atoms_are_numbered(mcmc):
     with pytest.warns(bnp.TruncationWarning, match="truncation="):
         other = bnp.sample_assignments(KEY, MODEL, flipped, Y)["y"]
     assert (other == 19 - z).mean() > 0.999
+    before = bnp.to_arviz(mcmc).posterior
+    monkeypatch.setattr(mcmc, "get_samples", lambda group_by_chain: flipped)
+    with pytest.warns(bnp.TruncationWarning):
+        after = bnp.to_arviz(mcmc).posterior
+    for name in before.data_vars:
+        assert np.isclose(after[name], before[name], 1e-4).mean() > 0.99, name
 
 
 def test_to_arviz(mcmc):

@@ -123,6 +123,18 @@ def test_gibbs_agrees_with_one_device(name):
     assert_mean(differences, 0)
 
 
+@slow
+def test_a_sharded_chain_continues_from_a_saved_draw(tmp_path):
+    y, model = bnp.shard(two_bumps(100)), mixture_model()
+    first = fit(bnp.AutoGibbs(model), y).get_samples()
+    np.savez(tmp_path / "last.npz", **{name: x[-1] for name, x in first.items()})
+    saved = dict(np.load(tmp_path / "last.npz"))
+    state = bnp.AutoGibbs(model).init(KEY, 0, saved, (y,), {})
+    assert_allclose(state.z["G_loc"], saved["G_loc"], rtol=1e-6)
+    labels = np.asarray(state.labels["y"])[:100]
+    assert ((saved["G_loc"][labels] > 0) == (np.arange(100) % 2)).all()
+
+
 def corpus(size):
     mixes = RNG.dirichlet(np.full(3, 0.2), size) @ np.kron(np.eye(3), np.full(10, 0.1))
     return sparse.csr_array(RNG.multinomial(40, mixes))

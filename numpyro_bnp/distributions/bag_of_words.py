@@ -9,9 +9,10 @@ from numpyro.distributions import constraints
 
 from numpyro_bnp import checks
 from numpyro_bnp.counts import Counts, read_counts
-from numpyro_bnp.distributions.document_term import Documents, DocumentTerm, word_probs
-from numpyro_bnp.distributions.likelihood import Likelihood
+from numpyro_bnp.distributions.document_term import Documents, DocumentTerm
+from numpyro_bnp.distributions.likelihood import Likelihood, atom_probs
 from numpyro_bnp.measures import Measure
+from numpyro_bnp.ops.linalg import einsum
 
 
 class _WordCounts(constraints.ParameterFreeConstraint):
@@ -44,7 +45,7 @@ class BagOfWords(Likelihood):
         self, measure: Measure, total_count: Any = None, *, validate_args: bool | None = None
     ) -> None:
         self._set_measure(measure)
-        probs = word_probs(measure)
+        probs = atom_probs(measure.pools)
         if probs is None or probs.ndim != len(measure.pool_shape) + 2:
             raise ValueError(
                 f"{self._title} needs atoms that are probabilities over the words. Use the base "
@@ -107,12 +108,7 @@ class BagOfWords(Likelihood):
     def probs(self) -> Array:
         """Each document's probabilities of the words, as a dense array."""
         measure = self.measure
-        probs = jnp.einsum(
-            "...k,...kv->...v",
-            measure.weights,
-            word_probs(measure.replace(pools=measure.atoms)),
-            precision="highest",
-        )
+        probs = einsum("...k,...kv->...v", measure.weights, atom_probs(measure.atoms))
         return jnp.broadcast_to(probs, self.shape())
 
     def _lengths(self) -> Array:

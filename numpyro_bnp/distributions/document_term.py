@@ -1,7 +1,7 @@
 """A bag of words bound to its documents: the local steps that the engines run."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import Array
 from jax.scipy.special import gammaln, logsumexp
 
 from numpyro_bnp.counts import Counts
+from numpyro_bnp.distributions.likelihood import atom_probs
 from numpyro_bnp.families import Categorical
 from numpyro_bnp.measures import Measure
 from numpyro_bnp.ops.chunks import map_rows
@@ -25,11 +26,6 @@ class Documents(NamedTuple):
         return len(self.corpus)
 
 
-def word_probs(measure: Measure) -> Any:
-    """The atoms' probabilities of the words, or ``None`` if they have no such field."""
-    return measure.pools.get("probs") if isinstance(measure.pools, dict) else measure.pools
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class DocumentTerm:
@@ -38,6 +34,7 @@ class DocumentTerm:
     measure: Measure
     rows: Documents
     span = 1  #: each document is one member of a minibatch
+    plain = True  #: documents are independent given the weights and topics
 
     @property
     def conjugate(self) -> bool:
@@ -46,7 +43,7 @@ class DocumentTerm:
     @property
     def topics(self) -> Array:
         """Shaped (words, flattened atoms)."""
-        return floored(self.measure.flatten(word_probs(self.measure))).T
+        return floored(self.measure.flatten(atom_probs(self.measure.pools))).T
 
     def members(self, numbers: Array) -> "DocumentTerm":
         corpus, group = self.rows

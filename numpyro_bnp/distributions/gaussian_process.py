@@ -129,11 +129,11 @@ class GaussianProcess(Distribution):
     def sample_at(self, key: Array, atoms: Any, x: Any) -> Array:
         """Draw each atom's function jointly at ``x``, which takes the place of its last axis."""
         features = self.features(x)
-        mean = jnp.matmul(jnp.asarray(atoms), features.T, precision="highest")
+        mean = matmul(jnp.asarray(atoms), features.T)
         if self.num_basis is not None:
             return mean
         x = self._centred(x)
         left = self.scale**2 * self._correlation(x, x) - matmul(features, features.T)
         variances, axes = jnp.linalg.eigh(left)
         noise = random.normal(key, mean.shape) * jnp.sqrt(jax.nn.relu(variances))
-        return mean + jnp.matmul(noise, axes.T, precision="highest")
+        return mean + matmul(noise, axes.T)

@@ -9,9 +9,8 @@ from jax import Array, random
 from numpyro.distributions import constraints
 
 from numpyro_bnp import checks
-from numpyro_bnp.distributions.document_term import word_probs
 from numpyro_bnp.distributions.genotype_term import GenotypeTerm, chromosomes
-from numpyro_bnp.distributions.likelihood import Likelihood
+from numpyro_bnp.distributions.likelihood import Likelihood, atom_probs
 from numpyro_bnp.families import Bernoulli
 from numpyro_bnp.families.binary import Binary
 from numpyro_bnp.measures import Measure
@@ -45,7 +44,7 @@ class Genotype(Likelihood):
         validate_args: bool | None = None,
     ) -> None:
         self._set_measure(measure)
-        atoms = word_probs(measure)
+        atoms = atom_probs(measure.pools)
         other = measure.family is not None and not isinstance(measure.family, Bernoulli | Binary)
         if atoms is None or other or atoms.ndim != len(measure.pool_shape) + 2:
             raise ValueError(
@@ -118,7 +117,7 @@ class Genotype(Likelihood):
         return log_prob.reshape(term.shape[:-1])
 
     def _reads(self, atoms: Any) -> Array:
-        probs = word_probs(self.measure.replace(pools=atoms))
+        probs = atom_probs(atoms)
         return probs + self.error_rate * (1 - 2 * probs)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:

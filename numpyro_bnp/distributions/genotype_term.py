@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax, random
 from jax.scipy.special import digamma, logsumexp
 
-from numpyro_bnp.distributions.document_term import word_probs
+from numpyro_bnp.distributions.likelihood import atom_probs
 from numpyro_bnp.distributions.mixture_term import MixtureTerm, Summary
 from numpyro_bnp.families import Bernoulli, Family
 from numpyro_bnp.families.binary import Binary
@@ -65,7 +65,7 @@ class GenotypeTerm(MixtureTerm):
 
     @property
     def _alleles(self) -> ops.Alleles:
-        one = jnp.asarray(self.measure.flatten(word_probs(self.measure)), float)
+        one = jnp.asarray(self.measure.flatten(atom_probs(self.measure.pools)), float)
         return one, 1 - one
 
     def _map_pairs(self, fn: Any, alleles: ops.Alleles, *extra: Array) -> Array:

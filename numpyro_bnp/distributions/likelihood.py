@@ -65,6 +65,11 @@ class Likelihood(Distribution):
         raise NotImplementedError
 
 
+def atom_probs(atoms: Any) -> Any:
+    """Atoms that are vectors of probabilities, bare or as ``probs``; ``None`` if they lack it."""
+    return atoms.get("probs") if isinstance(atoms, dict) else atoms
+
+
 def refuse_plates(title: str, batch_shape: tuple[int, ...]) -> None:
     if batch_shape:
         raise ValueError(

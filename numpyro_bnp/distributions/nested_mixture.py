@@ -12,6 +12,7 @@ from numpyro_bnp.distributions.likelihood import Likelihood, refuse_plates
 from numpyro_bnp.distributions.mixture import Mixture
 from numpyro_bnp.distributions.nested_term import NestedTerm
 from numpyro_bnp.measures import Measure, NestedMeasure
+from numpyro_bnp.ops.linalg import einsum
 from numpyro_bnp.rows import Rows
 
 
@@ -124,7 +125,7 @@ class NestedMixture(Likelihood):
     def mean(self) -> Array:
         every = self.measure.replace(index=np.arange(self.outer.truncation)[:, None])
         means = _Rows(every, self.mixture.kernel, covariates=self.mixture.covariates).mean
-        mean = jnp.tensordot(self.outer.weights, means, 1, precision="highest")
+        mean = einsum("k,k...->...", self.outer.weights, means)
         return jnp.broadcast_to(mean, self.event_shape)
 
 

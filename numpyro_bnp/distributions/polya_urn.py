@@ -118,9 +118,8 @@ class PolyaUrn(Distribution):
             xp = jnp if checks.is_traced((first, self.missing)) else np
             first = xp.where(self.missing, -1, first)
             order = xp.argsort(first, stable=True)
-            return (xp.arange(len(first)) - xp.searchsorted(first[order], first[order]))[
-                xp.argsort(order)
-            ]
+            ranks = xp.arange(len(first)) - xp.searchsorted(first[order], first[order])
+            return ranks[xp.argsort(order)]
 
         return self._score(value, ~self.missing, earlier).sum()
 

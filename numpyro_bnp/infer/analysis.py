@@ -46,9 +46,9 @@ def _find_roots(run: Run) -> dict[str, str]:
 def _find_terms(run: Run, roots: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
     """The measures of the likelihoods that an engine can label, and their label sites."""
     terms, label_sites = {}, {}
-    for name, site in run.sites.items():
-        fn = unwrap(site["fn"])[0]
-        if not (isinstance(fn, Likelihood) and fn.measure.name in roots):
+    for name in run.sites_of(Likelihood):
+        site, fn = run.sites[name], run.fn(name)
+        if fn.measure.name not in roots:
             continue
         if not (_unscaled(site) and _untouched(run, fn.measure)):
             continue
@@ -57,10 +57,9 @@ def _find_terms(run: Run, roots: Collection[str]) -> tuple[dict[str, str], dict[
         if isinstance(fn, BagOfWords) and (name in run.latents or fn.measure.num_pools > 1):
             continue
         if fn.labels is not None:
-            labels = run.sites.get(f"{name}_labels")
-            if labels is None or not isinstance(unwrap(labels["fn"])[0], Labels):
+            if f"{name}_labels" not in run.sites_of(Labels):
                 continue
-            label_sites[name] = labels["name"]
+            label_sites[name] = f"{name}_labels"
         terms[name] = fn.measure.name
     return terms, label_sites
 
@@ -138,7 +137,7 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
     """All that can be told without knowing who reads what."""
     roots = _find_roots(run)
     terms, label_sites = _find_terms(run, roots)
-    documents = frozenset(t for t in terms if isinstance(unwrap(run.sites[t]["fn"])[0], BagOfWords))
+    documents = frozenset(terms).intersection(run.sites_of(BagOfWords))
     nested = {t: run.term(t).outer.name for t in terms if isinstance(run.term(t), NestedTerm)}
     for site in terms.keys() & map(groups_of, nested):
         raise ValueError(

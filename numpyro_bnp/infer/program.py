@@ -43,6 +43,14 @@ class Run:
         sites = (s for n, s in self.sites.items() if n not in self.latents)
         return {s["name"]: s["value"] for s in sites if not s["infer"].get("is_auxiliary")}
 
+    def fn(self, name: str) -> Any:
+        """A site's distribution, without its plates and masks."""
+        return unwrap(self.sites[name]["fn"])[0]
+
+    def sites_of(self, kind: Any) -> list[str]:
+        """The sites whose distribution is of this class."""
+        return [name for name in self.sites if isinstance(self.fn(name), kind)]
+
     def measure(self, name: str) -> Measure:
         return self.messages[name]["value"]
 

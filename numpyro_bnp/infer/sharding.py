@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 from numpyro.distributions import biject_to
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.infer.analysis import analyse
 from numpyro_bnp.infer.program import Keys, Program, Site, Values, placeholder
 from numpyro_bnp.infer.structure import Structure
@@ -157,10 +156,8 @@ class Sharded:
 
         def refuse_joint_terms() -> None:
             run = small.run(draw=placeholder)
-            for name in (
-                name for name in structure.terms if not getattr(run.term(name), "plain", 1)
-            ):
-                kind = type(unwrap(run.sites[name]["fn"])[0]).__name__
+            for name in (name for name in structure.terms if not run.term(name).plain):
+                kind = type(run.fn(name)).__name__
                 raise ValueError(f"Site {name!r} is a {kind}, whose rows move together. {_CURE}")
 
         jax.eval_shape(refuse_joint_terms)

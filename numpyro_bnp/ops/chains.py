@@ -74,9 +74,8 @@ def _smooth(chain: Chain, filtered: _Filtered) -> Smoothed:
     def step(future: Array, x: tuple) -> tuple[Array, Array]:
         return matmul(x[0] * future / x[1], matrix.T), future
 
-    futures = scan_live(step, jnp.ones(len(matrix)), (emissions, scales), chain.live, reverse=True)[
-        1
-    ]
+    end = jnp.ones(len(matrix))
+    _, futures = scan_live(step, end, (emissions, scales), chain.live, reverse=True)
     # Normalising again removes the drift of rounding over a long sequence.
     futures = jnp.where(chain.live[:, None], futures / (mass * futures).sum(1, keepdims=True), 0.0)
     pairs = matmul((mass / scales[:, None])[:-1].T, (emissions * futures)[1:])

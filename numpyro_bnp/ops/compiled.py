@@ -20,7 +20,8 @@ def _compile(lowered: Any, placement: tuple) -> Any:
     text = lowered.as_text()
     if "callback" in text:  # the text does not say which function is called
         return lowered.compile()
-    key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, placement
+    types, tree = jax.tree.flatten((lowered.in_avals, lowered.out_info))
+    key = hashlib.sha256(text.encode()).digest(), tree, *((x.shape, x.dtype) for x in types), placement
     _programs[key] = program = _programs.pop(key, None) or lowered.compile()
     if len(_programs) > _KEPT:
         _programs.popitem(last=False)
@@ -46,7 +47,8 @@ class jit:
         if signature not in self._traces:
             traced = self._jitted.trace(*args)
             closed = traced.jaxpr
-            flat = jax.jit(lambda c, x: jax.core.eval_jaxpr(closed.jaxpr, c, *x))
+            # If unused arguments were dropped, the text would not say which ones the program reads.
+            flat = jax.jit(lambda c, x: jax.core.eval_jaxpr(closed.jaxpr, c, *x), keep_unused=True)
             constants = jax.device_put(closed.consts)
             program = _compile(flat.lower(constants, leaves), placement)
             self._traces[signature] = program, constants, jax.tree.structure(traced.out_info)

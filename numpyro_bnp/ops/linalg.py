@@ -14,7 +14,7 @@ einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 # Up to this many features, sums over them are unrolled, which lets XLA fuse them.
 MAX_UNROLLED = 24
-# Squares are expanded for this many rows or more, if rounding then moves them by about this at most.
+# Squares are expanded from this many rows up, if rounding then moves them by about this at most.
 _MANY_ROWS, _MOST_ROUNDING = 512, 1e-3
 
 

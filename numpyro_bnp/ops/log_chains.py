@@ -140,9 +140,9 @@ def smooth(chain: Chain, parallel: bool) -> Smoothed:
         return marginal, marginal
 
     blocks = Blocks(jnp.eye(size), lambda after, summary: matvec(summary.T, after))
-    marginals = scan_live(step, end, filtered, chain.followed, blocks if parallel else None, True)[
-        1
-    ]
+    _, marginals = scan_live(
+        step, end, filtered, chain.followed, blocks if parallel else None, reverse=True
+    )
     marginals = jnp.where(chain.followed[:, None], marginals, end)
     marginals *= (chain.live / floored(marginals.sum(1)))[:, None]
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.distributions.bag_of_words import BagOfWords
-from numpyro_bnp.distributions.likelihood import Likelihood, unwrap
+from numpyro_bnp.distributions.likelihood import Likelihood
 from numpyro_bnp.distributions.mixture_term import MixtureTerm
 from numpyro_bnp.distributions.nested_term import NestedTerm, groups_of
 from numpyro_bnp.infer.program import Keys, Program, Run, Values
@@ -16,10 +16,7 @@ from numpyro_bnp.posterior.draws import map_draws, require_scored, root_of
 
 
 def mixture_sites(run: Run) -> list[str]:
-    fns = {name: unwrap(site["fn"])[0] for name, site in run.sites.items()}
-    return [
-        n for n, fn in fns.items() if isinstance(fn, Likelihood) and not isinstance(fn, BagOfWords)
-    ]
+    return [name for name in run.sites_of(Likelihood) if name not in run.sites_of(BagOfWords)]
 
 
 def draw_labels(key: Array, run: Run) -> tuple[Values, Values]:

@@ -13,6 +13,8 @@ from numpyro_bnp import checks
 from numpyro_bnp.distributions.nested_term import NestedTerm, groups_of
 from numpyro_bnp.infer.program import Program, Run, placeholder
 from numpyro_bnp.infer.truncation import warn_if_truncated
+from numpyro_bnp.ops.compiled import jit
+from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.posterior.assignments import (
     bound_term,
     draw_blind,
@@ -107,7 +109,7 @@ class Clustering:
 
         def one(key: Array, values: dict, shares: Array) -> tuple[Array, dict]:
             draw = _draw(key, program.run(values, draw=placeholder), site)
-            return jnp.matmul(draw.probs, shares, precision="highest"), draw.scored
+            return matmul(draw.probs, shares), draw.scored
 
         def add(total: Array, inputs: tuple) -> tuple[Array, dict]:
             probs, scored = one(*inputs)
@@ -116,7 +118,7 @@ class Clustering:
         size = len(self.draws)
         inputs = random.split(random.key(0), size), flat_draws(program, samples)[0], self._shares
         blank = jax.eval_shape(one, *jax.tree.map(lambda x: x[0], inputs))[0]
-        total, scored = lax.scan(add, jnp.zeros_like(blank), inputs)
+        total, scored = jit(lambda x: lax.scan(add, jnp.zeros_like(blank), x))(inputs)
         require_scored(scored)
         return np.asarray(total) / size
 

@@ -10,11 +10,11 @@ from jax import Array, random
 
 from numpyro_bnp import checks
 from numpyro_bnp.distributions.chain_term import ChainTerm
-from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.distributions.mixture_term import MixtureTerm
 from numpyro_bnp.infer.program import Program, Run, placeholder
 from numpyro_bnp.measures import Measure
 from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.compiled import jit
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.posterior.assignments import bound_term, draw_blind, mixture_sites
 from numpyro_bnp.posterior.draws import choose_site, flat_draws, map_draws
@@ -67,10 +67,10 @@ def densities(
         run = program.run(values, draw=placeholder)
         sites = [name for name in mixture_sites(run) if not run.term(name).revises]
         name = choose_site("density needs a Mixture site, or a relative", site, sites)
-        about.update(site=name, support=unwrap(run.sites[name]["fn"])[0].row_support)
+        about.update(site=name, support=run.fn(name).row_support)
         return (term := run.term(name)).rows, term.active(term.rows) & term.labelled
 
-    rows, chosen = jax.device_get(jax.jit(survey)(jax.tree.map(lambda x: x[0], flat)))
+    rows, chosen = jax.device_get(jit(survey)(jax.tree.map(lambda x: x[0], flat)))
     if row is None and rows.covariates is not None:
         raise ValueError("density needs row=, to say at which row's covariates it is wanted.")
     if row is not None:
@@ -99,7 +99,7 @@ def densities(
         term = bound_term(group_key, run, about["site"])
         weights, measure = safe_log(_weights(key, term, jnp.asarray(counted, int))), term.measure
         kernel = term.kernel or measure.family.kernel  # type: ignore[union-attr]
-        inside = unwrap(run.sites[about["site"]]["fn"])[0].row_support(points)
+        inside = run.fn(about["site"]).row_support(points)
         safe = jnp.where(inside.reshape(-1, *(1,) * hidden.ndim), points, rows.value[chosen][0])
         covariates = take_rows(term.rows.covariates, np.full(len(points), row or 0))
         mixed = Measure(measure.name, weights, measure.flat_atoms, (), None)

@@ -9,7 +9,6 @@ from jax import Array, lax, random
 
 from numpyro_bnp import checks
 from numpyro_bnp.distributions.bag_of_words import BagOfWords
-from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.distributions.mixture import Labels
 from numpyro_bnp.infer.analysis import check_observations
 from numpyro_bnp.infer.program import Program, Run, Values, placeholder
@@ -25,8 +24,7 @@ def root_of(run: Run, measure: Measure) -> str:
 
 def absent_documents(run: Run, samples: Mapping[str, Any]) -> set[str]:
     """The measures of documents that the draws leave out, as they do by default."""
-    fns = (unwrap(site["fn"])[0] for site in run.sites.values())
-    measures = [fn.measure for fn in fns if isinstance(fn, BagOfWords)]
+    measures = [run.fn(name).measure for name in run.sites_of(BagOfWords)]
     return {m.name for m in measures if m.parent and f"{m.name}_raw_weights" not in samples}
 
 
@@ -43,7 +41,7 @@ def flat_draws(program: Program, samples: Mapping[str, Any]) -> tuple[Values, tu
     def survey() -> None:
         run = program.run(draw=placeholder)
         check_observations(run)
-        latents = (n for n in run.latents if not isinstance(unwrap(run.sites[n]["fn"])[0], Labels))
+        latents = (n for n in run.latents if not isinstance(run.fn(n), Labels))
         shapes.update({name: run.latents[name].shape for name in latents})
         for measure in absent_documents(run, samples):
             shapes.pop(f"{measure}_raw_weights", None)

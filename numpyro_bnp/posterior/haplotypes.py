@@ -11,7 +11,6 @@ from jax import Array, lax, random
 
 from numpyro_bnp import checks
 from numpyro_bnp.distributions.genotype import Genotype, check_genotypes
-from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.infer.gibbs import AutoGibbs
 from numpyro_bnp.infer.program import Program, Run, placeholder
 from numpyro_bnp.infer.truncation import warn_if_truncated
@@ -86,9 +85,7 @@ def _summarize(
 
 def _draw(key: Array, run: Run, site: str | None = None) -> tuple[Array, Array, dict, dict]:
     """Haplotypes, the genotypes as read, whether they are possible, and if a truncation binds."""
-    sites = [
-        name for name in run.observed if isinstance(unwrap(run.sites[name]["fn"])[0], Genotype)
-    ]
+    sites = [name for name in run.observed if isinstance(run.fn(name), Genotype)]
     site = choose_site("Phasing needs an observed Genotype site", site, sites)
     label_key, key = random.split(key)
     term = run.term(site)

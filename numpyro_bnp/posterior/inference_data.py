@@ -104,8 +104,7 @@ def _layout(run: Run) -> tuple[dict[str, list[str]], set[str]]:
         groups = dims[f"{name}_weights"][:-1]
         dims[f"{name}_max_weight"] = groups
         dims[f"{name}_num_clusters"] = groups[len(groups) - len(run.measure(name).pool_shape) :]
-    labels = {n for n, site in run.sites.items() if isinstance(unwrap(site["fn"])[0], Labels)}
-    return dims, labels | set(owners)
+    return dims, {*run.sites_of(Labels), *owners}
 
 
 def _sample_stats(mcmc: MCMC) -> dict[str, Array]:
@@ -211,12 +210,11 @@ def to_arviz(
         absent = absent_documents(run, samples)
         for name in run.messages.keys() - absent - _transitions(run) - run.inner_measures:
             summaries[f"{name}_max_weight"] = run.measure(name).weights.max(-1)
-        for name, site in run.sites.items():
-            if isinstance(fn := unwrap(site["fn"])[0], BagOfWords):
-                root = root_of(run, fn.measure)
-                summaries[f"{root}_num_topics"] = (run.measure(root).weights >= MIN_SHARE).sum(-1)
-                if fn.measure.name in absent:
-                    numbered.add(name)
+        for name in run.sites_of(BagOfWords):
+            root = root_of(run, measure := run.fn(name).measure)
+            summaries[f"{root}_num_topics"] = (run.measure(root).weights >= MIN_SHARE).sum(-1)
+            if measure.name in absent:
+                numbered.add(name)
         pointwise = {name: _pointwise(run, name) for name in run.observed if name not in numbered}
         summaries |= {f"{name}_log_likelihood": value.sum() for name, value in pointwise.items()}
         pointwise = pointwise if log_likelihood else {}

@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.distributions.bag_of_words import BagOfWords
-from numpyro_bnp.distributions.document_term import word_probs
-from numpyro_bnp.distributions.likelihood import Likelihood, unwrap
+from numpyro_bnp.distributions.likelihood import Likelihood, atom_probs
 from numpyro_bnp.infer.program import Program, Run
 from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.draws import choose_site, map_draws, root_of
@@ -73,14 +72,12 @@ def lifetimes(
         spatial = [n for n, message in run.messages.items() if message["process"].regional]
         name = choose_site("lifetimes needs a spatial process", measure, spatial, "measure")
         root = run.measure(name)
-        fns = {site: unwrap(message["fn"])[0] for site, message in run.sites.items()}
-        fns = {site: fn for site, fn in fns.items() if isinstance(fn, Likelihood)}
-        mine = [site for site, fn in fns.items() if root_of(run, fn.measure) == name]
+        mine = [s for s in run.sites_of(Likelihood) if root_of(run, run.fn(s).measure) == name]
         if not mine:
             raise ValueError(f"lifetimes needs a site that draws from measure {name!r}.")
-        if any(isinstance(fns[site], BagOfWords) for site in mine):
+        if any(isinstance(run.fn(site), BagOfWords) for site in mine):
             topical.append(name)
-            return root.table, root.pools, word_probs(root)
+            return root.table, root.pools, atom_probs(root.pools)
         labels = draw_labels(key, run)[0]
         rows = [jnp.where(run.term(s).labelled, labels[s].ravel(), -1) for s in mine]
         return root.table, root.pools, jnp.concatenate(rows)

@@ -13,11 +13,12 @@ from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
 from numpyro_bnp import checks
-from numpyro_bnp.distributions.likelihood import Likelihood, unwrap
+from numpyro_bnp.distributions.likelihood import Likelihood
 from numpyro_bnp.distributions.mixture import Labels
 from numpyro_bnp.infer.analysis import check_observations
 from numpyro_bnp.infer.gibbs import AutoGibbs
 from numpyro_bnp.infer.program import Program, Run, Site, Values, placeholder
+from numpyro_bnp.ops.compiled import jit
 
 
 class _Hide(Messenger):
@@ -53,7 +54,7 @@ def _fresh_sites(run: Run, stale: set[str], measures: Iterable[str] | None) -> s
     fresh = stale.union(*(sites[name] for name in chosen))
     shared = set[str]().union(*(plates[name] for name in chosen))
     for name in run.latents.keys() - set[str]().union(*sites.values()):
-        fn = unwrap(run.sites[name]["fn"])[0]
+        fn = run.fn(name)
         drawn = isinstance(fn, Labels) or (isinstance(fn, Likelihood) and fn.measure.name in chosen)
         if drawn or _plates(run.sites[name]) & shared:
             fresh.add(name)
@@ -89,7 +90,7 @@ class LocalSampler:
         stale = {n for n, x in run.latents.items() if given.get(n) != self.lead + x.shape}
         for name in stale:
             site = run.sites[name]
-            if not (_plates(site) or isinstance(unwrap(site["fn"])[0], Likelihood | Labels)):
+            if not (_plates(site) or isinstance(run.fn(name), Likelihood | Labels)):
                 raise ValueError(
                     f"The global site {name!r} needs draws of shape {site['fn'].shape()} each, but "
                     f"has {given.get(name, 'none')} in all. Pass everything that the engine "
@@ -174,7 +175,7 @@ def sample_local(
         return sampler.chain(*inputs)[0]
 
     keys = random.split(rng_key, sampler.size)
-    drawn = jax.jit(lambda *inputs: lax.map(one, inputs))(keys, sampler.draws)
+    drawn = jit(lambda *inputs: lax.map(one, inputs))(keys, sampler.draws)
     for name in sampler.fresh & drawn.keys():
         cure = "Check the draws and the data for NaN."
         checks.require(f"The new draws of site {name!r}", drawn[name], np.isfinite, "finite", cure)

@@ -15,7 +15,6 @@ from jax import Array, lax, random
 from numpyro_bnp import checks, kernels
 from numpyro_bnp.distributions.chain_term import ChainTerm
 from numpyro_bnp.distributions.hidden_markov import HiddenMarkov
-from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.infer.program import Keys, Program, Run, Values
 from numpyro_bnp.ops import chains
 from numpyro_bnp.ops.chunks import take_rows
@@ -26,8 +25,7 @@ def _map_sites(
     fn: Callable[[Array, ChainTerm], Array], key: Array, program: Program, samples: Mapping
 ) -> Values:
     def one(key: Array, run: Run) -> tuple[Values, Values]:
-        sites = (n for n, s in run.sites.items() if isinstance(unwrap(s["fn"])[0], HiddenMarkov))
-        terms, keys = {name: run.term(name) for name in sites}, Keys(key)
+        terms, keys = {name: run.term(name) for name in run.sites_of(HiddenMarkov)}, Keys(key)
         if not terms:
             raise ValueError("This function needs a model with a HiddenMarkov site.")
         scored = {name: jnp.isfinite(run.log_prob(name)).all() for name in terms}

@@ -17,6 +17,7 @@ from numpyro_bnp.distributions.bag_of_words import BagOfWords
 from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.infer.program import Program, Run, Values, placeholder
 from numpyro_bnp.infer.variational import VariationalFit
+from numpyro_bnp.ops.compiled import jit
 from numpyro_bnp.posterior.local import LocalSampler
 
 #: A topic is live if it has at least this share of its root measure's weight.
@@ -99,7 +100,7 @@ def _halves(key: Array, program: Program) -> dict[str, tuple[Counts, Counts]]:
 
     def survey() -> None:
         for name, value in (run := program.run(draw=placeholder)).observed.items():
-            if isinstance(unwrap(run.sites[name]["fn"])[0], BagOfWords):
+            if isinstance(run.fn(name), BagOfWords):
                 found[name] = value
 
     jax.eval_shape(survey)
@@ -153,7 +154,7 @@ def perplexity(
         )
         return (counts * jnp.log(jnp.where(counts > 0, probs, 1.0))).sum(), counts.sum()
 
-    total, tokens = jax.jit(score)(random.split(rng_key, sampler.size), sampler.draws)
+    total, tokens = jit(score)(random.split(rng_key, sampler.size), sampler.draws)
     if not tokens > 0:
         raise ValueError("perplexity has no tokens to score. Pass documents that are not empty.")
     return float(np.exp(-float(total) / float(tokens)))

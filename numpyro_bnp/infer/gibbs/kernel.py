@@ -245,7 +245,7 @@ class AutoGibbs(MCMCKernel):
             proposed=moves,
             accepted=moves,
             accept_prob=jnp.ones(()),
-            num_steps=jnp.zeros((), int),
+            num_steps=jnp.ones((), int),  # ArviZ takes its logarithm
             diverging=jnp.array(False),
             adapt_state=start_adaptation(shapes),
             num_warmup=jnp.int32(num_warmup),

@@ -10,7 +10,6 @@ import numpy as np
 from numpyro.ops.provenance import eval_provenance
 
 from numpyro_bnp import checks
-from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.distributions.nested_term import NestedTerm, groups_of
 from numpyro_bnp.infer.analysis import analyse
 from numpyro_bnp.infer.program import Program, Run, placeholder
@@ -52,7 +51,7 @@ class Batch(NamedTuple):
 
     def term(self, run: Run, name: str) -> Any:
         if name in self.rows:
-            term = unwrap(run.sites[name]["fn"])[0].over(self.rows[name])
+            term = run.fn(name).over(self.rows[name])
         else:
             term = run.term(name)
         term = term.members(self.numbers[name]) if name in self.numbers else term

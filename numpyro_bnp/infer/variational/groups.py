@@ -11,6 +11,7 @@ from numpyro_bnp.infer.variational.batches import Batch
 from numpyro_bnp.infer.variational.edits import OCCUPIED
 from numpyro_bnp.infer.variational.objective import Objective
 from numpyro_bnp.infer.variational.state import State
+from numpyro_bnp.ops.compiled import jit
 
 
 class GroupMover:
@@ -20,7 +21,7 @@ class GroupMover:
         structure = objective.layout.structure
         self.name, self.inner = structure.nested[site], structure.terms[site]
         self.node = structure.root_of(site)
-        self._edit = jax.jit(self._trace_edit)
+        self._edit = jit(self._trace_edit)
 
     def _trace_edit(self, state: State, order: Array, kept: Array) -> State:
         def edited(x: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro
-from jax import Array, lax, random
+from jax import Array, lax
 from numpyro import handlers
 from numpyro.distributions import Delta
 from numpyro.infer.elbo import ELBO
@@ -15,7 +15,7 @@ from numpyro.infer.elbo import ELBO
 from numpyro_bnp.distributions.mixture_term import Summary
 from numpyro_bnp.infer.program import Keys, Program, Run, Site, Values, placeholder
 from numpyro_bnp.infer.variational import levels
-from numpyro_bnp.infer.variational.batches import Batch
+from numpyro_bnp.infer.variational.batches import NO_ROWS
 from numpyro_bnp.infer.variational.objective import Objective
 from numpyro_bnp.infer.variational.state import Layout, Learned, Normals, State
 from numpyro_bnp.ops.special import LOG_2PI
@@ -75,7 +75,7 @@ def draw_sites(key: Array, layout: Layout, state: State, program: Program) -> tu
     """Run the model at one draw from q. Also returns the log density of q at each of its sites."""
     keys, position, log_densities = Keys(key), Values(), Values()
     for normals in state.concentrations, state.learned.normals:
-        noise = {name: random.normal(keys(), loc.shape) for name, loc in normals.loc.items()}
+        noise = normals.noise(keys)
         position |= normals.at(noise)
         log_densities |= {
             n: -((e * e + LOG_2PI) / 2 + normals.log_scale[n]).sum() for n, e in noise.items()
@@ -147,7 +147,7 @@ class NaturalELBO(ELBO):
     ) -> dict[str, Any]:
         objective = replace(self.objective, program=lambda _: Program(model, args, kwargs))
         state = from_params(objective.layout, self.state, param_map)
-        elbo, q, summaries = objective.targets(rng_key, state, Batch({}, {}, None, {}, {}))
+        elbo, q, summaries = objective.targets(rng_key, state, NO_ROWS)
         loss = -elbo
         for name, target in natural_params(summaries, q).items():
             value = param_map[name]

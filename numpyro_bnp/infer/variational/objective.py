@@ -11,7 +11,6 @@ import optax
 from jax import Array, lax, random
 from jax.scipy.special import gammaln
 
-from numpyro_bnp.distributions.likelihood import unwrap
 from numpyro_bnp.distributions.mixture_term import Summary
 from numpyro_bnp.families import Family
 from numpyro_bnp.infer.hierarchy import Hierarchy
@@ -177,9 +176,8 @@ class Objective:
                 if not node.topical or structure.parents["atoms", root]:
                     parts[f"{root}_atoms"] = _atoms_bound(family, old.statistics)
             if node.topical:  # the loss of a topic model is its log likelihood alone
-                for key in {f"{n}_{p}" for n in node.levels for p in ("weights", "atoms")} & {
-                    *parts
-                }:
+                priors = {f"{n}_{p}" for n in node.levels for p in ("weights", "atoms")}
+                for key in sorted(priors & parts.keys()):
                     parts[key] = documents.slope_only(parts[key])
             for site in node.terms:
                 term, scale = batch.term(run, site), batch.scales.get(site, 1.0)
@@ -217,7 +215,7 @@ class Objective:
                     for name, more in devices.total(others).items():
                         more = summaries[name].counts + scale * more
                         summaries[name] = summaries[name]._replace(counts=more)
-                    inside = unwrap(run.sites[site]["fn"])[0].row_support(term.rows.value).all()
+                    inside = run.fn(site).row_support(term.rows.value).all()
                     elbo, own = jnp.where(inside, elbo, -jnp.inf), Summary(counts, None)
                 elbo, own = devices.total((elbo, own))
                 statistics = None if law is None else law.merge_devices(statistics)
@@ -227,15 +225,11 @@ class Objective:
         families = {name: family_of(run, name) for name in summaries}
         return elbo, (parts, q, summaries, lax.stop_gradient(families), surveys)
 
-    def noise(self, key: Array, normals: Normals) -> Values:
-        keys = Keys(key)
-        return {name: random.normal(keys(), loc.shape) for name, loc in normals.loc.items()}
-
     def targets(
         self, key: Array, state: State, batch: Batch
     ) -> tuple[Array, Normals, dict[str, Summary]]:
         """The ELBO, differentiable in ``state.learned``, and where a full natural step leads."""
-        noise = self.noise(key, state.learned.normals)
+        noise = state.learned.normals.noise(Keys(key))
         fixed = lax.stop_gradient(state)
         elbo, (_, q, summaries, _, _) = self._elbo(state.learned, fixed, batch, noise, None)
         return elbo, q, summaries
@@ -245,7 +239,7 @@ class Objective:
     ) -> Outcome:
         """Update number ``i``, with a natural-gradient step of size ``rate``."""
         learned, optimizer = state.learned, state.optimizer
-        noise = self.noise(random.fold_in(key, i), learned.normals)
+        noise = learned.normals.noise(Keys(random.fold_in(key, i)))
         elbo = partial(self._elbo, state=state, batch=batch, noise=noise, surveying=surveying)
         if self.layout.has_gradients:
             (value, aux), slope = jax.value_and_grad(elbo, has_aux=True)(learned)

@@ -123,12 +123,8 @@ class Search:
         """
         gaps: list[float] = []
         for i, (loss, state) in enumerate(self._passes(key, trial, batch)):
-            gaps.append(
-                loss
-                - rival(i)
-                + 1e-3
-                + 2 * float(jnp.finfo(jnp.result_type(float)).eps) * abs(loss)
-            )
+            rounding = 1e-3 + 2 * float(jnp.finfo(jnp.result_type(float)).eps) * abs(loss)
+            gaps.append(loss - rival(i) + rounding)
             if not np.isfinite(loss):
                 return None
             # Just after an edit, the loss of a hierarchy is not yet to be trusted.

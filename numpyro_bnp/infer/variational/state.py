@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import random
 from numpyro.distributions import biject_to, constraints
 
 from numpyro_bnp.distributions.mixture_term import Summary
-from numpyro_bnp.infer.program import Run, Values
+from numpyro_bnp.infer.program import Keys, Run, Values
 from numpyro_bnp.infer.structure import Structure
 from numpyro_bnp.ops.special import LOG_2PI
 
@@ -25,6 +26,9 @@ class Normals(NamedTuple):
 
     def at(self, noise: Values) -> Values:
         return {n: loc + jnp.exp(self.log_scale[n]) * noise[n] for n, loc in self.loc.items()}
+
+    def noise(self, keys: Keys) -> Values:
+        return {name: random.normal(keys(), loc.shape) for name, loc in self.loc.items()}
 
     def entropy(self) -> Any:
         return sum((s + (LOG_2PI + 1) / 2).sum() for s in self.log_scale.values())
