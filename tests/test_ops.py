@@ -8,7 +8,7 @@ from helpers import KEY, assert_mean, log_prob_labels
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
-from numpyro_bnp.ops import chunks, compiled, draws, gaussian, linalg, moments, sticks
+from numpyro_bnp.ops import chunks, compiled, draws, gaussian, linalg, moments, squares, sticks
 from numpyro_bnp.ops.special import betaln
 
 
@@ -89,12 +89,12 @@ def test_chunks_visit_each_row_once(size):
 @pytest.mark.parametrize("distance", [1.0, 1e4])
 def test_moments_keep_tight_clusters_far_apart(distance):
     rng = np.random.default_rng(0)
-    labels = rng.integers(6, size=3000)
-    x = np.float32(distance * rng.normal(size=(6, 4))[labels] + rng.normal(size=(3000, 4)))
+    labels = rng.integers(6, size=6000)
+    x = np.float32(distance * rng.normal(size=(6, 4))[labels] + rng.normal(size=(6000, 4)))
     weights = np.float32(labels == np.arange(7)[:, None])
-    halves = [moments.full_moments(x[s], weights[:, s], 0.0) for s in np.s_[:1500, 1500:]]
+    halves = [moments.full_moments(x[s], weights[:, s], 0.0) for s in np.s_[:3000, 3000:]]
     full = halves[0].merge(halves[1])
-    each = moments.diagonal_moments(x, weights, jnp.ones_like(x))
+    each = moments.diagonal_moments(x, weights, jnp.ones_like(x), 0.0)
     for k in range(6):
         scatter = np.cov(np.float64(x[labels == k]).T, ddof=0) * (labels == k).sum()
         assert_allclose(full.scatter[k], scatter, atol=0.2)
@@ -109,7 +109,10 @@ def test_squares_keep_tight_clusters_far_apart(distance):
     whiten = np.float32(np.eye(4) + np.tril(rng.normal(0, 0.3, (6, 4, 4))))
     x = np.float32(loc[rng.integers(6, size=600)] + rng.normal(size=(600, 4)))
     exact = np.square(np.einsum("kij,knj->kni", whiten, np.float64(x) - loc[:, None])).sum(-1)
-    assert_allclose(linalg.whitened_squares(whiten, loc, x), exact, rtol=1e-3, atol=3e-3)
+    assert_allclose(squares.whitened_squares(whiten, loc, x), exact, rtol=1e-3, atol=3e-3)
+    scales, seen = whiten[:, 3] + 1, np.float32(rng.random(x.shape) < 0.9)
+    exact = np.square((np.float64(x) - loc[:, None]) * scales[:, None] * seen).sum(-1)
+    assert_allclose(squares.scaled_squares(scales, loc, x, seen), exact, rtol=1e-3, atol=3e-3)
 
 
 def test_cholesky_update_and_triangularize_agree_with_numpy():

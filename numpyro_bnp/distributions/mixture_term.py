@@ -16,6 +16,7 @@ from numpyro_bnp.families import Family
 from numpyro_bnp.measures import Measure
 from numpyro_bnp.ops.chunks import fold_rows, map_rows, take_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
+from numpyro_bnp.ops.linalg import MAX_UNROLLED
 from numpyro_bnp.rows import Rows
 
 
@@ -85,7 +86,9 @@ class MixtureTerm:
 
     @property
     def width(self) -> int:
-        return self.measure.num_pools * self.measure.truncation * self.depth
+        """The same for each row. A family's few features are summed within matrix products."""
+        fused = self.conjugate and self.depth <= MAX_UNROLLED
+        return self.measure.num_pools * self.measure.truncation * (2 if fused else self.depth)
 
     def active(self, chunk: Rows) -> Array:
         return jnp.ones(chunk.size, bool) if chunk.active is None else chunk.active

@@ -15,6 +15,7 @@ from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, log_peak,
 from numpyro_bnp.ops import gaussian, linalg
 from numpyro_bnp.ops.moments import Moments, full_moments, paired_moments
 from numpyro_bnp.ops.special import safe_sqrt
+from numpyro_bnp.ops.squares import whitened_squares
 from numpyro_bnp.rows import Rows
 
 
@@ -26,7 +27,7 @@ def _condition(whiten: Array, loc: Array, rows: Rows) -> gaussian.Conditional:
 def _table(whiten: Array, loc: Array, rows: Rows) -> Array:
     if rows.missing is not None:
         return _condition(whiten, loc, rows).log_prob
-    return log_peak(whiten)[:, None] - 0.5 * linalg.whitened_squares(whiten, loc, rows.features)
+    return log_peak(whiten)[:, None] - 0.5 * whitened_squares(whiten, loc, rows.features)
 
 
 class MultivariateNormal(InverseWishartFamily):

@@ -5,16 +5,17 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import digamma, gammaln
 
 from numpyro_bnp import checks
 from numpyro_bnp.coordinates import LogGamma, Sample
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.family import Atoms, Family
-from numpyro_bnp.ops.linalg import MAX_UNROLLED, matmul
+from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.moments import Moments, diagonal_moments
 from numpyro_bnp.ops.special import LOG_2PI
+from numpyro_bnp.ops.squares import scaled_squares
 from numpyro_bnp.rows import Rows
 
 
@@ -37,13 +38,9 @@ def variance_log_marginal(prior: Any, posterior: Any, size: Array) -> Array:
 
 def _table(loc: Array, inverse_scale: Array, log_peak: Array, rows: Rows) -> Array:
     loc, inverse_scale, log_peak = (p.reshape(len(p), -1) for p in (loc, inverse_scale, log_peak))
-    x, present = rows.features, rows.present
-    if x.shape[1] > MAX_UNROLLED:
-        gaps = (x - loc[:, None]) * inverse_scale[:, None] * present
-        return matmul(log_peak, present.T) - 0.5 * jnp.square(gaps).sum(-1)
-    gaps = (x.T - loc[..., None]) * inverse_scale[..., None]
-    terms = (log_peak[..., None] - 0.5 * gaps**2) * present.T
-    return sum((terms[:, i] for i in range(1, x.shape[1])), terms[:, 0])
+    whole = rows.missing is None
+    peaks = log_peak.sum(1, keepdims=True) if whole else matmul(log_peak, rows.present.T)
+    return peaks - 0.5 * scaled_squares(inverse_scale, loc, rows.features, rows.present)
 
 
 class Normal(Family):
@@ -100,7 +97,8 @@ class Normal(Family):
         return _table(self.loc, jnp.sqrt(self.concentration / self.rate), log_peak, rows)
 
     def statistics(self, rows: Rows, weights: Array) -> Moments:
-        moments = diagonal_moments(rows.features, weights, rows.present)
+        negligible = lax.stop_gradient(2 * self.rate).reshape(-1, rows.features.shape[1])
+        moments = diagonal_moments(rows.features, weights, rows.present, negligible)
         return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))
 
     def merge(self, a: Moments, b: Moments) -> Moments:

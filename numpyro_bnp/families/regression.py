@@ -11,6 +11,7 @@ from numpyro_bnp.families import summaries
 from numpyro_bnp.families.family import Family
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import safe_sqrt
+from numpyro_bnp.ops.squares import whitened_squares
 from numpyro_bnp.rows import Rows
 
 
@@ -76,7 +77,7 @@ class RegressionFamily(Family):
 
     def _leverage(self, x: Array) -> Array:
         whiten = linalg.inverse_tril(self.precision_tril)
-        return linalg.whitened_squares(whiten, jnp.zeros(whiten.shape[:-1]), x)
+        return whitened_squares(whiten, jnp.zeros(whiten.shape[:-1]), x)
 
     def _shrinkage(self, after: Any) -> Array:
         return linalg.log_det(self.precision_tril) - linalg.log_det(after.precision_tril)

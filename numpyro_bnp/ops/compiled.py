@@ -21,7 +21,12 @@ def _compile(lowered: Any, placement: tuple) -> Any:
     if "callback" in text:  # the text does not say which function is called
         return lowered.compile()
     types, tree = jax.tree.flatten((lowered.in_avals, lowered.out_info))
-    key = hashlib.sha256(text.encode()).digest(), tree, *((x.shape, x.dtype) for x in types), placement
+    key = (
+        hashlib.sha256(text.encode()).digest(),
+        tree,
+        *((x.shape, x.dtype) for x in types),
+        placement,
+    )
     _programs[key] = program = _programs.pop(key, None) or lowered.compile()
     if len(_programs) > _KEPT:
         _programs.popitem(last=False)

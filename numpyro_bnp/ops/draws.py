@@ -12,8 +12,8 @@ from numpyro_bnp.ops.linalg import matmul
 
 # Below this concentration a log-gamma draw could overflow float32.
 _MIN_CONCENTRATION = 1e-30
-# A round rejects under 4.9% of gamma draws. Among this many, 8% is over 30 deviations away.
-_MANY_DRAWS, _MOST_REJECTED = 2**16, 0.08
+# A round rejects under 4.9% of gamma draws. Among this many, 8% is 18 deviations away.
+_MANY_DRAWS, _MOST_REJECTED = 2**14, 0.08
 # Up to this many categories, a triangular product is the fastest cumulative sum.
 _MAX_TRIANGLE = 128
 
@@ -39,7 +39,7 @@ def _gamma_attempt(key: Array, a: Array) -> tuple[Array, Array]:
 @jax.custom_jvp
 def _log_gamma_above_one(key: Array, a: Array) -> Array:
     """One loop serves the whole array. In a large one, only the rejected entries enter it."""
-    if a.size > _MANY_DRAWS:
+    if a.size >= _MANY_DRAWS:
         first_key, key = random.split(key)
         draws, rejected = _gamma_attempt(first_key, a.ravel())
         numbers, count = compact(rejected)
@@ -68,6 +68,10 @@ def _implicit_derivative(primals: tuple, tangents: tuple) -> tuple[Array, Array]
 def log_gamma(key: Array, concentration: ArrayLike) -> Array:
     """Logarithms of Gamma(concentration, 1) draws, right in value and gradient when it is tiny."""
     a = jnp.asarray(concentration, float)
+    if a.size > 16 * _MANY_DRAWS and jax.default_backend() == "cpu":  # blocks stay in the cache
+        blocks = jnp.pad(a.ravel(), (0, -a.size % _MANY_DRAWS)).reshape(-1, _MANY_DRAWS)
+        draws = lax.map(lambda x: log_gamma(*x), (random.split(key, len(blocks)), blocks))
+        return draws.ravel()[: a.size].reshape(a.shape)
     a = jnp.where(a < 0, jnp.nan, jnp.maximum(a, _MIN_CONCENTRATION))
     key, boost_key = random.split(key)
     return _log_gamma_above_one(key, a + 1) + jnp.log(open_uniform(boost_key, a.shape)) / a

@@ -14,8 +14,6 @@ einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 # Up to this many features, sums over them are unrolled, which lets XLA fuse them.
 MAX_UNROLLED = 24
-# Squares are expanded from this many rows up, if rounding then moves them by about this at most.
-_MANY_ROWS, _MOST_ROUNDING = 512, 1e-3
 
 
 def precise(fn: Callable) -> Callable:
@@ -108,33 +106,3 @@ def monomials(x: Array) -> Array:
     ones = jnp.concatenate([jnp.ones_like(x[:, :1]), x], 1).T
     first, second = np.tril_indices(len(ones))
     return ones[first] * ones[second]
-
-
-@jax.jit
-def whitened_squares(whiten: Array, loc: Array, x: Array) -> Array:
-    """``|whiten[k] @ (x[n] - loc[k])|**2`` for all pairs, shaped (K, rows).
-
-    Expanding the square is cheapest, but would lose tight clusters far from the rows' centre.
-    """
-    dim = loc.shape[1]
-    if len(x) < _MANY_ROWS or not 3 < dim <= min(MAX_UNROLLED, len(loc)):
-        return _direct_squares(whiten, loc, x)
-    centre = lax.stop_gradient(x.mean(0))
-    affine = jnp.concatenate([matvec(whiten, centre - loc)[..., None], whiten], -1)
-    first, second = np.tril_indices(dim + 1)
-    form = matmul(transpose(affine), affine)[:, first, second] * (1 + (first != second))
-    squares = matmul(form, monomials(x - centre))
-    largest = jnp.square(matvec(jnp.abs(whiten), jnp.abs(loc - centre))).sum(1)
-    allowed = _MOST_ROUNDING * jnp.maximum(squares.min(1) / dim, 1)  # more for an atom far from all
-    safe = (largest * jnp.finfo(x.dtype).eps < allowed).all()
-    return lax.cond(safe, lambda: squares, lambda: _direct_squares(whiten, loc, x))
-
-
-def _direct_squares(whiten: Array, loc: Array, x: Array) -> Array:
-    size, dim = loc.shape
-    affine = jnp.concatenate([whiten, -matvec(whiten, loc)[..., None]], -1)
-    x = jnp.concatenate([x, jnp.ones_like(x[:, :1])], 1)
-    if dim > MAX_UNROLLED:
-        return jnp.square(einsum("kij,nj->nki", affine, x)).sum(-1).T
-    parts = matmul(jnp.swapaxes(affine, 0, 1).reshape(dim * size, -1), x.T).reshape(dim, size, -1)
-    return sum((parts[i] ** 2 for i in range(1, dim)), parts[0] ** 2)

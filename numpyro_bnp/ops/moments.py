@@ -46,11 +46,25 @@ def _centre(x: Array, weights: Array) -> Array:
     return lax.stop_gradient(_ratio(matmul(total, x), total.sum()))
 
 
-def diagonal_moments(x: Array, weights: Array, seen: Array) -> Moments:
+def diagonal_moments(x: Array, weights: Array, seen: Array, negligible: Array) -> Moments:
     """Moments of each feature of ``x`` (rows, D) under each row of ``weights`` (K, rows).
 
     Entries count where ``seen``, shaped as ``x``, is one, and not where it is zero.
+    ``negligible`` is as for :func:`full_moments`.
     """
+    if len(weights) <= 4 or weights.size * x.shape[1] < _SMALL:
+        return _centred_diagonal(x, weights, seen)
+    seen = seen * (weights.sum(0) > 0)[:, None]
+    centre = lax.stop_gradient(_ratio((x * seen).sum(0), seen.sum(0)))
+    gaps = (x - centre) * seen
+    size, first, second = jnp.split(matmul(weights, jnp.c_[seen, gaps, gaps**2]), 3, 1)
+    shift = _ratio(first, size)
+    quick = Moments(size, centre + shift, jnp.maximum(second - first * shift, 0))
+    safe = second <= _MAX_CANCELLATION * (quick.scatter + negligible)
+    return lax.cond(safe.all(), lambda: quick, lambda: _centred_diagonal(x, weights, seen))
+
+
+def _centred_diagonal(x: Array, weights: Array, seen: Array) -> Moments:
     size = matmul(weights, seen)
     rough = lax.stop_gradient(_ratio(matmul(weights, x * seen), size))
     gaps = x.T - rough[..., None]

@@ -117,8 +117,9 @@ def _invert(u: Array, cumulative: Array) -> Array:
     return (cumulative < u[:, None] * cumulative[:, -1:]).sum(1, dtype=jnp.int32)
 
 
-def _cumulative(mass: Array) -> Array:
-    return matmul(mass, jnp.tri(mass.shape[1], dtype=mass.dtype).T)
+def _cumulative(mass: Array, step: int = 1) -> Array:
+    """Each row's running sum, at every ``step``-th column."""
+    return matmul(mass, jnp.tri(mass.shape[1], dtype=mass.dtype)[step - 1 :: step].T)
 
 
 def draw_tallies(key: Array, corpus: Counts, topics: Array, weights: Array) -> Tallies:
@@ -135,8 +136,8 @@ def draw_tallies(key: Array, corpus: Counts, topics: Array, weights: Array) -> T
 
     def step(tallies: Tallies, w: Window) -> Tallies:
         owners = w.documents[w.owners]
-        blocks = (topic_blocks[w.words] * weight_blocks[owners, None]).sum(-1)
-        cumulative = _cumulative(blocks.reshape(w.words.size, -1))
+        products = topics[w.words] * weights[owners, None]
+        cumulative = _cumulative(products.reshape(w.words.size, -1), _BLOCK)
         ends, length = jnp.cumsum(w.counts.ravel().astype(jnp.int32)), max(w.words.size // 2, 1)
         window_key = random.fold_in(key, w.documents[0])
 

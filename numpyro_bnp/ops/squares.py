@@ -1,0 +1,68 @@
+"""Squared distances from every atom to every row, shaped (K, rows).
+
+Expanding the square makes one matrix product of them. That would lose tight clusters far from the
+rows' centre, so those are subtracted first instead.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_bnp.ops.linalg import MAX_UNROLLED, einsum, matmul, matvec, monomials, transpose
+
+# Squares are expanded from this many rows up, if rounding then moves them by about this at most.
+_MANY_ROWS, _MOST_ROUNDING = 512, 1e-3
+
+
+def _unless_rounded(squares: Array, offsets: Array, direct: Callable[[], Array]) -> Array:
+    """``offsets`` bound each atom's whitened distance from the centre, along each feature."""
+    rounding = jnp.square(offsets).sum(1) * jnp.finfo(squares.dtype).eps
+    nearest = squares.min(1) / offsets.shape[1]  # an atom that is far from all rows may round more
+    safe = (rounding < _MOST_ROUNDING * jnp.maximum(nearest, 1)).all()
+    return lax.cond(safe, lambda: squares, direct)
+
+
+@jax.jit
+def whitened_squares(whiten: Array, loc: Array, x: Array) -> Array:
+    """``|whiten[k] @ (x[n] - loc[k])|**2``."""
+    size, dim = loc.shape
+
+    def direct() -> Array:
+        affine = jnp.concatenate([whiten, -matvec(whiten, loc)[..., None]], -1)
+        ones = jnp.concatenate([x, jnp.ones_like(x[:, :1])], 1)
+        if dim > MAX_UNROLLED:
+            return jnp.square(einsum("kij,nj->nki", affine, ones)).sum(-1).T
+        parts = matmul(jnp.swapaxes(affine, 0, 1).reshape(dim * size, -1), ones.T)
+        parts = parts.reshape(dim, size, -1)
+        return sum((parts[i] ** 2 for i in range(1, dim)), parts[0] ** 2)
+
+    if len(x) < _MANY_ROWS or not 3 < dim <= min(MAX_UNROLLED, size):
+        return direct()
+    centre = lax.stop_gradient(x.mean(0))
+    affine = jnp.concatenate([matvec(whiten, centre - loc)[..., None], whiten], -1)
+    first, second = np.tril_indices(dim + 1)
+    form = matmul(transpose(affine), affine)[:, first, second] * (1 + (first != second))
+    offsets = matvec(jnp.abs(whiten), jnp.abs(loc - centre))
+    return _unless_rounded(matmul(form, monomials(x - centre)), offsets, direct)
+
+
+@jax.jit
+def scaled_squares(inverse_scale: Array, loc: Array, x: Array, seen: Array) -> Array:
+    """``|inverse_scale[k] * (x[n] - loc[k]) * seen[n]|**2``, for ``seen`` of ones and zeros."""
+    dim = x.shape[1]
+
+    def direct() -> Array:
+        if dim > MAX_UNROLLED:
+            return jnp.square((x - loc[:, None]) * inverse_scale[:, None] * seen).sum(-1)
+        terms = jnp.square((x.T - loc[..., None]) * inverse_scale[..., None]) * seen.T
+        return sum((terms[:, i] for i in range(1, dim)), terms[:, 0])
+
+    if len(x) < _MANY_ROWS or dim <= 3 or len(loc) <= 4:
+        return direct()
+    centre = lax.stop_gradient((x * seen).sum(0) / jnp.maximum(seen.sum(0), 1))
+    offsets, gaps = (centre - loc) * inverse_scale, ((x - centre) * seen).T
+    form = jnp.concatenate([offsets**2, 2 * offsets * inverse_scale, inverse_scale**2], 1)
+    return _unless_rounded(matmul(form, jnp.concatenate([seen.T, gaps, gaps**2])), offsets, direct)
