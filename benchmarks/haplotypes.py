@@ -12,7 +12,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
-from harness import KEY, Clock, main, report
+from harness import KEY, Clock, main, peak_gigabytes, report
 
 import numpyro_bnp as bnp
 
@@ -100,6 +100,16 @@ def small_population(args):
             print(f"  {label}: {errors} switches in {chances}, {errors / chances:.2%}", flush=True)
 
 
+def larger(args):
+    """Ten times the people, made by pairing the true haplotypes at random. One block size."""
+    truth = load(args.data, "kg_chr21")[1]
+    pool = truth.reshape(-1, truth.shape[-1])
+    truth = pool[np.random.default_rng(0).integers(len(pool), size=(10 * len(truth), 2))]
+    with Clock() as clock:
+        bnp.phase_blocks(KEY, model, truth.sum(1), block_sizes=16)
+    print(f"{len(truth)} people: {clock.running:.0f} s, peak {peak_gigabytes():.2f} GB")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("once", bnp.TruncationWarning)
-    main(regions, small_population, data="the folder of haplotype data")
+    main(regions, small_population, larger, data="the folder of haplotype data")

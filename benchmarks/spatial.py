@@ -64,12 +64,12 @@ def perplexity(args):
             )
 
 
-def fifty_times(_):
-    """200 points at each of 50 times, from 40 Gaussians that each live for up to 13 of them."""
-    rng, time = np.random.default_rng(0), np.repeat(np.arange(50), 200)
+def fifty_times(_, size=200):
+    """Points at each of 50 times, from 40 Gaussians that each live for up to 13 of them."""
+    rng, time = np.random.default_rng(0), np.repeat(np.arange(50), size)
     alive = np.abs(np.arange(50) - np.linspace(0, 49, 40)[:, None]) <= rng.uniform(2, 6, (40, 1))
     means = 10 * rng.normal(size=(40, 5))
-    y = rng.normal(means[np.concatenate([rng.choice(np.flatnonzero(a), 200) for a in alive.T])])
+    y = rng.normal(means[np.concatenate([rng.choice(np.flatnonzero(a), size) for a in alive.T])])
     base = bnp.families.DiagonalNormal.from_data(y, width=0.1)
 
     def model(y):
@@ -97,11 +97,16 @@ def fifty_times(_):
     report("NaturalSVI", clock, fit.sample_posterior(KEY, 50))
 
 
+def larger(args):
+    fifty_times(args, 2000)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     harness.main(
         perplexity,
         fifty_times,
+        larger,
         yardstick="a Python file with read_corpus, split and perplexity",
         corpus="an LDA-C folder whose docs.csv has a year column",
     )

@@ -21,7 +21,12 @@ def main(args):
     symbols = np.array([[ALPHABET.index(letter) for letter in text[:5000]]])
     train, test = symbols[:, :1000], symbols[:, 1000:]
     base = bnp.families.Categorical(np.full(len(ALPHABET), 0.3))
-    mcmc = MCMC(bnp.AutoGibbs(model), num_warmup=2000, num_samples=args.sweeps, thinning=50)
+    mcmc = MCMC(
+        bnp.AutoGibbs(model),
+        num_warmup=min(args.sweeps, 2000),
+        num_samples=args.sweeps,
+        thinning=50,
+    )
     mcmc.run(jax.random.key(args.seed), base, train, 50, False, extra_fields=["num_clusters.G0"])
     steps = bnp.step_log_likelihood(model, mcmc.get_samples(), base, test, 50, False)["y"][:, 0]
     print(f"states in use: {mcmc.get_extra_fields()['num_clusters.G0'].mean():.1f}")

@@ -68,22 +68,15 @@ def start(args, checkpoint):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     options = [f"--{name}={getattr(args, name)}" for name in ("rows", "steps", "every")]
-    command = [
-        sys.executable,
-        __file__,
-        *options,
-        f"--address={address}",
-        f"--checkpoint={checkpoint}",
-    ]
-    return [subprocess.Popen([*command, f"--rank={rank}"]) for rank in range(2)]
+    options += [f"--address={address}", f"--checkpoint={checkpoint}"]
+    return [subprocess.Popen([sys.executable, __file__, *options, f"--rank={i}"]) for i in range(2)]
 
 
 def main(args):
     with tempfile.TemporaryDirectory() as folder:
         print("Two processes:", flush=True)
-        if any(
-            [process.wait() for process in start(args, args.checkpoint or Path(folder, "two.npz"))]
-        ):
+        processes = start(args, args.checkpoint or Path(folder, "two.npz"))
+        if any([process.wait() for process in processes]):
             sys.exit("A process failed. Run again with the same --checkpoint to continue.")
         print("One process:")
         fit(np.r_[load(0, args.rows), load(1, args.rows)], args, Path(folder, "one.npz"))

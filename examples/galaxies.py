@@ -37,7 +37,7 @@ def main(args):
     kernel = NUTS(model) if args.nuts else bnp.AutoGibbs(model)
     mcmc = MCMC(
         kernel,
-        num_warmup=1000,
+        num_warmup=min(args.sweeps, 1000),
         num_samples=args.sweeps,
         thinning=10,
         num_chains=2,

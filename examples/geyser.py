@@ -19,7 +19,12 @@ def main(args):
     table = pd.read_csv(Path(__file__).parent / "data/geyser.csv")
     y, key = table.to_numpy(), jax.random.key(0)
     base, y = bnp.families.DiagonalNormal.from_data(y), y[None]
-    mcmc = MCMC(bnp.AutoGibbs(model), num_warmup=1000, num_samples=args.sweeps, thinning=10)
+    mcmc = MCMC(
+        bnp.AutoGibbs(model),
+        num_warmup=min(args.sweeps, 1000),
+        num_samples=args.sweeps,
+        thinning=10,
+    )
     mcmc.run(key, base, y)
     names = ["gamma", "alpha", "kappa", "G0_num_clusters", "y_log_likelihood"]
     print(az.summary(bnp.to_arviz(mcmc), var_names=names).to_string())

@@ -33,12 +33,12 @@ def main(args):
 
     fit_key, draw_key, label_key = jax.random.split(jax.random.key(0), 3)
     if args.gibbs:
-        mcmc = MCMC(bnp.AutoGibbs(model), num_warmup=500, num_samples=500)
+        mcmc = MCMC(bnp.AutoGibbs(model), num_warmup=500, num_samples=args.draws)
         mcmc.run(fit_key, y, y.isna())
         samples = mcmc.get_samples()
     else:
         fit = bnp.NaturalSVI(model).run(fit_key, 200, y, y.isna())
-        samples = fit.sample_posterior(draw_key, 500)
+        samples = fit.sample_posterior(draw_key, args.draws)
     found = bnp.clusters(label_key, model, samples, y, y.isna())
 
     print(f"{y.isna().any(axis=1).sum()} of {len(y)} birds have gaps. The clusters:")
@@ -53,6 +53,7 @@ def main(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hide", type=float, default=0.1)
+    parser.add_argument("--draws", type=int, default=500)
     parser.add_argument("--gibbs", action="store_true", help="use AutoGibbs instead")
     parser.add_argument("--output", default="penguins.png")
-    main(cli.parse(parser))
+    main(cli.parse(parser, draws=10))

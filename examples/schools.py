@@ -40,7 +40,12 @@ def main(args):
     school, y = pd.factorize(table["School"])[0], table["MathAch"].to_numpy()
     sector, names = pd.factorize(table.groupby(school)["Sector"].first())
     base = bnp.families.Normal.from_data(y)
-    mcmc = MCMC(bnp.AutoGibbs(model), num_warmup=1000, num_samples=args.sweeps, thinning=10)
+    mcmc = MCMC(
+        bnp.AutoGibbs(model),
+        num_warmup=min(args.sweeps, 1000),
+        num_samples=args.sweeps,
+        thinning=10,
+    )
     mcmc.run(jax.random.key(0), base, sector, school, y)
     data = bnp.to_arviz(mcmc, log_likelihood=False)
     print(az.summary(data, var_names=["gamma", "a", "b", "G0_num_clusters"]).to_string())

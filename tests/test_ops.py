@@ -154,3 +154,6 @@ def test_a_program_is_compiled_once_for_any_data_and_never_stale():
     assert scaled(np.ones(5), 4).tolist() == [8] * 5
     pair = np.float32(1), np.float32(2)
     assert [compiled.jit(lambda *x, i=i: -x[i])(*pair) for i in range(2)] == [-1, -2]
+    for data in np.ones(500), np.zeros(500):  # JAX keeps an inner jit's arrays out of the text
+        inner = jax.jit(lambda x, data=data: (x * data).max())
+        assert compiled.jit(lambda x, inner=inner: inner(x))(np.float32(1)) == data[0]

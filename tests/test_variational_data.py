@@ -14,6 +14,7 @@ from helpers import KEY, NORMAL, ROOT, mixture_model, two_bumps, vi
 from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
+from numpyro_bnp.ops import compiled
 
 slow = pytest.mark.slow
 SIZE = 50_000
@@ -176,3 +177,15 @@ def test_a_file_from_another_prior_is_refused(monkeypatch):
     monkeypatch.setattr(NORMAL, "rate", np.array(2.0))
     with pytest.raises(ValueError, match="Normal:rate"):
         bnp.NaturalSVI(stored_model).load(STORED, SMALL)
+
+
+def test_a_second_fit_of_the_same_shapes_compiles_nothing_and_sees_its_own_data():
+    def run(shift):
+        y = two_bumps(400, shift) + shift
+        model = mixture_model(NORMAL, 4, 1.0)
+        bnp.AutoGibbs(model, verbose=False).init(KEY, 10, None, (y,), {})
+        means = vi(model, y, steps=10, moves=False).params["G_auto_statistics_mean"]
+        assert shift - 4 < means.max() < shift + 5
+        return set(compiled._programs.values())
+
+    assert run(0) == run(20)

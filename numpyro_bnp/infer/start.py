@@ -85,7 +85,7 @@ def initial_values(
         failed = jnp.array([index >= 0 for index in carry[2].values()], bool).any()
         return (carry[0] == 0) | (failed & (carry[0] < _ATTEMPTS))
 
-    step = jax.jit(attempt)
+    step = jax.jit(attempt, inline=True)  # traced once, and leaving the data as arguments
     start = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), step.eval_shape(jnp.int32(0)))
     _, values, failures = lax.while_loop(failing, lambda carry: step(carry[0]), start)
     zeros = {name: jnp.zeros_like(values[name]) for name in conjugate}  # known when compiling

@@ -18,9 +18,9 @@ _programs: OrderedDict[Any, Any] = OrderedDict()
 
 def _compile(lowered: Any, placement: tuple) -> Any:
     text = lowered.as_text()
-    if "callback" in text:  # the text does not say which function is called
+    if "callback" in text or "jax.const" in text:  # it names a function or an array held elsewhere
         return lowered.compile()
-    types, tree = jax.tree.flatten((lowered.in_avals, lowered.out_info))
+    types, tree = jax.tree.flatten((lowered.args_info, lowered.out_info))
     key = (
         hashlib.sha256(text.encode()).digest(),
         tree,

@@ -20,7 +20,8 @@ from numpyro_bnp.posterior.assignments import bound_term, draw_blind, mixture_si
 from numpyro_bnp.posterior.draws import choose_site, flat_draws, map_draws
 from numpyro_bnp.rows import Rows
 
-_MOST_DRAWS = 500
+# For a curve with its band, and for contours, which need only a mean.
+_MOST_DRAWS = 500, 60
 
 
 class Densities(NamedTuple):
@@ -60,7 +61,6 @@ def densities(
 ) -> Densities:
     """The arguments are those of ``plots.density``."""
     flat, lead = flat_draws(program, samples)
-    flat = jax.tree.map(lambda x: x[:: -(-int(np.prod(lead)) // _MOST_DRAWS)], flat)
     about: dict[str, Any] = {}
 
     def survey(values: dict) -> tuple[Rows, Array]:
@@ -106,6 +106,8 @@ def densities(
         term = MixtureTerm(mixed, kernel, Rows(safe, covariates, gaps), (len(points),))
         return jnp.where(inside, jnp.exp(term.log_prob()), 0.0)
 
+    step = -(-int(np.prod(lead)) // _MOST_DRAWS[len(picked) - 1])
+    flat = jax.tree.map(lambda x: x[::step], flat)
     draws = np.asarray(map_draws(random.key(0), program, flat, one)).reshape(-1, *mesh.shape[:-1])
     shown = chosen if rows.covariates is None else counted
     return Densities(axes, draws, table[shown][:, picked], discrete)

@@ -46,7 +46,7 @@ def improve(integrand: Integrand, q: Normals) -> tuple[Normals, Any]:
     if not q.loc:
         return q, average(integrand, q)
     nodes, weights = _grid(list(q.loc))
-    evaluate = jax.jit(lambda q: _evaluate(integrand, q))
+    evaluate = jax.jit(lambda q: _evaluate(integrand, q), inline=True)
 
     def iterate(carry: tuple, first: Array) -> tuple[tuple, None]:
         (best, density, _), rate = carry
