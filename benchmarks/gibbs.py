@@ -1,6 +1,8 @@
 """AutoGibbs beside scikit-learn and NIMBLE, its cold start and its memory."""
 
+import os
 import re
+from functools import partial
 import subprocess
 import sys
 import tempfile
@@ -66,11 +68,12 @@ def galaxies(_):
 
 def cold_start(_):
     block = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    command = [sys.executable, "-c", block]
-    seconds = harness.median_seconds(
-        lambda: subprocess.run(command, check=True, capture_output=True), 3
-    )
-    print(f"the README's first block, in a new process: {seconds:.1f} s")
+    command = [sys.executable, "-c", block.split("found =")[0]]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, cache in ("cold", ""), ("with JAX's cache on disk", folder):
+            env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+            run = partial(subprocess.run, command, check=True, capture_output=True, env=env)
+            print(f"the README's draws, {name}: {harness.median_seconds(run, 3):.1f} s")
 
 
 if __name__ == "__main__":

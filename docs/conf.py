@@ -19,10 +19,9 @@ nb_output_stderr = "remove"  # progress bars
 
 
 def _name_the_kernel(app, name, source):
-    header = (
-        "---\njupyter:\n  kernelspec: {name: python3, display_name: Python, language: python}\n"
-    )
-    source[0] = header + "---\n" + source[0]
+    spec = "{name: python3, display_name: Python, language: python}"
+    if app.env.doc2path(name).suffix == ".md":
+        source[0] = f"---\njupyter:\n  kernelspec: {spec}\n---\n{source[0]}"
 
 
 def setup(app):
