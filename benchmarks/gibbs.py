@@ -2,10 +2,10 @@
 
 import os
 import re
-from functools import partial
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import harness
 import numpy as np
