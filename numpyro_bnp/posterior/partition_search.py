@@ -109,13 +109,18 @@ class _Search:
             self.table[self.labels[item], self.cells[item]] -= 1
             self._place(item)
 
+    def _merge_costs(self, cluster: int) -> np.ndarray:
+        """Of joining each later cluster."""
+        cells = np.flatnonzero(self.table[cluster])
+        this, later = self.table[cluster, cells], self.table[cluster + 1 : self.top, cells]
+        return (self.f[this + later] - self.f[this] - self.f[later]) @ self.weights[cells]
+
     def _merge(self) -> None:
         for a in range(self.top - 1):
-            this, later = self.table[a], self.table[a + 1 : self.top]
-            changes = (self.f[this + later] - self.f[this] - self.f[later]) @ self.weights
+            changes = self._merge_costs(a)
             if changes.min() < -_TINY:
                 b = a + 1 + changes.argmin()
-                self.table[b] += this
+                self.table[b] += self.table[a]
                 self.table[a], self.labels[self.labels == a] = 0, b
 
     def _rebuild(self, cluster: int) -> None:
@@ -133,14 +138,30 @@ class _Search:
         self.table[: len(used)], self.top = self.table[used], len(used)
         self.table[self.top :] = 0
 
-    def descend(self, start: np.ndarray | None) -> tuple[float, np.ndarray]:
-        """The local optimum from a partition, or from the items placed in a random order."""
+    def _start(self, start: np.ndarray | None) -> None:
         self.table[:], self.top, items = 0, 0, np.arange(len(self.labels))
         if start is None:
             self._allocate(items)
         else:
             self.labels = start.astype(int)
             self._put(items)
+
+    def mergers(self, labels: np.ndarray, count: int) -> list[np.ndarray]:
+        """The partitions that join two clusters at the least cost for each item of the smaller.
+        Such a merger may pay once the items at its edges have moved."""
+        self._start(labels)
+        sizes = self.table[: self.top, -1]
+        costs = [
+            (cost / min(sizes[a], sizes[b]), a, b)
+            for a in range(self.top - 1)
+            for b, cost in enumerate(self._merge_costs(a), a + 1)
+            if min(sizes[a], sizes[b]) > 1
+        ]
+        return [np.where(labels == a, b, labels) for _, a, b in sorted(costs)[:count]]
+
+    def descend(self, start: np.ndarray | None) -> tuple[float, np.ndarray]:
+        """The local optimum from a partition, or from the items placed in a random order."""
+        self._start(start)
         rebuilt = False
         while True:
             loss = self.loss
@@ -164,6 +185,10 @@ def search(draws: np.ndarray, f: np.ndarray) -> np.ndarray:
     count = int(np.clip(effort // 4, 1, 16))
     starts = [*candidates[ranks[:count]], *[None] * (count * (effort > 0))]
     state = _Search(draws, f, most=max(64, 2 * int(draws.max()) + 2))
-    ends = [state.descend(start) for start in starts]
-    best = min(ends, key=lambda end: round(end[0], 10))[1]
+
+    def best_of(ends: list[tuple[float, np.ndarray]]) -> tuple[float, np.ndarray]:
+        return min(ends, key=lambda end: round(end[0], 10))
+
+    end = best_of([*map(state.descend, starts)])
+    best = best_of([end, *map(state.descend, state.mergers(end[1], min(effort // 4, 4)))])[1]
     return min(best, 0 * best, key=lambda labels: distances(labels, draws, f).mean())
