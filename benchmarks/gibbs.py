@@ -71,7 +71,7 @@ def cold_start(_):
     command = [sys.executable, "-c", block.split("found =")[0]]
     with tempfile.TemporaryDirectory() as folder:
         for name, cache in ("cold", ""), ("with JAX's cache on disk", folder):
-            env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+            env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONHASHSEED": "0"}
             run = partial(subprocess.run, command, check=True, capture_output=True, env=env)
             print(f"the README's draws, {name}: {harness.median_seconds(run, 3):.1f} s")
 

@@ -1,10 +1,12 @@
 """Fit a mixture in two processes, each with half of the rows, and compare with one process.
 
 With no --rank, this starts the processes on this machine. On a cluster, start one on each machine
-with its --rank and the first one's --address. Run it again to continue from a checkpoint.
+with PYTHONHASHSEED=0, its --rank and the first one's --address. Run it again to continue from a
+checkpoint.
 """
 
 import argparse
+import os
 import socket
 import subprocess
 import sys
@@ -69,7 +71,8 @@ def start(args, checkpoint):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     options = [f"--{name}={getattr(args, name)}" for name in ("rows", "steps", "every")]
     options += [f"--address={address}", f"--checkpoint={checkpoint}"]
-    return [subprocess.Popen([sys.executable, __file__, *options, f"--rank={i}"]) for i in range(2)]
+    command, env = [sys.executable, __file__, *options], {"PYTHONHASHSEED": "0", **os.environ}
+    return [subprocess.Popen([*command, f"--rank={i}"], env=env) for i in range(2)]
 
 
 def main(args):

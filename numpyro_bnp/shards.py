@@ -130,6 +130,12 @@ def shard(rows: Any, devices: Sequence[Any] | None = None) -> Shards:
     if is_sharded(rows) and devices is None:
         devices = rows.sharding.mesh.devices.ravel().tolist()
     mesh = Mesh(np.array(jax.devices() if devices is None else devices), (AXIS,))
+    # NumPyro orders a distribution's fields by their hashes, and that order shapes the program.
+    if np.ptp(_everyones(mesh, np.int32(hash(AXIS) % 2**31))):
+        raise ValueError(
+            "shard: the processes hash strings differently, so they would compile different "
+            "programs. Start each with PYTHONHASHSEED=0 in its environment."
+        )
     if is_sharded(rows) and len(rows) % mesh.size == 0:
         placed = jax.device_put(rows, NamedSharding(mesh, BY_ROW))
         return Shards(placed, mesh, [len(rows) // mesh.size] * mesh.size)

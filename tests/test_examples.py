@@ -30,6 +30,13 @@ def test_quick_mode(script, tmp_path):
         assert two == one
 
 
+@pytest.mark.example
+def test_processes_that_hash_differently_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
+    with pytest.raises(AssertionError, match="Start each with PYTHONHASHSEED=0"):
+        run(tmp_path, "distributed.py", "--quick")
+
+
 @pytest.mark.slow
 def test_a_job_with_a_killed_process_fails_and_then_continues(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")

@@ -211,3 +211,15 @@ def test_a_sweep_lowers_for_cuda_and_holds_no_rows_by_atoms_array():
     sweep = jax.jit(lambda state, y: kernel.sample(state, (y,), {})).trace(state, big)
     assert "callback" not in sweep.lower(lowering_platforms=("cuda",)).as_text()
     assert sweep.lower().compile().memory_analysis().temp_size_in_bytes < 2_000_000 * 50 * 4 / 2
+
+
+@slow
+def test_a_second_run_finds_its_programs_in_the_cache_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    code, stored = "from test_gibbs import *; fit(quick(model), Y)", []
+    for _ in "ab":
+        subprocess.run([sys.executable, "-c", code], cwd=ROOT / "tests", check=True)
+        stored.append(set(tmp_path.iterdir()))
+    assert stored[0] and stored[0] == stored[1]
