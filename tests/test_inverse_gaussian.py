@@ -109,6 +109,7 @@ def test_the_prior_number_of_clusters():
     np.testing.assert_allclose([probs.sum(), probs @ np.arange(51)], [1, 25], rtol=1e-4)
 
 
+@slow
 def test_the_truncation_loses_the_stated_mass():
     a, k = 3.0, np.arange(1, 30)
     w = Predictive(model_of(a, 30), num_samples=20_000, parallel=True)(KEY, n=1)["G_weights"]

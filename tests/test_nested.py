@@ -112,6 +112,7 @@ def test_the_density_sums_over_both_labels(shared):
     np.testing.assert_allclose(sites["y"]["fn"].log_prob(Y), expected.sum(), rtol=1e-4)
 
 
+@slow
 def test_draws_share_an_atom_as_often_as_the_urns_say():
     model = model_of(False, 20, 30, base=dist.Normal(), kernel=dist.Delta)
     y = np.asarray(Predictive(model, num_samples=10_000, return_sites=["y"])(KEY)["y"])

@@ -160,6 +160,7 @@ def test_draws_guide_and_arviz(galaxies):
     assert data.posterior["G_num_clusters"].median() >= clusters(galaxies)
 
 
+@slow
 @pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 def test_stock_svi_takes_the_same_steps():
     engine = bnp.NaturalSVI(pitman_yor, moves=False, tolerance=0)
