@@ -98,9 +98,9 @@ def trace_back(
     Beyond the end of the sequence it stays in its last state.
     """
 
-    def step(state: Array, x: tuple) -> tuple[Array, Array]:
-        state = choose(state, x)
-        return state, state
+    def step(state: Array, x: tuple) -> tuple[Array, None]:
+        # With an output apart from the carry, XLA's CPU loop is 20 times slower past 2^18 steps.
+        return choose(state, x), None
 
     blocks = Blocks(jnp.arange(len(chain.initial), dtype=jnp.int32), lambda state, s: s[state])
     path = scan_live(step, end, inputs, chain.followed, blocks if parallel else None, True)[1]

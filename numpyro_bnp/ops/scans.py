@@ -26,12 +26,14 @@ def scan_live(
 ) -> tuple[Any, Any]:
     """``lax.scan``, in which the carry passes unchanged through steps that are not ``live``.
 
+    A step whose output is None puts out the carry.
     With ``blocks``, T steps take 3 sqrt(T) rounds, and as many times the work as there are states.
     """
 
     def guarded(carry: Any, pair: tuple[Any, Array]) -> tuple[Any, Any]:
         new, output = step(carry, pair[0])
-        return jax.tree.map(lambda a, b: jnp.where(pair[1], a, b), new, carry), output
+        carry = jax.tree.map(lambda a, b: jnp.where(pair[1], a, b), new, carry)
+        return carry, carry if output is None else output
 
     def run(carry: Any, pairs: Any) -> tuple[Any, Any]:
         return lax.scan(guarded, carry, pairs, reverse=reverse)
