@@ -4,7 +4,7 @@ EXTRAS ?= examples,test,lint,docs
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 # Short runs spend their time compiling, so they skip the code generator's optimisations.
-UNOPTIMISED = XLA_FLAGS=--xla_backend_optimization_level=0
+UNOPTIMISED = XLA_FLAGS="--xla_backend_optimization_level=0 $(XLA_FLAGS)"
 GPU_TESTS = gibbs_exact hierarchies topics sequence_inference spatial_inference nested variational
 
 .PHONY: setup demo test test-core test-slow examples docs lint bench gpu

@@ -13,7 +13,7 @@ autodoc_inherit_docstrings = False
 
 os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
 nb_custom_formats = {".md": ["jupytext.reads", {"fmt": "md"}]}
-nb_execution_mode, nb_execution_timeout = "cache", 900
+nb_execution_mode, nb_execution_timeout = "force", 900  # parallel readers race to make a "cache"
 nb_execution_raise_on_error = nb_execution_in_temp = nb_merge_streams = True
 nb_output_stderr = "remove"  # progress bars
 

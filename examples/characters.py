@@ -42,4 +42,4 @@ if __name__ == "__main__":
     parser.add_argument("--text", default=Path(__file__).parent.parent / "LICENSE")
     parser.add_argument("--sweeps", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
-    main(cli.parse(parser, sweeps=100))
+    main(cli.parse(parser, sweeps=50))

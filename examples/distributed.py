@@ -93,5 +93,5 @@ if __name__ == "__main__":
     parser.add_argument("--checkpoint", type=Path, help="a file that every process can read")
     parser.add_argument("--rank", type=int)
     parser.add_argument("--address", help="host:port")
-    args = cli.parse(parser, rows=2000, steps=20)
+    args = cli.parse(parser, rows=500, steps=20)
     (main if args.rank is None else work)(args)

@@ -54,4 +54,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sweeps", type=int, default=10_000)
     parser.add_argument("--output", default="geyser.png")
-    main(cli.parse(parser, sweeps=100))
+    main(cli.parse(parser, sweeps=40))

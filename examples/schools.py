@@ -70,4 +70,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sweeps", type=int, default=4000)
     parser.add_argument("--output", default="schools.png")
-    main(cli.parse(parser, sweeps=100))
+    main(cli.parse(parser, sweeps=40))

@@ -60,7 +60,7 @@ def main(args):
         train, levels = designs[design]
         sizes = levels, args.truncation
         engine = bnp.NaturalSVI(model, batch_size=128)
-        fit = engine.run(KEY, 200, counts[train], section[train], *sizes, progress_bar=False)
+        fit = engine.run(KEY, args.steps, counts[train], section[train], *sizes, progress_bar=False)
         samples = fit.sample_posterior(KEY, 30)
         score = bnp.perplexity(KEY, model, samples, counts[test], section[test], *sizes)
         print(f"{design:>12}: held-out perplexity {score:.1f}")
@@ -84,4 +84,5 @@ if __name__ == "__main__":
     parser.add_argument("--papers", type=int, default=20, help="vision papers to train on")
     parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=DESIGNS)
     parser.add_argument("--truncation", type=int, default=60)
-    main(cli.parse(parser, truncation=10, designs=["three levels"]))
+    parser.add_argument("--steps", type=int, default=200)
+    main(cli.parse(parser, truncation=10, steps=10, designs=["three levels"]))

@@ -35,7 +35,8 @@ def galaxies(name, y, sweeps, axes):
     kind, others = PRIORS[name]
     process = kind(bnp.priors.concentration(kind, 12, len(y), **others), base=BASE, **others)
     kernel = bnp.AutoGibbs(model, verbose=False)
-    mcmc = MCMC(kernel, num_warmup=1000, num_samples=sweeps, thinning=10, progress_bar=False)
+    warmup = min(sweeps, 1000)
+    mcmc = MCMC(kernel, num_warmup=warmup, num_samples=sweeps, thinning=10, progress_bar=False)
     mcmc.run(jax.random.key(0), process, y, extra_fields=["num_clusters.G"])
     counts = mcmc.get_extra_fields()["num_clusters.G"]
     print(f"{name}, concentration {process.concentration:.2f}: {counts.mean():.1f} clusters")
@@ -45,7 +46,7 @@ def galaxies(name, y, sweeps, axes):
     axes[1].set_xlabel("velocity (1,000 km/s)")
 
 
-def tomatoes(ax):
+def tomatoes(ax, size):
     labels = np.repeat(np.arange(GENES.sum()), np.repeat(READS, GENES))
 
     def process(x, heavy):
@@ -62,9 +63,9 @@ def tomatoes(ax):
         new = (a + d * GENES.sum()) / (a + len(labels))
         print(f"Tomatoes, {name}: concentration {a:.0f}, discount {d:.3f}")
         print(f"  log probability {-best.fun:.1f}; the next tag is new with probability {new:.4f}")
-        draws = bnp.ChineseRestaurant(a, len(labels), d).sample(jax.random.key(0), (2000,))
+        draws = bnp.ChineseRestaurant(a, len(labels), d).sample(jax.random.key(0), (size,))
         sizes = np.concatenate([np.bincount(draw) for draw in np.asarray(draws)])
-        ax.loglog(np.arange(1, 28), np.bincount(sizes, minlength=28)[1:28] / 2000, label=name)
+        ax.loglog(np.arange(1, 28), np.bincount(sizes, minlength=28)[1:28] / size, label=name)
     ax.set(xlabel="times read", ylabel="genes", ylim=(0.01, 3000))
     ax.legend(frameon=False)
 
@@ -75,7 +76,7 @@ def main(args):
     left, right = figure.subfigures(1, 2, width_ratios=[3, 1.2])
     for name, axes in zip(args.priors, left.subplots(2, 3).T, strict=False):
         galaxies(name, y, args.sweeps, axes)
-    tomatoes(right.subplots())
+    tomatoes(right.subplots(), args.sweeps // 10)
     figure.savefig(args.output, dpi=100)
     print(f"Saved {args.output}")
 
@@ -85,4 +86,4 @@ if __name__ == "__main__":
     parser.add_argument("--priors", nargs="+", choices=PRIORS, default=list(PRIORS))
     parser.add_argument("--sweeps", type=int, default=20_000)
     parser.add_argument("--output", default="tails.png")
-    main(cli.parse(parser, sweeps=200, priors=["inverse-Gaussian"]))
+    main(cli.parse(parser, sweeps=100, priors=["inverse-Gaussian"]))

@@ -29,8 +29,8 @@ def lda(size):
     return bnp.handlers.fix(hdp, "G0", weights=np.full(size, 1 / size))
 
 
-def fit_and_score(model, size, train, test):
-    fit = bnp.NaturalSVI(model, batch_size=128).run(KEY, 150, train, size, progress_bar=False)
+def fit_and_score(model, size, steps, train, test):
+    fit = bnp.NaturalSVI(model, batch_size=128).run(KEY, steps, train, size, progress_bar=False)
     return fit, bnp.perplexity(KEY, model, fit.sample_posterior(KEY, 20), test, size)
 
 
@@ -40,7 +40,7 @@ def main(args):
     held_out = np.arange(len(counts)) % 10 == 9
     train, test = counts[~held_out], counts[held_out]
 
-    fit, ours = fit_and_score(hdp, args.truncation, train, test)
+    fit, ours = fit_and_score(hdp, args.truncation, args.steps, train, test)
     found = bnp.topics(fit, "G0")
     print(f"HDP: {len(found)} topics, held-out perplexity {ours:.1f}. The largest:")
     for share, words in zip(found.shares[:12], found.top_words(8, vocabulary), strict=False):
@@ -48,7 +48,7 @@ def main(args):
 
     theirs = []
     for size in args.sizes:
-        theirs.append(fit_and_score(lda(size), size, train, test)[1])
+        theirs.append(fit_and_score(lda(size), size, args.steps, train, test)[1])
         print(f"LDA with {size} topics: {theirs[-1]:.1f}")
     figure, ax = plt.subplots(figsize=(6, 3.5), layout="constrained")
     ax.plot(args.sizes, theirs, "o-", label="LDA")
@@ -64,5 +64,6 @@ if __name__ == "__main__":
     parser.add_argument("--corpus", help="an LDA-C folder; by default 12 topics are simulated")
     parser.add_argument("--truncation", type=int, default=60)
     parser.add_argument("--sizes", type=int, nargs="+", default=[6, 12, 24, 48], help="for LDA")
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--output", default="topics.png")
-    main(cli.parse(parser, truncation=15, sizes=[6]))
+    main(cli.parse(parser, truncation=15, steps=10, sizes=[6]))

@@ -40,7 +40,7 @@ def main(args):
     counts, vocabulary, dates = load(args.corpus)
     years, year = np.unique(dates, return_inverse=True)
     data, key = (counts, year, years, args.truncation), jax.random.key(0)
-    fit = bnp.NaturalSVI(model, batch_size=128).run(key, 240, *data)
+    fit = bnp.NaturalSVI(model, batch_size=128).run(key, args.steps, *data)
     found = bnp.lifetimes(key, model, fit.sample_posterior(key, 40), *data)
     top = np.asarray(vocabulary)[np.argsort(-found.atoms["probs"])[:, :7]]
     ends = np.median(found.ends(years), 0)
@@ -57,5 +57,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", help="an LDA-C folder whose docs.csv has a year column")
     parser.add_argument("--truncation", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=240)
     parser.add_argument("--output", default="years.png")
-    main(cli.parse(parser, truncation=15))
+    main(cli.parse(parser, truncation=15, steps=20))
