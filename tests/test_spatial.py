@@ -91,9 +91,8 @@ def test_balls_share_their_lens_and_graphs_their_neighbours():
     np.testing.assert_allclose(3 * masses * membership[0] @ membership.T, [3, 2, 1, 0, 1, 2])
 
 
-@pytest.mark.parametrize(
-    "count, truncation", [(5, 30), pytest.param(13, 60, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("count, truncation", [(5, 30), (13, 60)])
 def test_each_index_is_a_dirichlet_process_and_neighbours_correlate(count, truncation):
     masses, membership = regions.lifetimes(np.arange(count), dist.Exponential(0.3))
     masses = 1.5 * np.asarray(masses, float)

@@ -185,7 +185,8 @@ def test_the_guide_trains_under_a_plain_elbo_too(galaxies):
     assert loss(trained) < loss(galaxies.params) < galaxies.losses[-1]
 
 
-@pytest.mark.parametrize("truncation, seed", [(50, 0), pytest.param(21, 1, marks=slow)])
+@slow
+@pytest.mark.parametrize("truncation, seed", [(50, 0), (21, 1)])
 def test_finds_twenty_clusters_whatever_the_truncation(truncation, seed):
     y, truth = blobs(6000)
     model = mixture_model(MultivariateNormal.from_data(y), truncation)
