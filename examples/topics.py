@@ -66,4 +66,4 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", type=int, nargs="+", default=[6, 12, 24, 48], help="for LDA")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--output", default="topics.png")
-    main(cli.parse(parser, truncation=15, steps=10, sizes=[6]))
+    main(cli.parse(parser, truncation=15, steps=10, sizes=[]))

@@ -14,7 +14,7 @@ SCRIPTS = [p.name for p in sorted(ROOT.glob("examples/*.py")) if "__main__" in p
 
 def run(folder, script, *args):
     command = [sys.executable, ROOT / "examples" / script, *args]
-    environment = os.environ | {"MPLBACKEND": "Agg"}
+    environment = os.environ | {"MPLBACKEND": "Agg", "JAX_NUM_CPU_DEVICES": "1"}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

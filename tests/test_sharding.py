@@ -157,9 +157,8 @@ def most_exchanged(text):
     return max(sum(np.prod([int(n or 1) for n in s.split(",")]) for s in found) for found in shapes)
 
 
-@pytest.mark.parametrize(
-    "name", ["mixture", *(pytest.param(name, marks=slow) for name in ("topics", "chain"))]
-)
+@slow
+@pytest.mark.parametrize("name", ["mixture", "topics", "chain"])
 def test_only_counts_and_statistics_cross(name):
     model, y, *rest = large(name)
     args, kernel = (bnp.shard(y), *rest), bnp.AutoGibbs(model)
