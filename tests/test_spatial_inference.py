@@ -31,7 +31,7 @@ from numpyro_bnp.infer.gibbs.order import Partition
 from numpyro_bnp.infer.gibbs.split_merge import split_merge
 from numpyro_bnp.infer.hierarchy import Hierarchy, Level
 from numpyro_bnp.infer.program import Program, placeholder
-from numpyro_bnp.processes.spatial import Tilt
+from numpyro_bnp.processes.regional import Tilt
 
 Spatial, slow, core = bnp.SpatialNormalizedGammaProcess, pytest.mark.slow, pytest.mark.core
 MASSES, MEMBERSHIP = np.array([0.5, 0.8, 0.3]), np.array([[1, 1, 0], [0, 1, 1], [0, 0, 1]], bool)

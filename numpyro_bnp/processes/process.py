@@ -42,7 +42,7 @@ class Process(Parametric):
     collapsible = True
     #: Whether a plate may hold independent copies.
     plated = True
-    #: Whether each atom has a region that the engines infer, by the methods in ``spatial.py``.
+    #: Whether each atom has a region that the engines infer, as ``regional.py`` declares.
     regional = False
 
     def __init__(self, base: Any) -> None:

@@ -5,7 +5,7 @@ a gamma process of rate ``1 + sum(u)`` over its indices, and the clusters are in
 ``docs/spatial.md`` derives what follows.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,21 +19,15 @@ from numpyro_bnp.ops import regions as ops
 from numpyro_bnp.ops.draws import categorical, log_gamma, open_uniform
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.processes.gamma import check_masses, check_membership
-from numpyro_bnp.processes.process import Process, Weights
+from numpyro_bnp.processes.process import Weights
 from numpyro_bnp.processes.region_sticks import PooledSticks, RegionSticks, regions_in_turn
+from numpyro_bnp.processes.regional import RegionalProcess, Tilt
 from numpyro_bnp.processes.relaxation import Relaxation, relax
 
 _RESCALINGS = 4
 
 
-class Tilt(NamedTuple):
-    """What stays of the process once its weights are integrated out."""
-
-    log_u: Array  #: by index; ``-inf`` where there are no rows
-    regions: Array  #: by atom
-
-
-class SpatialNormalizedGammaProcess(Process):
+class SpatialNormalizedGammaProcess(RegionalProcess):
     """One Dirichlet process for each index, sharing atoms with those that share its regions.
 
     Each is a gamma process, restricted to the regions that hold the index and normalised. So it has
@@ -44,7 +38,6 @@ class SpatialNormalizedGammaProcess(Process):
     """
 
     event_dims = {"masses": 1, "membership": 1}
-    regional, plated = True, False
 
     def __init__(self, masses: Any, membership: Any, base: Any) -> None:
         owner = type(self).__name__
@@ -65,7 +58,6 @@ class SpatialNormalizedGammaProcess(Process):
         super().__init__(base)
 
     def realize(self, name: str, sample: Sample, shape: tuple[int, ...], evidence: Any) -> Weights:
-        """``evidence`` is the counts, together with a :class:`Tilt` or a relaxation."""
         size, membership = shape[-1], jnp.asarray(self.membership)
         law = PooledSticks(name, self.masses, size, membership, self._posterior(evidence))
         _, log_masses, regions = law.decode(sample("raw_weights", law))
@@ -88,14 +80,8 @@ class SpatialNormalizedGammaProcess(Process):
             return self.within(counts, regions).sum(0), logits, self._log_rates(log_u)
         return (counts * given.alive).sum(0), given.log_probs, given.log_rates
 
-    # For NaturalSVI, and for starts.
-
     def relax(self, counts: Array, rows: Array) -> Relaxation:
-        """``rows`` are those behind the counts, which may be tables."""
         return relax(jnp.asarray(self.masses), jnp.asarray(self.membership), counts, rows)
-
-    def expected_log_weights(self, counts: Array) -> Array:
-        return self.relax(counts, counts).log_weights
 
     def log_prob_relaxed(self, relaxed: Relaxation) -> Array:
         return relaxed.log_prob_masses(jnp.asarray(self.masses))
@@ -114,13 +100,10 @@ class SpatialNormalizedGammaProcess(Process):
             scores = relaxed.log_probs
         return Tilt(jnp.log(relaxed.u), jnp.argmax(scores, 1).astype(jnp.int32))
 
-    # For AutoGibbs.
-
     def _log_rates(self, log_u: Array) -> Array:
         return jax.nn.softplus(ops.log_sums(self.membership.T, log_u))
 
     def within(self, counts: Array, regions: Array) -> Array:
-        """Without the rows that lie outside their atom's region, as only starting labels do."""
         return jnp.where(jnp.asarray(self.membership)[:, regions], counts, 0.0)
 
     def draw_tilt(self, key: Array, value: Array, counts: Array) -> Tilt:
@@ -168,19 +151,13 @@ class SpatialNormalizedGammaProcess(Process):
         return constants, jnp.where(counts.any(0), varying, 0.0)
 
     def log_prob_tilted(self, counts: Array, tilt: Tilt, summed: Any) -> Array:
-        """The terms of the log probability of ``counts`` that change with them, given ``u``.
-
-        :param summed: for each atom, whether its region is summed out.
-        """
         constants, varying = self._log_clusters(counts, tilt, summed)
         return jnp.concatenate([constants + varying, jnp.log(jnp.maximum(counts.sum(1), 1.0))])
 
     def log_prob_masses(self, counts: Array, tilt: Tilt, summed: bool) -> Array:
-        """The terms of the same that change with the masses."""
         rest = -self.masses * self._log_rates(tilt.log_u)
         return jnp.concatenate([self._log_clusters(counts, tilt, summed)[1], rest])
 
     def draw_regions(self, key: Array, counts: Array, tilt: Tilt, which: Any) -> Tilt:
-        """Draw the regions of the atoms that ``which`` marks from their conditionals."""
         drawn = random.categorical(key, self._log_factors(counts, tilt.log_u)[1])
         return tilt._replace(regions=jnp.where(which, drawn.astype(jnp.int32), tilt.regions))

@@ -1,12 +1,13 @@
 """The moves of clusters that live in regions. ``docs/spatial.md`` derives their ratios."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.infer.clusters import Clusters
 from numpyro_bnp.infer.gibbs.order import Partition
+from numpyro_bnp.processes.regional import RegionalProcess
 
 #: Split-merge within a region, a draw of each cluster's region, and split-merge across regions.
 MOVES = "within", "region", "across"
@@ -20,7 +21,7 @@ def place(
 
     Across regions they are drawn from their conditionals, so the ratio has them summed out.
     """
-    process: Any = clusters.process
+    process = cast(RegionalProcess, clusters.process)
     before, after = old.root_counts(clusters), new.root_counts(clusters)
     first, second = old.tilt.regions[places]
     summed = jnp.zeros(before.shape[1], bool).at[places].set(across)
