@@ -22,6 +22,11 @@ def is_sharded(x: Any) -> bool:
     return isinstance(x, Shards)
 
 
+def is_leaf(x: Any) -> bool:
+    """A model's argument may hold its arrays in dicts and tuples. A list is one array."""
+    return not isinstance(x, dict | tuple)
+
+
 def blocks_of(x: Array) -> list[np.ndarray]:
     """This process's blocks of a sharded array, in order."""
     parts = sorted(x.addressable_shards, key=lambda part: part.index[0].start or 0)
@@ -95,6 +100,16 @@ class Shards(Parametric):
 
     def __repr__(self) -> str:
         return f"<Shards of shape {self.shape} on {self.mesh.size} devices>"
+
+
+def local_rows(argument: Any) -> Any:
+    """An argument as the model sees it outside the engines: with this process's sharded rows."""
+    if not any(map(is_sharded, jax.tree.leaves(argument, is_leaf))):
+        return argument
+    with jax.core.eval_context():
+        return jax.tree.map(
+            lambda x: shard(x).local() if is_sharded(x) else x, argument, is_leaf=is_leaf
+        )
 
 
 def _count_blocks(mesh: Mesh, blocks: list[Counts], length: int) -> list[Counts]:

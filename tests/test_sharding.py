@@ -195,6 +195,39 @@ def test_a_sharded_jax_array_takes_the_same_steps_gradients_included():
     assert_allclose(three.losses, one.losses, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["shards", "array"])
+def test_answers_read_sharded_rows_and_dicts_of_them(kind):
+    y, model, mesh = two_bumps(30), mixture_model(), jax.make_mesh((3,), ("rows",))
+    draws = numpyro.infer.Predictive(model, num_samples=4)(KEY, y)
+    by_row = NamedSharding(mesh, PartitionSpec("rows"))
+    rows = bnp.shard(y) if kind == "shards" else jax.device_put(y, by_row)
+    draws = jax.device_put(draws, NamedSharding(bnp.shard(y).mesh, PartitionSpec()))
+    found = bnp.sample_assignments(KEY, lambda data: model(data["y"]), draws, {"y": rows})
+    assert_array_equal(found["y"], bnp.sample_assignments(KEY, model, draws, y)["y"])
+
+
+@pytest.mark.parametrize("engine", [vi, lambda model, y: fit(bnp.AutoGibbs(model), y)])
+def test_an_outer_mesh_is_refused(engine):
+    with jax.set_mesh(jax.make_mesh((3,), ("rows",))):
+        y = jax.device_put(two_bumps(30), PartitionSpec("rows"))
+        with pytest.raises(ValueError, match=r"with jax.set_mesh\(None\)"):
+            engine(mixture_model(), y)
+
+
+@slow
+def test_an_outer_mesh_can_be_set_aside():
+    model = mixture_model()
+    with jax.set_mesh(jax.make_mesh((3,), ("rows",))):
+        y = jax.device_put(two_bumps(300), PartitionSpec("rows"))
+        with jax.set_mesh(None):
+            draws = (
+                fit(bnp.AutoGibbs(model), y).get_samples(),
+                vi(model, y).sample_posterior(KEY, 99),
+            )
+            for samples in draws:
+                assert_array_equal(bnp.clusters(KEY, model, samples, y).sizes, [150, 150])
+
+
 def test_models_that_are_not_row_by_row_are_refused():
     def model(y, kind):
         G = bnp.measure("G", bnp.DirichletProcess(len(y) if kind == "prior" else 1, NORMAL), 2)

@@ -15,7 +15,7 @@ from numpyro_bnp import checks
 from numpyro_bnp.distributions.likelihood import Likelihood, unwrap
 from numpyro_bnp.distributions.mixture import Labels
 from numpyro_bnp.measures import Measure, NestedMeasure
-from numpyro_bnp.shards import Shards
+from numpyro_bnp.shards import local_rows
 
 Values = dict[str, Array]
 Site = dict[str, Any]
@@ -129,11 +129,6 @@ class _Driver(Messenger):
             (run.params if msg["type"] == "param" else run.plates)[msg["name"]] = msg
 
 
-def _whole(argument: Any) -> Any:
-    """Outside the engines, the model sees this process's part of any sharded rows."""
-    return argument.local() if isinstance(argument, Shards) else argument
-
-
 @dataclass(frozen=True)
 class Program:
     """A model together with its arguments."""
@@ -183,8 +178,9 @@ class Program:
                 )
             return draw(site)
 
+        kwargs = {name: local_rows(value) for name, value in self.kwargs.items()}
         with handlers.seed(rng_seed=key), _Driver(run, choose, params, evidence, edit):
-            self.model(*map(_whole, self.args), **{k: _whole(v) for k, v in self.kwargs.items()})
+            self.model(*map(local_rows, self.args), **kwargs)
         return run
 
 

@@ -18,7 +18,7 @@ from numpyro_bnp.infer.program import Keys, Program, Site, Values, placeholder
 from numpyro_bnp.infer.structure import Structure
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.compiled import jit
-from numpyro_bnp.shards import Shards, is_sharded, shard
+from numpyro_bnp.shards import Shards, is_leaf, is_sharded, shard
 
 _SAMPLE_ROWS = 64
 _CURE = "Pass data that are not sharded."
@@ -36,10 +36,6 @@ class _MaskPadding(Messenger):
             msg["fn"] = fn.mask(self.real.reshape(-1, *(1,) * (axes - 1)))
 
 
-def _is_array(x: Any) -> bool:
-    return not isinstance(x, dict | tuple)
-
-
 def _slots(program: Program) -> dict[str, Any]:
     return {str(i): value for i, value in enumerate(program.args)} | dict(program.kwargs)
 
@@ -55,7 +51,7 @@ def _shard_all(program: Program) -> dict[str, Any]:
     slots = _slots(program)
 
     def leaves(tree: Any) -> list:
-        return jax.tree.leaves(tree, _is_array)
+        return jax.tree.leaves(tree, is_leaf)
 
     first = next(map(shard, filter(is_sharded, leaves(slots))), None)
     if first is None:
@@ -72,7 +68,7 @@ def _shard_all(program: Program) -> dict[str, Any]:
         return shards
 
     return {
-        name: jax.tree.map(convert, value, is_leaf=_is_array)
+        name: jax.tree.map(convert, value, is_leaf=is_leaf)
         for name, value in slots.items()
         if any(map(by_row, leaves(value)))
     }
@@ -85,9 +81,9 @@ def _each(fn: Callable, tree: Any) -> Any:
 def _row_sites(small: Program, sample: dict[str, Any], structure: Structure) -> frozenset[str]:
     """The observed sites that follow the rows. The model is refused unless, on the sample, its
     densities are the same whether it gets all the rows or only the later ones."""
-    leaves = jax.tree.leaves(sample, _is_array)
+    leaves = jax.tree.leaves(sample, is_leaf)
     cut = len(leaves[0]) // 3 + 1
-    later = jax.tree.map(lambda x: x[cut:], sample, is_leaf=_is_array)
+    later = jax.tree.map(lambda x: x[cut:], sample, is_leaf=is_leaf)
 
     def densities(program: Program) -> tuple[Values, Values]:
         keys = Keys(random.key(0))
@@ -151,6 +147,12 @@ class Sharded:
     def of(cls, program: Program) -> Self | None:
         if not (data := _shard_all(program)):
             return None
+        outer = jax.sharding.get_abstract_mesh()
+        if outer.explicit_axes or outer.auto_axes:
+            raise ValueError(
+                "A fit to sharded data makes its own mesh, and cannot run under jax.set_mesh. Put "
+                "the fit, and the calls that read it, inside `with jax.set_mesh(None):`."
+            )
         sample = _each(lambda x: x.sample(_SAMPLE_ROWS), data)
         structure = analyse(small := _fill(program, sample))
 
