@@ -36,6 +36,10 @@ class _MaskPadding(Messenger):
             msg["fn"] = fn.mask(self.real.reshape(-1, *(1,) * (axes - 1)))
 
 
+def _each(fn: Callable, tree: Any) -> Any:
+    return jax.tree.map(fn, tree, is_leaf=is_leaf)
+
+
 def _slots(program: Program) -> dict[str, Any]:
     return {str(i): value for i, value in enumerate(program.args)} | dict(program.kwargs)
 
@@ -68,14 +72,10 @@ def _shard_all(program: Program) -> dict[str, Any]:
         return shards
 
     return {
-        name: jax.tree.map(convert, value, is_leaf=is_leaf)
+        name: _each(convert, value)
         for name, value in slots.items()
         if any(map(by_row, leaves(value)))
     }
-
-
-def _each(fn: Callable, tree: Any) -> Any:
-    return jax.tree.map(fn, tree, is_leaf=lambda x: isinstance(x, Shards))
 
 
 def _row_sites(small: Program, sample: dict[str, Any], structure: Structure) -> frozenset[str]:
@@ -83,7 +83,7 @@ def _row_sites(small: Program, sample: dict[str, Any], structure: Structure) -> 
     densities are the same whether it gets all the rows or only the later ones."""
     leaves = jax.tree.leaves(sample, is_leaf)
     cut = len(leaves[0]) // 3 + 1
-    later = jax.tree.map(lambda x: x[cut:], sample, is_leaf=is_leaf)
+    later = _each(lambda x: x[cut:], sample)
 
     def densities(program: Program) -> tuple[Values, Values]:
         keys = Keys(random.key(0))
@@ -168,7 +168,7 @@ class Sharded:
 
     @property
     def first(self) -> Shards:
-        return jax.tree.leaves(self.data, lambda x: isinstance(x, Shards))[0]
+        return jax.tree.leaves(self.data, is_leaf)[0]
 
     @property
     def mesh(self) -> Mesh:
