@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
-from jax.scipy.linalg import solve_triangular
 from numpyro.contrib.hsgp import laplacian, spectral_densities
 from numpyro.distributions import Distribution, Normal, constraints
 
 from numpyro_bnp import checks
+from numpyro_bnp.ops import lapack
 from numpyro_bnp.ops.linalg import matmul
 
 # A Matern kernel is exp(-r) times this polynomial in r = sqrt(2 nu) * distance.
@@ -116,8 +116,8 @@ class GaussianProcess(Distribution):
         if self.num_basis is not None:
             return self.scale * self._hilbert_features(x)
         knots = self._centred(self.inputs)
-        factor = jnp.linalg.cholesky(self._correlation(knots, knots))
-        return self.scale * solve_triangular(factor, self._correlation(knots, x), lower=True).T
+        factor = lapack.cholesky(self._correlation(knots, knots))
+        return self.scale * lapack.solve_tril(factor, self._correlation(knots, x)).T
 
     def residual_variance(self, x: Any) -> Array:
         """The variance of ``f(x)`` given the coefficients: zero but between exact inputs."""

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_bnp.ops import lapack
+
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
@@ -49,7 +51,7 @@ def log_det(triangle: Array) -> Array:
 
 def inverse_tril(tril: Array) -> Array:
     eye = jnp.broadcast_to(jnp.eye(tril.shape[-1], dtype=tril.dtype), tril.shape)
-    return lax.linalg.triangular_solve(tril, eye, left_side=True, lower=True)
+    return lapack.solve_tril(tril, eye)
 
 
 def cholesky(matrix: Array) -> Array:
@@ -57,9 +59,9 @@ def cholesky(matrix: Array) -> Array:
 
     Only where the plain factorisation fails is the diagonal raised, by a relative 1,000 ulps.
     """
-    failed = ~(diagonal(jnp.linalg.cholesky(lax.stop_gradient(matrix))) > 0).all(-1)
+    failed = ~(diagonal(lapack.cholesky(lax.stop_gradient(matrix))) > 0).all(-1)
     jitter = 1000 * jnp.finfo(matrix.dtype).eps * jnp.eye(matrix.shape[-1])
-    return jnp.linalg.cholesky(matrix * (1 + failed[..., None, None] * jitter))
+    return lapack.cholesky(matrix * (1 + failed[..., None, None] * jitter))
 
 
 def cholesky_update(tril: Array, vector: Array) -> Array:
@@ -77,7 +79,7 @@ def triangularize(columns: Array) -> Array:
     """The upper factor R of a QR decomposition, from ``columns`` of shape (..., P, rows)."""
     if jax.default_backend() != "cpu" or columns.shape[-1] < columns.shape[-2]:
         return _gram_schmidt(columns)
-    upper = jnp.linalg.qr(transpose(columns), "r")
+    upper = lapack.qr_upper(transpose(columns))
     return jnp.where(diagonal(upper)[..., None] < 0, -upper, upper)
 
 

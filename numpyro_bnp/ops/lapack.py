@@ -1,0 +1,82 @@
+"""Factorisations and solves that cannot deadlock on a CPU.
+
+Before 0.11.1, jaxlib shares a large batch of matrices among its threads, and blocks the calling
+thread until they finish. As many such calls at once as there are threads then wait for ever. With
+those releases, the functions here pass it only batches that it does not share out.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib.version
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+_FIXED = jaxlib.version.__version_info__ >= (0, 11, 1)
+_SHARED_FROM = 200_000  # jaxlib's threshold, in operations on a whole batch
+
+_matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+_solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True)
+
+
+def _can_deadlock() -> bool:
+    return not _FIXED and jax.default_backend() == "cpu"
+
+
+def _in_small_batches(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """``fn``, of matrices with the same leading axes, to which ``vmap`` may add. No gradient."""
+
+    @custom_vmap
+    def call(*matrices: Array) -> Array:
+        *lead, rows, columns = matrices[-1].shape
+        size = _SHARED_FROM // (2 * rows * columns * matrices[0].shape[-1] + 1) or 1
+        if math.prod(lead) <= size:
+            return fn(*matrices)
+        flat = [x.reshape(-1, *x.shape[-2:]) for x in matrices]
+        result = lax.map(lambda parts: fn(*parts), flat, batch_size=size)
+        return result.reshape(*lead, *result.shape[1:])
+
+    @call.def_vmap
+    def _batched(size: int, mapped: list[bool], *matrices: Array) -> tuple[Array, bool]:
+        pairs = zip(matrices, mapped, strict=True)
+        return call(*(x if has_axis else lax.broadcast(x, (size,)) for x, has_axis in pairs)), True
+
+    return call
+
+
+def solve_tril(tril: Array, right: Array) -> Array:
+    """``inverse(tril) @ right``, for matrices with the same leading axes."""
+    if not _can_deadlock():
+        return _solve(tril, right)
+
+    def solver(transposed: bool) -> Callable[[Any, Array], Array]:
+        return lambda _, b: _in_small_batches(partial(_solve, transpose_a=transposed))(tril, b)
+
+    product = partial(_matmul, jnp.tril(tril))
+    return lax.custom_linear_solve(product, right, solver(False), solver(True))
+
+
+def cholesky(matrix: Array) -> Array:
+    return _cholesky(matrix) if _can_deadlock() else jnp.linalg.cholesky(matrix)
+
+
+@jax.custom_jvp
+def _cholesky(matrix: Array) -> Array:
+    return _in_small_batches(jnp.linalg.cholesky)(matrix)
+
+
+@_cholesky.defjvp
+def _cholesky_slope(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    tril, (step,) = _cholesky(*primals), tangents
+    white = solve_tril(tril, solve_tril(tril, (step + step.mT) / 2).mT)
+    return tril, _matmul(tril, jnp.tril(white) / (1 + jnp.eye(tril.shape[-1], dtype=tril.dtype)))
+
+
+def qr_upper(matrix: Array) -> Array:
+    """The factor R, with rows of either sign. The caller supplies the gradient."""
+    upper: Any = partial(jnp.linalg.qr, mode="r")
+    return _in_small_batches(upper)(matrix) if _can_deadlock() else upper(matrix)
