@@ -5,6 +5,8 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 # Short runs spend their time compiling, so they skip the code generator's optimisations.
 UNOPTIMISED = XLA_FLAGS="--xla_backend_optimization_level=0 $(XLA_FLAGS)"
+# A quick test that stalls prints its stack and fails.
+BOUNDED = -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 GPU_TESTS = gibbs_exact hierarchies topics sequence_inference spatial_inference nested variational
 
 .PHONY: setup demo test test-core test-slow examples docs lint bench gpu
@@ -20,10 +22,10 @@ demo: setup
 	$(BIN)/python examples/galaxies.py
 
 test: setup
-	$(UNOPTIMISED) $(PYTEST) -m 'not slow and not example' $(TESTS)
+	$(UNOPTIMISED) $(PYTEST) $(BOUNDED) -m 'not slow and not example' $(TESTS)
 
 examples: setup
-	$(UNOPTIMISED) $(PYTEST) -m example $(TESTS)
+	$(UNOPTIMISED) $(PYTEST) $(BOUNDED) -m example $(TESTS)
 
 docs: setup
 	$(UNOPTIMISED) $(BIN)/sphinx-build -W -q -j 2 docs build/docs
