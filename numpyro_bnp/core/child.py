@@ -116,6 +116,11 @@ class Child(Parametric):
         logits = jnp.where(void, np.finfo(np.float32).min, logits)
         return jnp.where(void, -jnp.inf, jax.nn.log_softmax(logits))
 
+    def draw_log_weights(self, key: Key, base: LogWeights, counts: AtomCounts) -> LogWeights:
+        """Draw the weights given ``counts``, without the coordinates of a latent site."""
+        logits = log_gamma(key, self.parameters(base) + counts)
+        return jax.nn.log_softmax(jnp.where(jnp.isneginf(base), -jnp.inf, logits))
+
     def mean_log_weights(self, base: LogWeights, counts: AtomCounts) -> LogWeights:
         """The log of the mean weights given ``counts``."""
         logits = jnp.where(jnp.isneginf(base), -jnp.inf, jnp.log(self.parameters(base) + counts))

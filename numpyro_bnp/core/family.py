@@ -12,9 +12,10 @@ from numpyro.distributions import Distribution
 
 from numpyro_bnp.core import kernels
 from numpyro_bnp.core.coordinates import Sample
+from numpyro_bnp.core.predictor import Predictor
 from numpyro_bnp.core.pytree import Parametric, is_outdated
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, PerAtom, PyTree
+from numpyro_bnp.core.types import AtomsByRows, PerAtom, PerRow, PyTree
 from numpyro_bnp.ops import devices
 
 Atoms = dict[str, Array]
@@ -38,8 +39,14 @@ class Family(Parametric, ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if is_outdated(cls, ["log_likelihood"], ["kernel"]):
-            cls.log_likelihood = Family.log_likelihood  # type: ignore[method-assign]
+        shortcuts = {
+            "log_likelihood": ["kernel"],
+            "statistics_by_label": ["statistics"],
+            "predictor": ["statistics", "posterior", "log_marginal"],
+        }
+        for name, sources in shortcuts.items():
+            if is_outdated(cls, [name], sources):
+                setattr(cls, name, getattr(Family, name))
 
     @property
     def is_conjugate(self) -> bool:
@@ -80,6 +87,22 @@ class Family(Parametric, ABC):
     def log_likelihood(self, atoms: Atoms, rows: Rows) -> AtomsByRows:
         """``kernel(atom).log_prob(row)``, shaped (K, rows). Override it only for speed."""
         return kernels.log_likelihood(self.kernel, atoms, rows)
+
+    def statistics_by_label(self, rows: Rows, labels: PerRow) -> PyTree:
+        """:meth:`statistics`, if each row counts once for one atom, or for none if its label is
+        negative. Override it only for speed."""
+        return self.statistics(
+            rows, (labels == jnp.arange(*self.batch_shape)[:, None]).astype(float)
+        )
+
+    def predictor(self) -> Predictor:
+        """The law of one more row, for a single atom of this law. It is optional: a family that
+        has it gets the collapsed sweeps, which visit one row at a time."""
+        raise NotImplementedError
+
+    @classmethod
+    def has_predictor(cls) -> bool:
+        return cls.predictor is not Family.predictor
 
     def merge(self, a: PyTree, b: PyTree) -> PyTree:
         """The statistics of two sets of observations together."""

@@ -15,6 +15,8 @@ from numpyro_bnp.core import checks
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Message, PyTree, Scalar, Shape
 from numpyro_bnp.ops import gaussian, linalg
+from numpyro_bnp.ops.gaps import Gaps, fold_incomplete
+from numpyro_bnp.ops.squares import whitened_squares
 
 Kernel = Callable[..., dist.Distribution]
 
@@ -115,7 +117,8 @@ def _marginal_log_prob(distribution: dist.Distribution, value: Array, missing: A
     """The log density of the features that are present."""
     if type(distribution) is dist.MultivariateNormal:
         whiten = linalg.inverse_tril(distribution.scale_tril)
-        return gaussian.condition(whiten, distribution.loc, value, missing).log_prob
+        loc, gaps = distribution.loc[None], Gaps.of(jnp.asarray(missing)[None])
+        return gaussian.condition(whiten[None], loc, value[None], gaps).log_prob[0, 0]
     while type(distribution) is dist.Independent:
         distribution = distribution.base_dist
     if distribution.event_shape:
@@ -135,6 +138,28 @@ def score(kernel: Kernel, atom: PyTree, row: Rows) -> Scalar:
     return _marginal_log_prob(distribution, row.value, row.missing)
 
 
+def normal_log_likelihoods(whiten: Array, loc: Array, rows: Rows) -> AtomsByRows:
+    """Normal log densities. Each atom's precision matrix is ``whiten.T @ whiten``."""
+    x = rows.features if rows.missing is None else jnp.where(rows.missing, 0.0, rows.features)
+    whole = gaussian.log_peak(whiten)[:, None] - 0.5 * whitened_squares(whiten, loc, x)
+    if rows.missing is None:
+        return whole
+
+    def mend(scores: AtomsByRows, block: Rows, numbers: Array) -> AtomsByRows:
+        found = gaussian.condition(whiten, loc, block.features, block.surveyed_gaps).log_prob
+        return scores.at[:, numbers].set(found, mode="drop")
+
+    return fold_incomplete(mend, whole, rows, rows.surveyed_gaps.incomplete)
+
+
 def log_likelihood(kernel: Kernel, atoms: PyTree, rows: Rows) -> AtomsByRows:
     """The log density of every row under every atom, shaped (K, rows)."""
+
+    def parameters(atom: PyTree) -> tuple[Array, Array] | None:
+        d = kernel(atom)
+        return (d.scale_tril, d.loc) if type(d) is dist.MultivariateNormal else None
+
+    if rows.missing is not None and rows.covariates is None:
+        if normal := jax.vmap(parameters)(atoms):
+            return normal_log_likelihoods(linalg.inverse_tril(normal[0]), normal[1], rows)
     return jax.vmap(lambda atom: jax.vmap(lambda row: score(kernel, atom, row))(rows))(atoms)

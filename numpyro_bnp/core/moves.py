@@ -1,9 +1,12 @@
 """The protocol of a move: a Gibbs update of one hierarchy's partition."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import NamedTuple
 
+import jax.numpy as jnp
+from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core.clusters import Clusters, Partition
@@ -34,6 +37,9 @@ class Clock(NamedTuple):
     num_warmup: Scalar
     #: Whether this sweep keeps the starting labels, so that the atoms can first move to fit them.
     holding: Scalar
+    #: By counter, the proposals made and accepted in the second half of the warm-up so far. It
+    #: stays fixed afterwards, so a move may set its effort by it.
+    seen: Mapping[str, Array]
 
     @property
     def in_warm_up(self) -> Scalar:
@@ -43,6 +49,14 @@ class Clock(NamedTuple):
     def early(self) -> Scalar:
         """Whether this is the first half of the warm-up, when a move need not be exact."""
         return 2 * self.sweep < self.num_warmup
+
+    def effort(self, counters: Iterable[str], enough: float) -> Scalar:
+        """The share of its full effort that a move deserves, between a tenth and all.
+
+        It is all if a proposal is accepted with the probability ``enough``, or if none was made.
+        """
+        proposed, accepted = sum((self.seen[name] for name in counters), jnp.ones(2))
+        return jnp.clip(accepted / (proposed * enough), 0.1, 1.0)
 
 
 class Move(ABC):

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core.types import PyTree, Shape
+from numpyro_bnp.ops.gaps import Gaps
 
 
 class Rows(NamedTuple):
@@ -24,6 +25,8 @@ class Rows(NamedTuple):
     live: Array | None = None  #: for the steps of padded sequences, false beyond a sequence's end
     #: For nested data, the number of the subject, such as a school, that the row belongs to.
     owner: Array | None = None
+    #: A survey of ``missing``, if one was made. Read it through :attr:`surveyed_gaps`.
+    gaps: Gaps | None = None
 
     @property
     def size(self) -> int:
@@ -32,7 +35,17 @@ class Rows(NamedTuple):
     def columns(self, index: int | slice | np.ndarray) -> "Rows":
         """The same rows with some of their features."""
         missing = None if self.missing is None else self.missing[:, index]
-        return self._replace(value=self.value[:, index], missing=missing)
+        return self._replace(value=self.value[:, index], missing=missing, gaps=None)
+
+    @property
+    def whole(self) -> "Rows":
+        """The same rows, taken to have no missing features."""
+        return self._replace(missing=None, gaps=None)
+
+    @property
+    def surveyed_gaps(self) -> Gaps:
+        assert self.missing is not None
+        return self.gaps or Gaps.of(jnp.asarray(self.missing).reshape(self.size, -1))
 
     @property
     def features(self) -> Array:

@@ -4,7 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+import jax
+
 from numpyro_bnp.core.augmented import Augmented
+from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.process import Process
 from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Shape
@@ -25,6 +28,8 @@ class Node:
     terms: tuple[str, ...]  #: the likelihood sites that draw from it or its descendants
     guests: tuple[str, ...]  #: the likelihood sites that draw from it besides their main measure
     process: type[Process]
+    family: type[Family] | None
+    shape: Shape  #: that of its weights: the axes of its groups, and then the truncation
     weight_sites: tuple[str, ...]
     atom_sites: tuple[str, ...]
     weight_records: tuple[str, ...]
@@ -84,6 +89,8 @@ class Structure:
     parents: dict[Factor, frozenset[str]]  #: the latent sites and params that each factor reads
     moving: frozenset[str]  #: the terms whose rows depend on latent sites or params
     term_types: dict[str, type[Term]]
+    #: By term, how many rows have a label. It guides the choice of moves, and only that.
+    num_rows: dict[str, int]
     #: By term, the measures that it draws from besides its main one.
     other_measures: dict[str, tuple[str, ...]]
     local_sites: frozenset[str]  #: the latent and recorded sites that follow from local measures
@@ -127,6 +134,12 @@ class Structure:
         for root in self.roots:
             visit(root, ())
         return order
+
+    def sequential_obstacle(self) -> str:
+        """Why a move that works through the rows one by one would not pay; empty if it would."""
+        if self.row_sites:
+            return "the rows are sharded"
+        return "" if jax.default_backend() == "cpu" else "it would leave an accelerator idle"
 
     def types_of(self, root: str) -> list[type[Term]]:
         return [self.term_types[site] for site in self.nodes[root].terms]

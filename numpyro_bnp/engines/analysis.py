@@ -5,6 +5,7 @@ atoms each density is computed from, or "reads". Weights and atoms can be integr
 model uses them for nothing but drawing labels, directly or through a child measure.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -160,6 +161,8 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
             terms=tuple(mine),
             guests=tuple(site for site in terms if name in others[site]),
             process=type(process),
+            family=None if family is None else type(family),
+            shape=msg["value"].group_log_weights.shape,
             weight_sites=tuple(weights.sites),
             atom_sites=tuple(atoms.sites),
             weight_records=tuple(weights.records),
@@ -187,6 +190,7 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
         parents={},
         moving=frozenset(),
         term_types={site: type(term) for site, term in bound.items()},
+        num_rows={site: math.prod(t.label_shapes.get("", (0,))) for site, t in bound.items()},
         other_measures=others,
         local_sites=frozenset(),
     )

@@ -16,6 +16,7 @@ from numpyro_bnp.core.family import Atoms
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
+from numpyro_bnp.families.predictors import IndependentCoins
 from numpyro_bnp.ops.special import betaln
 
 
@@ -83,6 +84,9 @@ class Bernoulli(Elementwise):
         """The probabilities of a 1 and of a 0 after so many of each."""
         a, b = self.concentration1 + ones, self.concentration0 + zeros
         return a / (a + b), b / (a + b)
+
+    def predictor(self) -> IndependentCoins:
+        return IndependentCoins(self.concentration1, self.concentration0)
 
     def log_marginal(self, statistics: dict[str, Array]) -> PerAtom:
         after = self.posterior(statistics)

@@ -14,12 +14,6 @@ from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.types import Input, PerAtom
 from numpyro_bnp.families import summaries
 from numpyro_bnp.ops import linalg
-from numpyro_bnp.ops.special import LOG_2PI
-
-
-def log_peak(whiten: Array) -> Array:
-    """The log density at the mean of the normal with precision ``whiten.T @ whiten``."""
-    return linalg.log_det(whiten) - whiten.shape[-1] * LOG_2PI / 2
 
 
 def weak_covariance(spread: np.ndarray, width: float) -> tuple[float, np.ndarray]:
@@ -61,7 +55,7 @@ class InverseWishartFamily(Family):
 
     @property
     def _log_peak_gap(self) -> Array:
-        """The mean of :func:`log_peak`, less its value at the mean precision."""
+        """The mean of ``log_peak``, less its value at the mean precision."""
         return (digamma(self._half_dfs) - jnp.log(self.df / 2)[..., None]).sum(-1) / 2
 
     def _draw_scale(self, sample: Sample, law: Self) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.multivariate_regression import MultivariateRegression
 from numpyro_bnp.families.normal import draw_scale, variance_log_marginal
+from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.families.regression import RegressionFamily, design, least_squares, stack
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import LOG_2PI
@@ -86,6 +87,10 @@ class LinearRegression(RegressionFamily):
             concentration=self.concentration + statistics["size"] / 2,
             rate=self.rate + factor[:, -1, -1] ** 2 / 2,
         )
+
+    def predictor(self) -> RegressionStudent:
+        df, root = 2 * self.concentration, jnp.sqrt(2 * self.rate).reshape(1, 1)
+        return RegressionStudent.of(self.loc[None], self.precision_tril, df, root)
 
     def log_marginal(self, statistics: dict[str, Array]) -> PerAtom:
         after = self.posterior(statistics)

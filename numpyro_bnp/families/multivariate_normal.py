@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -10,27 +11,16 @@ from jax import Array, lax
 from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Atoms
+from numpyro_bnp.core.kernels import normal_log_likelihoods
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
-from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, log_peak, weak_covariance
+from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, weak_covariance
+from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.ops import gaussian, linalg
+from numpyro_bnp.ops.gaps import fold_incomplete
 from numpyro_bnp.ops.moments import Moments, full_moments, paired_moments
 from numpyro_bnp.ops.special import safe_sqrt
-from numpyro_bnp.ops.squares import whitened_squares
-
-
-def _condition(whiten: Array, loc: Array, rows: Rows) -> gaussian.Conditional:
-    """For each atom and row, the law of the missing features given those that are present."""
-    assert rows.missing is not None
-    return gaussian.condition(whiten[:, None], loc[:, None], rows.features, rows.missing)
-
-
-def _log_likelihoods(whiten: Array, loc: Array, rows: Rows) -> AtomsByRows:
-    """Normal log densities. Each atom's precision matrix is ``whiten.T @ whiten``."""
-    if rows.missing is not None:
-        return _condition(whiten, loc, rows).log_prob
-    return log_peak(whiten)[:, None] - 0.5 * whitened_squares(whiten, loc, rows.features)
 
 
 class MultivariateNormal(InverseWishartFamily):
@@ -70,11 +60,11 @@ class MultivariateNormal(InverseWishartFamily):
         return dist.MultivariateNormal(atom["loc"], scale_tril=atom["scale_tril"])
 
     def log_likelihood(self, atoms: Atoms, rows: Rows) -> AtomsByRows:
-        return _log_likelihoods(linalg.inverse_tril(atoms["scale_tril"]), atoms["loc"], rows)
+        return normal_log_likelihoods(linalg.inverse_tril(atoms["scale_tril"]), atoms["loc"], rows)
 
     def expected_log_likelihood(self, rows: Rows) -> AtomsByRows:
         gap = self._log_peak_gap - self.loc.shape[-1] / (2 * self.mean_precision)
-        return _log_likelihoods(self._whiten, self.loc, rows) + gap[:, None]
+        return normal_log_likelihoods(self._whiten, self.loc, rows) + gap[:, None]
 
     def statistics(self, rows: Rows, weights: AtomsByRows) -> Moments:
         # The prior adds about this to the scatter, so rounding errors far below it do no harm.
@@ -84,16 +74,31 @@ class MultivariateNormal(InverseWishartFamily):
     def expected_statistics(self, law: Self, rows: Rows, weights: AtomsByRows) -> Moments:
         if rows.missing is None:
             return self.statistics(rows, weights)
-        _, filled, factor = _condition(law._whiten, law.loc, rows)
-        moments = paired_moments(jnp.swapaxes(filled, 1, 2), weights)
-        spread = linalg.einsum("kn,knij,knlj->kil", weights, factor, factor)
-        return moments._replace(scatter=moments.scatter + spread)
+        whiten, incomplete = law._whiten, rows.surveyed_gaps.incomplete
+
+        def add(total: Moments, block: Rows, numbers: Array) -> Moments:
+            _, mean, factor = gaussian.condition(
+                whiten, law.loc, block.features, block.surveyed_gaps
+            )
+            shares = weights.at[:, numbers].get(mode="fill", fill_value=0)
+            moments = paired_moments(mean, shares)
+            spread = linalg.einsum("kn,kimn,kjmn->kij", shares, factor, factor)
+            return total.merge(moments._replace(scatter=moments.scatter + spread))
+
+        filled = rows._replace(value=jnp.where(rows.missing, 0.0, rows.features)).whole
+        return fold_incomplete(
+            add, self.statistics(filled, weights * ~incomplete), rows, incomplete
+        )
 
     def impute(self, noise: Array, atoms: Atoms, rows: Rows) -> Annotated[Array, "rows features"]:
-        assert rows.missing is not None
-        whiten = linalg.inverse_tril(atoms["scale_tril"])
-        _, filled, factor = gaussian.condition(whiten, atoms["loc"], rows.features, rows.missing)
-        return filled + linalg.matvec(factor, noise)
+        def one(noise: Array, atom: Atoms, row: Rows) -> Array:
+            whiten = linalg.inverse_tril(atom["scale_tril"])
+            _, mean, factor = gaussian.condition(
+                whiten, atom["loc"], row.features, row.surveyed_gaps
+            )
+            return mean[0, :, 0] + linalg.matvec(factor[0, ..., 0], noise[: factor.shape[2]])
+
+        return jax.vmap(one)(noise, *jax.tree.map(lambda x: x[:, None], (atoms, rows)))
 
     def merge(self, a: Moments, b: Moments) -> Moments:
         return a.merge(b)
@@ -116,6 +121,10 @@ class MultivariateNormal(InverseWishartFamily):
             df=self.df + size[:, 0],
             scale_tril=linalg.cholesky_update(linalg.cholesky(within), pull),
         )
+
+    def predictor(self) -> RegressionStudent:
+        root = jnp.sqrt(self.mean_precision).reshape(1, 1)
+        return RegressionStudent.of(self.loc[:, None], root, self.df, self.scale_tril)
 
     def log_marginal(self, statistics: Moments) -> PerAtom:
         after, size = self.posterior(statistics), statistics.size[:, 0]

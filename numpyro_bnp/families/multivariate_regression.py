@@ -13,8 +13,10 @@ from numpyro_bnp.core.family import Atoms
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
-from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, log_peak, weak_covariance
+from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, weak_covariance
+from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.families.regression import RegressionFamily, design, least_squares, stack
+from numpyro_bnp.ops.gaussian import log_peak
 from numpyro_bnp.ops.linalg import einsum, inverse_tril, matmul, transpose
 
 
@@ -79,6 +81,9 @@ class MultivariateRegression(RegressionFamily, InverseWishartFamily):
             df=self.df + statistics["size"],
             scale_tril=lower[:, size:, size:],
         )
+
+    def predictor(self) -> RegressionStudent:
+        return RegressionStudent.of(self.loc, self.precision_tril, self.df, self.scale_tril)
 
     def log_marginal(self, statistics: dict[str, Array]) -> PerAtom:
         after = self.posterior(statistics)

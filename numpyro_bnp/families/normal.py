@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -12,10 +13,11 @@ from numpyro_bnp.core import checks, inputs, precision
 from numpyro_bnp.core.coordinates import LogGamma, Sample
 from numpyro_bnp.core.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
+from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom, PerRow
 from numpyro_bnp.families import summaries
+from numpyro_bnp.families.predictors import IndependentStudents
 from numpyro_bnp.ops.linalg import matmul
-from numpyro_bnp.ops.moments import Moments, diagonal_moments
+from numpyro_bnp.ops.moments import Moments, diagonal_moments, moments_by_label
 from numpyro_bnp.ops.special import LOG_2PI
 from numpyro_bnp.ops.squares import scaled_squares
 
@@ -120,6 +122,12 @@ class Normal(Family):
         moments = diagonal_moments(rows.features, weights, rows.present, negligible)
         return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))
 
+    def statistics_by_label(self, rows: Rows, labels: PerRow) -> Moments:
+        if jax.default_backend() != "cpu":  # there, many rows would queue to add to one cluster
+            return super().statistics_by_label(rows, labels)
+        moments = moments_by_label(rows.features, rows.present, labels, *self.batch_shape)
+        return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))
+
     def least_spread(self, num_rows: int) -> np.ndarray:
         variance = np.asarray(self.rate) / (np.asarray(self.concentration) + num_rows / 2)
         return np.sqrt(variance.min(tuple(range(variance.ndim - self._event_dim))))
@@ -137,6 +145,9 @@ class Normal(Family):
         return self.replace(
             loc=mean, mean_precision=size, concentration=concentration, rate=scatter / 2
         )
+
+    def predictor(self) -> IndependentStudents:
+        return IndependentStudents(self.loc, self.mean_precision, self.concentration, 2 * self.rate)
 
     def log_marginal(self, statistics: Moments) -> PerAtom:
         parts = variance_log_marginal(self, self.posterior(statistics), statistics.size)

@@ -22,7 +22,8 @@ def _layout(rows: PyTree, width: int) -> tuple[int, int, int]:
     size = jax.tree.leaves(rows)[0].shape[0]
     budget, most = (2**19, 2**12) if jax.default_backend() == "cpu" else (2**27, 2**18)
     length = 1 << max(min(budget // width, most), 64).bit_length() - 1
-    return size, max(-(-size // length), 1), min(length, size)
+    count = max(-(-size // length), 1)
+    return size, count, min(-(-size // (64 * count)) * 64, size)
 
 
 def _chunk(rows: T, i: Scalar, size: int, length: int) -> tuple[T, Array]:

@@ -1,10 +1,12 @@
 """Vectorised random draws."""
 
 from functools import partial
+from itertools import accumulate
 from typing import Annotated
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax, random
 from jax.typing import ArrayLike
 
@@ -15,11 +17,15 @@ from numpyro_bnp.ops.types import Key, Scalar, Shape
 
 # Below this concentration a log-gamma draw could overflow float32.
 _MIN_CONCENTRATION = 1e-30
-# From this many gamma draws up, only the rejected ones are retried, in a buffer that holds this
-# share of them. An attempt rejects under 4.9%, so overflow is 18 standard deviations away.
-_MANY_DRAWS, _MAX_REJECTED_SHARE = 2**14, 0.08
+# From this many gamma draws up, only the rejected ones are retried. An attempt rejects under this
+# share of them, and their buffer has room for twelve standard deviations more.
+_MANY_DRAWS, _REJECTED_SHARE = 2**11, 0.05
+# A CPU makes very many draws in blocks of this size, which stay in its cache.
+_BLOCK_DRAWS = 2**14
 # Up to this many categories, the fastest cumulative sum is a product with a triangle of ones.
 _MAX_CATEGORIES_FOR_MATMUL = 128
+# But on a CPU, with at most this many categories and at least this many rows, it is written out.
+_MAX_UNROLLED_CATEGORIES, _MANY_ROWS = 64, 256
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -27,6 +33,12 @@ def open_uniform(key: Key, shape: Shape = ()) -> Array:
     """Uniform draws that are never exactly 0 or 1."""
     u = random.uniform(threefry.unrolled(key), shape)
     return u + jnp.finfo(u.dtype).eps / 2
+
+
+def round_at_random(key: Key, x: ArrayLike) -> Array:
+    """One of the two whole numbers beside ``x``, with ``x`` as its mean."""
+    whole = jnp.floor(x)
+    return (whole + (open_uniform(key) < x - whole)).astype(jnp.int32)
 
 
 def _gamma_attempt(key: Key, a: Array) -> tuple[Array, Array]:
@@ -51,7 +63,8 @@ def _log_gamma_above_one(key: Key, a: Array) -> Array:
         first_key, key = threefry.split(key)
         draws, rejected = _gamma_attempt(first_key, a.ravel())
         numbers, count = compact(rejected)
-        numbers = numbers[: int(_MAX_REJECTED_SHARE * a.size)]
+        mean = _REJECTED_SHARE * a.size
+        numbers = numbers[: int(mean + 12 * mean**0.5)]
         places = jnp.where(jnp.arange(len(numbers)) < count, numbers, a.size)
         again = _log_gamma_above_one(key, a.ravel()[numbers])
         return draws.at[places].set(again, mode="drop").reshape(a.shape)
@@ -83,8 +96,8 @@ def log_gamma(key: Key, concentration: ArrayLike) -> Array:
     Mohamed and Mnih (2018).
     """
     a = jnp.asarray(concentration, float)
-    if a.size > 16 * _MANY_DRAWS and jax.default_backend() == "cpu":  # blocks stay in the cache
-        blocks = jnp.pad(a.ravel(), (0, -a.size % _MANY_DRAWS)).reshape(-1, _MANY_DRAWS)
+    if a.size > 16 * _BLOCK_DRAWS and jax.default_backend() == "cpu":
+        blocks = jnp.pad(a.ravel(), (0, -a.size % _BLOCK_DRAWS)).reshape(-1, _BLOCK_DRAWS)
         draws = lax.map(lambda x: log_gamma(*x), (threefry.split(key, len(blocks)), blocks))
         return draws.ravel()[: a.size].reshape(a.shape)
     a = jnp.where(a < 0, jnp.nan, jnp.maximum(a, _MIN_CONCENTRATION))
@@ -99,11 +112,28 @@ def categorical(
     """Draw a category for each row, by inverting its CDF at the uniform ``u`` inside (0, 1)."""
     size = logits.shape[0]
     mass = jnp.exp(logits - logits.max(0))
+    if size <= _MAX_UNROLLED_CATEGORIES and len(u) >= _MANY_ROWS and jax.default_backend() == "cpu":
+        *sums, total = accumulate(lax.optimization_barrier(mass))
+        return sum((x < u * total for x in sums), jnp.zeros(len(u), jnp.int32))
     if size <= _MAX_CATEGORIES_FOR_MATMUL:
         cumulative = matmul(jnp.tri(size, dtype=mass.dtype), mass)
     else:
         cumulative = jnp.cumsum(mass, 0)
     return (cumulative < u * cumulative[-1]).sum(0, dtype=jnp.int32)
+
+
+def invert(u: Array, mass: Array) -> Array:
+    """Invert the CDF of the unnormalised ``mass`` along its last axis, at the uniform ``u``.
+
+    The running sum is built by doubling shifts, which inside a loop is faster than ``cumsum``.
+    """
+    total = mass
+    for shift in 2 ** np.arange((mass.shape[-1] - 1).bit_length()):
+        total += jnp.concatenate([jnp.zeros_like(total[..., :shift]), total[..., :-shift]], -1)
+    # Sums taken in different orders may differ in rounding, so impossible states are ruled out.
+    states = jnp.arange(mass.shape[-1], dtype=jnp.int32)
+    reached = (total >= u * total[..., -1:] * (1 - 8 * jnp.finfo(mass.dtype).eps)) & (mass > 0)
+    return jnp.where(reached, states, states[-1]).min(-1)
 
 
 def seat_customers(key: Key, concentration: Scalar, discount: Scalar, size: int) -> Array:

@@ -1,37 +1,70 @@
-"""Gaussian rows with missing features."""
+"""Gaussian rows with missing features.
 
-from typing import NamedTuple
+Given the features that are present, the missing ones have the block of the precision matrix that
+belongs to them as their own precision. So only that block is factorised, and rows that lack the
+same features share it. In shapes, K counts atoms, D features, and M the most that any row lacks.
+"""
+
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from numpyro_bnp.ops.linalg import cholesky, inverse_tril, log_det, matmul, matvec, outer, transpose
+from numpyro_bnp.ops.gaps import Gaps
+from numpyro_bnp.ops.linalg import log_det, matmul, transpose
 from numpyro_bnp.ops.special import LOG_2PI
 
 
 class Conditional(NamedTuple):
-    """The law of a row's missing features given the others."""
+    """For each atom and row, the law of the missing features given the others."""
 
-    log_prob: Array  #: the marginal log density of the features that are present
-    mean: Array  #: the row, with conditional means in place of its missing features
-    #: ``factor @ factor.T`` is the conditional covariance. It is zero for features that are
-    #: present.
-    factor: Array
+    log_prob: Annotated[Array, "K rows"]  #: the marginal log density of those that are present
+    mean: Annotated[Array, "K D rows"]  #: the row, with conditional means in its gaps
+    #: Its product with its transpose is the conditional covariance, zero for present features.
+    factor: Annotated[Array, "K D M rows"]
 
 
-def condition(whiten: Array, loc: Array, x: Array, missing: Array) -> Conditional:
-    """Condition a normal with precision ``whiten.T @ whiten`` on the features that are present.
+def log_peak(whiten: Array) -> Array:
+    """The log density at the mean of the normal with precision ``whiten.T @ whiten``."""
+    return log_det(whiten) - whiten.shape[-1] * LOG_2PI / 2
 
-    ``whiten`` is triangular, shaped (..., features, features). The other arguments are shaped (...,
-    features), and the leading axes broadcast.
+
+def _factorise(precision: Array, places: Annotated[Array, "rows M"]) -> tuple[Array, Array]:
+    """The inverse Cholesky factor of each block, shaped (M, M, K, rows), and its log determinant.
+
+    The blocks are small and many, so all are eliminated side by side, in place of a call to LAPACK
+    for each.
     """
-    residual = jnp.where(missing, 0.0, x - loc)
-    both_missing = outer(missing, missing)
-    precision = matmul(transpose(whiten), whiten)
-    tril = cholesky(jnp.where(both_missing, precision, jnp.eye(x.shape[-1])))
-    factor = jnp.where(both_missing, transpose(inverse_tril(tril)), 0.0)
-    precision_residual = matvec(transpose(whiten), matvec(whiten, residual))
-    residual = residual - matvec(factor, matvec(transpose(factor), precision_residual))
-    squares = jnp.square(matvec(whiten, residual)).sum(-1)
-    log_prob = log_det(whiten) - log_det(tril) - 0.5 * (squares + (~missing).sum(-1) * LOG_2PI)
-    return Conditional(log_prob, jnp.where(missing, loc + residual, x), factor)
+    size, real = places.shape[1], places.T >= 0
+    eye, index = jnp.eye(size)[..., None, None], jnp.arange(size)[:, None, None]
+    block = jnp.moveaxis(precision[:, places.T[:, None], places.T], 0, 2)
+    block = jnp.where((real[:, None] & real)[:, :, None], block, eye)
+    least = jnp.finfo(block.dtype).eps * jnp.diagonal(block).transpose(2, 0, 1)
+
+    def eliminate(both: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+        root = lax.rsqrt(jnp.maximum(both[j, j], least[j]))
+        row = both[j] * root
+        return both - jnp.where(index > j, row[:size], 0.0)[:, None] * row, (row[size:], root)
+
+    both = jnp.concatenate([block, jnp.broadcast_to(eye, block.shape)], 1)
+    inverse, roots = lax.scan(eliminate, both, jnp.arange(size))[1]
+    return inverse, jnp.log(roots).sum(0)
+
+
+def condition(whiten: Array, loc: Array, x: Annotated[Array, "rows D"], gaps: Gaps) -> Conditional:
+    """Condition normals with precisions ``whiten.T @ whiten`` on the features that are present.
+
+    ``whiten`` is triangular and shaped (K, D, D), and ``loc`` is shaped (K, D).
+    """
+    precision, (places, pattern) = matmul(transpose(whiten), whiten), gaps.distinct()
+    inverse, log_spread = (part[..., pattern] for part in _factorise(precision, places))
+    chosen = gaps.places.T[:, None] == jnp.arange(x.shape[1])[:, None]  # (M, D, rows)
+    missing = chosen.any(0)
+    residual = jnp.where(missing, 0.0, x.T - loc[..., None])
+    pull = (chosen[:, None] * matmul(transpose(whiten), matmul(whiten, residual))).sum(2)
+    shift = (inverse * (inverse * pull).sum(1, keepdims=True)).sum(0)
+    residual -= (shift[:, :, None] * chosen[:, None]).sum(0)
+    squares = jnp.square(matmul(whiten, residual)).sum(1)
+    log_prob = log_peak(whiten)[:, None] + log_spread + (missing.sum(0) * LOG_2PI - squares) / 2
+    factor = (inverse[:, :, :, None] * chosen[:, None]).sum(1).transpose(1, 2, 0, 3)
+    return Conditional(log_prob, jnp.where(missing, loc[..., None] + residual, x.T), factor)

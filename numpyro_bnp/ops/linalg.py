@@ -47,8 +47,35 @@ def matvec(matrix: Array, vector: Array) -> Array:
     return (matrix * vector[..., None, :]).sum(-1)
 
 
+def loop_matmul(a: Array, b: Array) -> Array:
+    """A product of a vector and a matrix, in either order, for use inside a long loop.
+
+    A CPU always multiplies at full precision, but asking for that makes this four times as slow.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    return jnp.matmul(a, b, precision=lax.Precision.DEFAULT if on_cpu else lax.Precision.HIGHEST)
+
+
 def outer(a: Array, b: Array) -> Array:
     return a[..., :, None] * b[..., None, :]
+
+
+def log_matmul(a: Array, b: Array) -> Array:
+    """``log(exp(a) @ exp(b))`` for two matrices, by one product of scaled entries.
+
+    A result that lies more than about 70 below the sum of the peaks of its row and its column would
+    underflow. If there is one, the sums are made term by term instead.
+    """
+    peaks = [lax.stop_gradient(x.max(axis, keepdims=True)) for x, axis in ((a, 1), (b, 0))]
+    peaks = [jnp.where(jnp.isfinite(x), x, 0.0) for x in peaks]
+    sums, limits = matmul(jnp.exp(a - peaks[0]), jnp.exp(b - peaks[1])), jnp.finfo(a.dtype)
+    least = limits.tiny / limits.eps
+
+    def slowly() -> Array:
+        return lax.map(jax.checkpoint(lambda column: jax.nn.logsumexp(a + column, 1)), b.T).T
+
+    quick = jnp.log(jnp.maximum(sums, least)) + peaks[0] + peaks[1]
+    return lax.cond(sums.min() > least, lambda: quick, slowly)
 
 
 def log_det(triangle: Array) -> Array:

@@ -6,6 +6,7 @@ spread of a tight cluster to rounding in float32. In shapes, K counts atoms and 
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -80,6 +81,20 @@ def _centred_diagonal(x: Array, weights: Array, seen: Array) -> Moments:
     first = weighted.sum(-1)
     shift = _ratio(first, size)
     return Moments(size, rough + shift, jnp.maximum((weighted * gaps).sum(-1) - first * shift, 0))
+
+
+def moments_by_label(x: Array, seen: Array, labels: Array, size: int) -> Moments:
+    """:func:`diagonal_moments`, if each row is in one of ``size`` clusters, or has the label -1."""
+
+    def sums(*columns: Array) -> list[Array]:
+        return jnp.split(jax.ops.segment_sum(jnp.concatenate(columns, 1), labels, size), 2, 1)
+
+    count, total = sums(seen, x * seen)
+    rough = lax.stop_gradient(_ratio(total, count))
+    gaps = (x - rough[labels]) * seen
+    first, second = sums(gaps, gaps**2)
+    shift = _ratio(first, count)
+    return Moments(count, rough + shift, jnp.maximum(second - first * shift, 0))
 
 
 def _recentre(centre: Array, size: Array, first: Array, second: Array) -> Moments:

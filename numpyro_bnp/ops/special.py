@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 LOG_2PI = math.log(2 * math.pi)
 _STIRLING = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156
+_HALF_RISING = -1 / 8, 1 / 192, -1 / 640, 17 / 14336, -31 / 18432
 
 
 def floored(x: ArrayLike) -> Array:
@@ -77,6 +78,17 @@ def log_multichoose(a: Array, n: Array) -> Array:
 def log_rising(a: Array, n: Array) -> Array:
     """``log Gamma(a + n) - log Gamma(a)``."""
     return log_multichoose(a, n) + gammaln(n + 1.0)
+
+
+def log_half_rising(x: Array) -> Array:
+    """``log Gamma(x + 1/2) - log Gamma(x)``, by its asymptotic series at ``x + 8``."""
+    z, ratio = x + 8, jnp.ones_like(x)
+    for i in range(8):
+        ratio *= (x + i) / (x + i + 0.5)
+    series = jnp.zeros((), x.dtype)
+    for coefficient in _HALF_RISING[::-1]:
+        series = coefficient + series / (z * z)
+    return jnp.log(jnp.sqrt(z) * ratio) + series / z
 
 
 def log_gamma_peak(a: Array) -> Array:

@@ -43,6 +43,7 @@ class AutoGibbs(MCMCKernel):
         new value, drawn from its conditional given the recorded weights and atoms. ``sites`` has
         the current value of every site, and ``<site>_labels`` for each mixture.
     :param split_merge: the mean number of split-merge attempts in a sweep. 0 turns them off.
+        By default the warm-up chooses it.
     :param init_clusters: how many clusters to start from; half the truncation by default, and
         all of it for topics.
     :param region_moves: for a spatial process, any of ``"within"`` and ``"across"``, the two kinds
@@ -65,7 +66,7 @@ class AutoGibbs(MCMCKernel):
         model: Model,
         *,
         updates: Mapping[str, Callable[[Key, Arrays], Array]] | None = None,
-        split_merge: float = 0.1,
+        split_merge: float | None = None,
         init_clusters: int | None = None,
         region_moves: Collection[str] = MOVES,
         init_regions: str = "likeliest",
@@ -75,7 +76,9 @@ class AutoGibbs(MCMCKernel):
         verbose: bool = True,
         moves: Sequence[Move] = (),
     ) -> None:
-        checks.require("split_merge", split_merge, lambda x: 0 <= x < np.inf, "zero or more")
+        if (rate := split_merge) is not None:
+            checks.require("split_merge", rate, lambda x: 0 <= x < np.inf, "zero or more")
+            rate = float(rate)
         checks.require("target_accept_prob", target_accept_prob, lambda p: 0 < p < 1, "in (0, 1)")
         if init_clusters is not None:
             init_clusters = checks.size("init_clusters", init_clusters)
@@ -94,7 +97,7 @@ class AutoGibbs(MCMCKernel):
             tuple(moves),
             target_accept_prob,
             depth,
-            {"split_merge": float(split_merge), "init_clusters": init_clusters, **options},
+            {"split_merge": rate, "init_clusters": init_clusters, **options},
         )
         #: The update of each site, once a run has begun.
         self.plan: Plan | None = None

@@ -108,5 +108,6 @@ def first_state(
         num_warmup=jnp.int32(num_warmup),
         held=held,
         rng_key=keys(),
+        seen={name: jnp.zeros(2) for name in plan.counters},
     )
     return state, failures

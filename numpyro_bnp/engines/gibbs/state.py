@@ -29,6 +29,8 @@ class GibbsState(NamedTuple):
     rng_key: Key
     #: Any sharded arguments. If the loop closed over them instead, JAX would gather all their rows.
     data: PyTree = None
+    #: By counter, the moves proposed and accepted in the second half of the warm-up.
+    seen: Arrays = {}
 
 
 #: How the fields of a state lie on the devices, if the rows are sharded.

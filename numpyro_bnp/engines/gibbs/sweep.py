@@ -85,6 +85,7 @@ class Sweep:
             proposed=self.proposed,
             accepted=self.accepted,
             rng_key=self.next_key,
+            seen=self._seen(),
         )
 
     # The partitions.
@@ -118,7 +119,17 @@ class Sweep:
         self._keep(clusters, self._move(Stage.COLLAPSED, clusters, partition))
 
     def _clock(self, root: str) -> Clock:
-        return Clock(self.state.i, self.state.num_warmup, self.state.i < self.state.held[root])
+        state = self.state
+        return Clock(state.i, state.num_warmup, state.i < state.held[root], state.seen)
+
+    def _seen(self) -> Arrays:
+        """The counts by which the moves tune their effort, with this sweep's if they still grow."""
+        clock = Clock(self.state.i, self.state.num_warmup, jnp.array(False), self.state.seen)
+        return {
+            name: (x + clock.in_warm_up * jnp.stack([self.proposed[name], self.accepted[name]]))
+            * ~clock.early
+            for name, x in clock.seen.items()
+        }
 
     def _complete(self, clusters: Clusters, labels: dict[str, PyTree]) -> Partition:
         """Count and summarise the labels, and draw the tables and auxiliary variables."""

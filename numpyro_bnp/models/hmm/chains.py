@@ -4,7 +4,8 @@ The scaled forward pass is fast, but may underflow. So it adds a small *floor* t
 mass, larger than all that underflow can lose, and each path then weighs at least what it should. It
 also tracks the share of the total that came from floors. That share bounds the error of the
 likelihood and of the law of the path. Unless it is below rounding error, the work is done again in
-log space.
+log space. Drawing a path needs no such bound: a path that owes nothing to a floor is a draw from
+the true law, and any other is drawn again in log space.
 
 Here every array of a :class:`Chain` has a leading axis of sequences, which shared initial and
 transition weights may leave out. ``parallel`` chooses the log-space recursions in blocks of time.
@@ -22,11 +23,13 @@ from numpyro_bnp.core.types import Key, Scalar
 from numpyro_bnp.models.hmm import log_chains
 from numpyro_bnp.models.hmm.log_chains import Chain, Smoothed
 from numpyro_bnp.models.hmm.scans import scan_live
-from numpyro_bnp.ops.draws import categorical, open_uniform
-from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.draws import categorical, invert, open_uniform
+from numpyro_bnp.ops.linalg import loop_matmul, matmul
 
-# The floor, as a multiple of the smallest normal number.
-_FLOOR = 1e4
+# The floor, as a multiple of the smallest normal number. In drawing a path, the inverse of that
+# multiple is about the most by which underflow can change a probability.
+_FLOOR, _SAMPLING_FLOOR = 1e4, 1e8
 # An accelerator runs blocks of time side by side only if the sequences are this long and this few.
 _MIN_PARALLEL_STEPS, _MAX_PARALLEL_SEQUENCES = 256, 64
 
@@ -66,7 +69,8 @@ def _forward(chain: Chain) -> _Filtered:
     def step(predicted: Array, emission: Array) -> tuple[Array, tuple[Array, Array]]:
         mass = predicted * emission + _FLOOR * precision.tiny
         totals = mass.sum(1)
-        return (mass[..., None] * matrix).sum(1) / totals[0], (mass[0], totals)
+        # XLA compiles a loop as one kernel if its products are of a vector and a matrix.
+        return jnp.stack([loop_matmul(row, matrix) for row in mass]) / totals[0], (mass[0], totals)
 
     # The first row is the whole mass, and the second the part of it that came from floors.
     start = jnp.stack([jnp.exp(chain.initial), jnp.zeros_like(chain.initial)])
@@ -81,7 +85,7 @@ def _smooth(chain: Chain, filtered: _Filtered) -> Smoothed:
     matrix, (mass, scales, emissions) = jnp.exp(chain.transitions), filtered[:3]
 
     def step(future: Array, x: tuple) -> tuple[Array, Array]:
-        return matmul(x[0] * future / x[1], matrix.T), future
+        return loop_matmul(x[0] * future / x[1], matrix.T), future
 
     end = jnp.ones(len(matrix))
     _, futures = scan_live(step, end, (emissions, scales), chain.live, reverse=True)
@@ -91,31 +95,37 @@ def _smooth(chain: Chain, filtered: _Filtered) -> Smoothed:
     return Smoothed(filtered.steps, mass * futures, matrix * pairs)
 
 
-def _sample_back(chain: Chain, filtered: _Filtered, u: Array) -> Array:
-    columns = jnp.exp(chain.transitions).T
+def _sample_scaled(chain: Chain, u: Array) -> tuple[Array, Scalar]:
+    """A path under the floored weights, and the probability that it owes nothing to a floor."""
+    matrix = jnp.exp(chain.transitions)
+    emissions = jnp.exp(chain.emissions - chain.emissions.max(1, keepdims=True))
+    floor, columns = _SAMPLING_FLOOR * jnp.finfo(matrix.dtype).tiny, matrix.T
+
+    def step(predicted: Array, emission: Array) -> tuple[Array, Array]:
+        mass = predicted * emission + floor
+        return loop_matmul(mass, matrix) / mass.sum(), mass
 
     def choose(state: Array, x: tuple) -> Array:
-        return log_chains.invert(x[1], x[0] * columns[state])
+        return invert(x[1], x[0] * columns[state])
 
-    end = log_chains.invert(u[chain.last], filtered.mass[chain.last])
-    return log_chains.trace_back(chain, choose, end, (filtered.mass, u), False)
+    mass = lax.scan(step, jnp.exp(chain.initial), emissions)[1]
+    end = invert(u[chain.last], mass[chain.last])
+    path = log_chains.trace_back(chain, choose, end, (mass, u), False)
+    shares = 1 - floor / jnp.take_along_axis(mass, path[:, None], 1)[:, 0]
+    return path, jnp.where(chain.live, shares, 1.0).prod()
 
 
 def _run(
-    scaled: Callable[..., T],
-    in_log_space: Callable[..., T],
-    chain: Chain,
-    parallel: bool,
-    *args: Array,
+    scaled: Callable[..., T], in_log_space: Callable[..., T], chain: Chain, parallel: bool
 ) -> T:
-    """``scaled(chain, filtered, *args)`` if exact, or else ``in_log_space(chain, *args)``."""
+    """``scaled(chain, filtered)`` if exact, or else ``in_log_space(chain)``."""
     if parallel:
-        return _each(in_log_space, chain, *args)
+        return _each(in_log_space, chain)
     filtered = _each(_forward, chain)
     return lax.cond(
         filtered.exact.all(),
-        lambda: _each(scaled, chain, filtered, *args),
-        lambda: _each(in_log_space, chain, *args),
+        lambda: _each(scaled, chain, filtered),
+        lambda: _each(in_log_space, chain),
     )
 
 
@@ -135,7 +145,17 @@ def sample(key: Key, chain: Chain, parallel: bool) -> Annotated[Array, "sequence
     def in_log_space(chain: Chain, u: Array) -> Array:
         return log_chains.sample_back(chain, log_chains.forward(chain, parallel)[1], u, parallel)
 
-    return _run(_sample_back, in_log_space, chain, parallel, open_uniform(key, chain.live.shape))
+    shape, (key, again_key) = chain.live.shape, threefry.split(key)
+    if parallel:
+        return _each(in_log_space, chain, open_uniform(key, shape))
+    u = open_uniform(key, (shape[0], shape[1] + 1))
+    paths, true = _each(_sample_scaled, chain, u[:, 1:])
+    kept = (u[:, 0] < true)[:, None]
+
+    def again() -> Array:
+        return jnp.where(kept, paths, _each(in_log_space, chain, open_uniform(again_key, shape)))
+
+    return lax.cond(kept.all(), lambda: paths, again)
 
 
 @partial(jax.jit, static_argnames="parallel")

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
 from numpyro_bnp.core.types import Scalar
 from numpyro_bnp.models.hmm.scans import Blocks, scan_live
 from numpyro_bnp.ops.chunks import fold_rows
+from numpyro_bnp.ops.draws import invert
 from numpyro_bnp.ops.linalg import matvec
 from numpyro_bnp.ops.special import finite_or_zero, floored
 
@@ -80,20 +80,6 @@ def forward(
 
 def _mass(logits: Array, axis: int) -> Array:
     return jnp.exp(_subtract(logits, logits.max(axis, keepdims=True)))
-
-
-def invert(u: Array, mass: Array) -> Array:
-    """Invert the CDF of the unnormalised ``mass`` along its last axis, at the uniform ``u``.
-
-    The running sum is built by doubling shifts, which inside a loop is faster than ``cumsum``.
-    """
-    total = mass
-    for shift in 2 ** np.arange((mass.shape[-1] - 1).bit_length()):
-        total += jnp.concatenate([jnp.zeros_like(total[..., :shift]), total[..., :-shift]], -1)
-    # Sums taken in different orders may differ in rounding, so impossible states are ruled out.
-    states = jnp.arange(mass.shape[-1], dtype=jnp.int32)
-    reached = (total >= u * total[..., -1:] * (1 - 8 * jnp.finfo(mass.dtype).eps)) & (mass > 0)
-    return jnp.where(reached, states, states[-1]).min(-1)
 
 
 def trace_back(

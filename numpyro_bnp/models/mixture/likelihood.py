@@ -22,6 +22,7 @@ from numpyro_bnp.core.types import Input, Key, PerRow, PyTree, Scalar, Shape
 from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import map_rows
+from numpyro_bnp.ops.gaps import Gaps
 from numpyro_bnp.ops.quantiles import invert_cdf
 
 
@@ -149,6 +150,28 @@ class Mixture(Likelihood):
             raise ValueError(f"{name} has no rows. Pass some data, or obs=None to simulate.")
         return shape
 
+    def _missing_rows(
+        self, shape: Shape, flat: Shape
+    ) -> tuple[Array | None, Gaps | None, PerRow | None]:
+        """The missing features of the flattened rows, their survey, and which rows have a value.
+
+        If each row is whole or wholly missing, the first two are ``None``.
+        """
+        traced = checks.is_traced(self.missing)
+        if self.missing is None or not (traced or np.any(self.missing)):
+            return None, None, None
+        xp = jnp if traced else np
+        flags = as_rows(xp.asarray(self.missing), shape, self._missing_dims, xp)
+        seen = ~flags.reshape(len(flags), -1).all(1)
+        if self._missing_dims:
+            rule = f"{self._title}: missing= and one observation"
+            checks.broadcast(rule, missing=flags.shape[1:], observation=self.event_shape)
+        if not self._missing_dims or not (traced or flags[seen].any()):
+            return None, None, jnp.asarray(seen)
+        flags = xp.broadcast_to(flags, flat)
+        gaps = None if traced else Gaps.of(flags.reshape(len(flags), -1) & seen[:, None])
+        return jnp.asarray(flags), gaps, jnp.asarray(seen)
+
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> MixtureTerm:
         """Pair the mixture with observations. Rows where ``mask`` is false are left out."""
         name = name or f"obs= of {self._title}"
@@ -157,14 +180,9 @@ class Mixture(Likelihood):
         covariates, groups, known = self._layout(shape)
         integers = self.support.is_discrete and not jnp.issubdtype(value.dtype, jnp.floating)
         value = as_rows(value, shape, self.event_dim).astype(int if integers else float)
-        missing, active = None, None if mask is None else as_rows(mask, shape)
-        if self.missing is not None and (checks.is_traced(self.missing) or np.any(self.missing)):
-            gaps = as_rows(self.missing, shape, self._missing_dims)
-            if self._missing_dims:
-                rule = f"{self._title}: missing= and one observation"
-                checks.broadcast(rule, missing=gaps.shape[1:], observation=self.event_shape)
-                missing = jnp.broadcast_to(gaps, value.shape)
-            seen = ~gaps.reshape(len(gaps), -1).all(1)
+        missing, gaps, seen = self._missing_rows(shape, value.shape)
+        active = None if mask is None else as_rows(mask, shape)
+        if seen is not None:
             active = seen if active is None else active & seen
         if active is not None:
             stand_in = self.support.feasible_like(value).astype(value.dtype)
@@ -173,7 +191,7 @@ class Mixture(Likelihood):
             covariates = jax.tree.map(
                 lambda x: _where_rows(active | _finite_rows(x), x, jnp.ones_like(x)), covariates
             )
-        rows = Rows(value, covariates, missing, active, groups, known)
+        rows = Rows(value, covariates, missing, active, groups, known, gaps=gaps)
         return MixtureTerm(self.measure, self.kernel, rows, shape)
 
     def over(self, rows: Rows) -> MixtureTerm:

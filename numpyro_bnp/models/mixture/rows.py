@@ -32,6 +32,7 @@ from numpyro_bnp.core.types import (
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import fold_rows, map_rows, take_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
+from numpyro_bnp.ops.gaps import fold_incomplete
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import MAX_UNROLLED
 
@@ -112,7 +113,9 @@ class MixtureRows:
         """Roughly how many numbers a step holds for each pair of a row and an atom."""
         features = self.rows.value.size // self.rows.size
         extra = sum(x.size // self.rows.size for x in jax.tree.leaves(self.rows.covariates))
-        return (features + extra) * (1 if self.rows.missing is None else features)
+        # A CPU takes the rows with gaps a few at a time, and an accelerator all at once.
+        by_block = self.rows.missing is None or jax.default_backend() == "cpu"
+        return (features + extra) * (1 if by_block else features)
 
     @property
     def width(self) -> int:
@@ -225,12 +228,15 @@ class MixtureRows:
         if self.rows.missing is None or family is None or not family.imputes:
             return None
 
-        def step(inputs: tuple[Rows, Array, Array]) -> Array:
-            chunk, labels, noise = inputs
-            return family.impute(noise, self.measure.atoms_of(chunk.group, labels), chunk)
+        def fill(values: Array, block: tuple[Rows, PerRow], numbers: Array) -> Array:
+            rows, labels = block
+            block_key = threefry.unrolled(threefry.fold_in(key, numbers[0]))
+            noise = random.normal(block_key, rows.value.shape)
+            drawn = family.impute(noise, self.measure.atoms_of(rows.group, labels), rows)
+            return values.at[numbers].set(drawn, mode="drop")
 
-        noise = random.normal(threefry.unrolled(key), self.rows.value.shape)
-        return map_rows(step, (self.rows, labels, noise), self.depth)
+        incomplete = self.rows.surveyed_gaps.incomplete
+        return fold_incomplete(fill, self.rows.value, (self.rows, labels), incomplete)
 
     def completed(self, drawn: Assignment) -> "MixtureRows":
         """The plain mixture that is left once all of ``drawn`` but the rows' labels is fixed."""
@@ -238,7 +244,7 @@ class MixtureRows:
             return self
         assert self.rows.missing is not None
         value = jnp.where(self.rows.missing, drawn.imputed, self.rows.value)
-        return replace(self, rows=self.rows._replace(value=value, missing=None))
+        return replace(self, rows=self.rows._replace(value=value).whole)
 
     def row_counts(self, labels: PerRow) -> AtomCounts:
         """How many rows have each label. They are counted as integers, which never saturate."""
@@ -271,9 +277,10 @@ class MixtureRows:
 
         def step(total: PyTree, pair: tuple[Rows, PerRow], fresh: PerRow) -> PyTree:
             chunk, labels = pair
-            labels = jnp.where(fresh & self.active(chunk), labels, -1)
-            weights = (labels == jnp.arange(self.measure.truncation)[:, None]).astype(float)
-            return family.merge(total, family.statistics(chunk, self.spread(chunk, weights)))
+            slots = jnp.where(
+                fresh & self.active(chunk), self.measure.slots(chunk.group, labels), -1
+            )
+            return family.merge(total, family.statistics_by_label(chunk, slots))
 
         return fold_rows(step, no_statistics(family, self.rows), (self.rows, labels), self.width)
 

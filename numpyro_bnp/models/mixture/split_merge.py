@@ -14,7 +14,7 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, random
+from jax import Array, lax
 
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.family import Family
@@ -29,7 +29,7 @@ from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows
 from numpyro_bnp.models.mixture.sides import divide
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import select, take_rows
-from numpyro_bnp.ops.draws import categorical, open_uniform
+from numpyro_bnp.ops.draws import categorical, open_uniform, round_at_random
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import log_split_ways
 
@@ -37,6 +37,8 @@ from numpyro_bnp.ops.special import log_split_ways
 _UNIFORM_PARTNER_PROBABILITY = 0.1
 # Each sweep in the first half of the warm-up makes at least this many attempts.
 _EARLY_ATTEMPTS = 3
+# Attempts that are accepted less often than this are made more rarely.
+_ENOUGH_ACCEPTED = 0.02
 
 #: Completes a proposal, chiefly by choosing where its clusters stand in the order of the atoms.
 #: It takes a key, the old and the proposed partition, the pool, and the labels of the two clusters.
@@ -168,14 +170,20 @@ class SplitMerge(Move):
     merges are ``eager``. It adapts the scheme of Jain and Neal (2004). The launch from a sample,
     whose cost does not grow with the data, is this package's own.
 
-    :param rate: the mean number of attempts in a sweep.
+    :param rate: the mean number of attempts in a sweep. ``None`` leaves it to the warm-up.
     """
 
     name = "split-merge"
     kinds: tuple[str, ...] = "split", "merge"
 
-    def __init__(self, rate: float) -> None:
-        self.rate, self.enabled = rate, rate > 0
+    def __init__(self, rate: float | None) -> None:
+        self.rate, self.enabled = rate, rate != 0
+
+    def num_attempts(self, key: Key, root: str, clock: Clock) -> Scalar:
+        """An attempt costs about as much as the rest of a sweep, so tuning allows at most one."""
+        tuned = clock.effort((f"{root}_{kind}" for kind in self.kinds), _ENOUGH_ACCEPTED)
+        attempts = round_at_random(key, tuned if self.rate is None else self.rate)
+        return jnp.where(clock.early, jnp.maximum(attempts, _EARLY_ATTEMPTS), attempts)
 
     def obstacle(self, structure: Structure, root: str) -> str:
         if not all(issubclass(kind, MixtureRows) for kind in structure.types_of(root)):
@@ -198,8 +206,7 @@ class SplitMerge(Move):
         if clusters.measure.truncation == 1:
             return partition, {}
         key, drawn = keys(), partition.labels
-        attempts = int(self.rate) + (random.uniform(threefry.unrolled(keys())) < self.rate % 1)
-        attempts = jnp.where(clock.early, jnp.maximum(attempts, _EARLY_ATTEMPTS), attempts)
+        attempts = self.num_attempts(keys(), clusters.measure.name, clock)
         # Only the rows' labels move, so whatever else was drawn stays outside the loop.
         terms = {n: cast(MixtureRows, t).completed(drawn[n]) for n, t in clusters.terms.items()}
         plain = replace(clusters, terms=cast(Mapping[str, Term], terms))

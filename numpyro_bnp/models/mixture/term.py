@@ -18,10 +18,12 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.terms import Expectation, Expecting, Known, Means, Start
 from numpyro_bnp.core.types import Arrays, Options, Order, PyTree, Scalar, Shape
 from numpyro_bnp.models.mixture import seeds
+from numpyro_bnp.models.mixture.collapsed import CollapsedSweeps
 from numpyro_bnp.models.mixture.expectation import expect_rows
 from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.models.mixture.proposals import ClusterEdits
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
+from numpyro_bnp.models.mixture.short import ShortSweeps
 from numpyro_bnp.models.mixture.split_merge import SplitMerge
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
@@ -126,7 +128,11 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        return Reorder(), SplitMerge(options["split_merge"])
+        rate, root = options["split_merge"], structure.root_of(site)
+        collapsed = CollapsedSweeps(rate)
+        if structure.term_types[site] is MixtureTerm and not collapsed.obstacle(structure, root):
+            return Reorder(), collapsed
+        return Reorder(), SplitMerge(rate), ShortSweeps()
 
     @classmethod
     def proposers(cls, site: str, structure: Structure) -> Sequence[Proposer]:

@@ -33,6 +33,7 @@ from numpyro_bnp.models.nested.regroup import Regroup
 from numpyro_bnp.ops.chunks import fold_rows, map_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.linalg import log_matmul
 
 PerOwner: TypeAlias = Annotated[Array, "owners"]
 
@@ -93,10 +94,18 @@ class NestedTerm(MixtureTerm):
     def group_logits(self, law: Family | None = None) -> Annotated[Array, "owners measures"]:
         """The log joint density of each owner's rows and its label, the rows' labels summed out."""
 
-        def step(chunk: Rows) -> Array:
-            return jnp.where(self.active(chunk), logsumexp(self._joint(chunk, law), 1), 0.0).T
+        shared = self.measure.num_pools == 1
 
-        by_row = map_rows(step, self.rows, self._joint_width)
+        def step(chunk: Rows) -> Array:
+            if shared:
+                sums = log_matmul(
+                    self.log_likelihood(chunk, law).T, self.measure.group_log_weights.T
+                )
+            else:
+                sums = logsumexp(self._joint(chunk, law), 1).T
+            return jnp.where(self.active(chunk)[:, None], sums, 0.0)
+
+        by_row = map_rows(step, self.rows, self.width if shared else self._joint_width)
         logits = (
             jax.ops.segment_sum(by_row, self.owner, self.num_groups) + self.outer.group_log_weights
         )

@@ -83,7 +83,7 @@ class RegionSplitMerge(SplitMerge):
 
     kinds = "split", "merge", "split_across", "merge_across"
 
-    def __init__(self, rate: float, wanted: Collection[str]) -> None:
+    def __init__(self, rate: float | None, wanted: Collection[str]) -> None:
         super().__init__(rate)
         self.enabled &= "within" in wanted or "across" in wanted
         self.share_across = ("across" in wanted) / (1 + ("within" in wanted))

@@ -1,0 +1,32 @@
+"""The protocol of a predictor, which the moves that visit one row at a time need."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+from numpyro_bnp.core.pytree import Parametric
+from numpyro_bnp.core.rows import Rows
+from numpyro_bnp.core.types import Scalar
+
+#: Taking a row out of a cluster loses digits in proportion to the factor by which it stretches the
+#: cluster. Beyond this factor, a row neither leaves nor joins on its own.
+MOST_STRETCH = 1e4
+
+
+class Predictor(Parametric, ABC):
+    """The law of one more row of one cluster, with the cluster's atom integrated out.
+
+    It is a pytree of the arrays named in ``event_dims``. Its methods run inside a loop over rows,
+    and each takes a single row, with no leading axis. On a CPU such a loop is one fast kernel only
+    if it holds no factorisation and no product of two matrices.
+    """
+
+    @abstractmethod
+    def score(self, row: Rows) -> tuple[Scalar, Scalar]:
+        """The row's log density, and whether it is within :data:`MOST_STRETCH` of the cluster."""
+
+    @abstractmethod
+    def updated(self, row: Rows, count: Scalar) -> Self:
+        """The predictor after the row joins, if ``count`` is 1, or leaves, if it is -1.
+
+        A count of 0 changes nothing.
+        """

@@ -1,0 +1,136 @@
+"""Collapsed sweeps and sequential split-merge, for one Pitman-Yor mixture of few rows.
+
+``seating.py`` moves the partition under the untruncated urn. The clusters then get a fresh order,
+and a Metropolis-Hastings test makes the whole exact for the truncated prior.
+"""
+
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import gammaln
+
+from numpyro_bnp.core.clusters import Clusters, Partition
+from numpyro_bnp.core.moves import Clock, Move, Tally
+from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.core.types import AtomCounts, Key, Order, Scalar
+from numpyro_bnp.models.mixture.order import draw_orders, log_ratios
+from numpyro_bnp.models.mixture.rows import MixtureRows
+from numpyro_bnp.models.mixture.seating import Restaurant, Seating
+from numpyro_bnp.models.sticks.partitions import log_prob_sizes
+from numpyro_bnp.models.sticks.pitman_yor import PitmanYorProcess
+from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.chunks import select, take_rows
+from numpyro_bnp.ops.draws import open_uniform, round_at_random
+from numpyro_bnp.ops.keys import Keys
+
+#: With more rows than this, drawing all the labels at once does more in the same time.
+MOST_ROWS = 4000
+# At full effort, a sweep has this many rounds of attempts, each between two passes over the rows.
+_ROUNDS, _ATTEMPTS = 2, 8
+# It visits at most about this many rows, shared equally among the passes.
+_MOST_VISITS = 1600
+# The shares of visits that move a row, and of attempts that succeed, which deserve full effort.
+_ENOUGH_MOVED, _ENOUGH_ACCEPTED = 0.02, 0.002
+
+
+def _order(key: Key, clusters: Clusters, old: AtomCounts, new: AtomCounts) -> tuple[Order, Scalar]:
+    """An order for the clusters of sizes ``new``, and whether to accept them in place of ``old``.
+
+    While the last atom is empty, the truncated prior of the labels is the urn's probability of the
+    partition times that of its order, so the ratio is 1.
+    """
+    order_key, key = threefry.split(key)
+    order, process = draw_orders(order_key, clusters, new), cast(PitmanYorProcess, clusters.process)
+    new = clusters.permute_counts(new, order)
+
+    def test() -> Scalar:
+        prior, proposal = log_ratios(clusters, old, new)
+        both = -jnp.sort(-jnp.stack([old, new]))
+        urn = log_prob_sizes(process.concentration, process.discount, both)
+        urn -= gammaln(both + 1).sum(1)  # the prior above is that of the counts
+        return jnp.log(open_uniform(key)) < (prior - proposal)[0] - (urn[1] - urn[0])
+
+    return order, lax.cond(old[-1] + new[-1] > 0, test, lambda: jnp.array(True))
+
+
+class CollapsedSweeps(Move):
+    """Redraws labels one at a time, and tries splits and merges, with all else integrated out.
+
+    These are algorithm 3 of Neal (2000) and the sequentially allocated merge-split of Dahl and
+    Newcomb (2022). A row is scored against its own cluster without itself, so the cluster's fit
+    does not hold it in place, and a new cluster needs no lucky draw from the prior.
+
+    :param rate: the mean number of split-merge attempts in a sweep. ``None`` leaves it to the
+        warm-up.
+    """
+
+    def __init__(self, rate: float | None) -> None:
+        self.rate, self.name = rate, "collapsed sweeps" + ", split-merge" * (rate != 0)
+
+    def obstacle(self, structure: Structure, root: str) -> str:
+        node = structure.nodes[root]
+        if obstacle := super().obstacle(structure, root) or node.family_obstacle:
+            return obstacle
+        if len(node.terms) > 1 or node.has_children or len(node.shape) > 1:
+            return "it is not one measure with one site"
+        if not (issubclass(node.process, PitmanYorProcess) and node.process.exact_order):
+            return "its process is not a Pitman-Yor process"
+        if node.family is None or not node.family.has_predictor():
+            return "its family has no predictor"
+        if not (1 < structure.num_rows[node.terms[0]] <= MOST_ROWS and node.shape[-1] > 1):
+            return f"it needs several atoms, and from 2 to {MOST_ROWS} rows"
+        return structure.sequential_obstacle()
+
+    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
+        return f"{root}_split", f"{root}_merge", f"{root}_row"
+
+    def _effort(self, key: Key, root: str, size: int, clock: Clock) -> tuple[Scalar, Scalar]:
+        """How many rows each pass visits, and how many attempts each round makes."""
+        most = min(size, _MOST_VISITS // (_ROUNDS + 1))
+        visits = jnp.ceil(most * clock.effort([f"{root}_row"], _ENOUGH_MOVED)).astype(jnp.int32)
+        tuned = clock.effort([f"{root}_split", f"{root}_merge"], _ENOUGH_ACCEPTED)
+        rate = _ATTEMPTS * most / size * tuned if self.rate is None else self.rate
+        rate = jnp.where(clock.early, jnp.maximum(rate, _ATTEMPTS), rate)
+        return visits, round_at_random(key, rate / _ROUNDS)
+
+    def __call__(
+        self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
+    ) -> tuple[Partition, Tally]:
+        ((site, drawn),), root = partition.labels.items(), clusters.measure.name
+        term = cast(MixtureRows, clusters.terms[site]).completed(drawn)
+        family, process = clusters.measure.flat_family, cast(PitmanYorProcess, clusters.process)
+        predictors = jax.vmap(type(family).predictor)(family.posterior(partition.statistics))
+        prior, rows = take_rows(family, 0).predictor(), jax.tree.map(jnp.asarray, term.rows)
+        restaurant = Restaurant(rows, term.labelled, prior, process.concentration, process.discount)
+        (visits, attempts), key = self._effort(keys(), root, rows.size, clock), keys()
+
+        def round_of_both(i: Scalar, carry: tuple[Seating, Array]) -> tuple[Seating, Array]:
+            visit_key, attempt_key = threefry.split(threefry.fold_in(key, i))
+
+            def attempt(j: Scalar, carry: tuple[Seating, Array]) -> tuple[Seating, Array]:
+                seating, split, accepted = restaurant.split_merge(
+                    threefry.fold_in(attempt_key, j), carry[0]
+                )
+                tried = jnp.arange(3) == ~split
+                return seating, carry[1] + tried[:, None] * jnp.stack([1, accepted])
+
+            # The first round makes no attempts, so the whole reads the same in both directions.
+            if self.rate != 0:
+                carry = lax.fori_loop(0, (i > 0) * attempts, attempt, carry)
+            seating, moved = restaurant.visit(visit_key, carry[0], visits)
+            return seating, carry[1] + (np.arange(3) == 2)[:, None] * jnp.stack([visits, moved])
+
+        start = Seating(drawn.labels, partition.own[root], predictors), jnp.zeros((3, 2), int)
+        seating, counts = lax.fori_loop(0, _ROUNDS + 1, round_of_both, start)
+        order, accepted = _order(keys(), clusters, partition.own[root], seating.sizes)
+        new = term.renumber_rows(seating.labels, order), seating.sizes[order[0]]
+        labels, sizes = select(accepted, new, (drawn.labels, partition.own[root]))
+        moved = {site: drawn._replace(labels=labels)}
+        partition = partition._replace(
+            labels=moved, own={root: sizes}, statistics=clusters.statistics(moved)
+        )
+        kinds = "split", "merge", "row"
+        return partition, {f"{root}_{k}": tuple(counts[i]) for i, k in enumerate(kinds)}

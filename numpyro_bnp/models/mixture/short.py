@@ -1,0 +1,169 @@
+"""Short sweeps: the blocked sampler on the first atoms alone.
+
+Large clusters that overlap trade rows slowly, so they need many sweeps. But most of a sweep's work
+goes on empty atoms. The order of the sticks puts the occupied ones first, so these sweeps leave the
+later ones out. They run only if those are all empty, and keep them so, which makes them Gibbs
+sweeps of the posterior given that event.
+"""
+
+from dataclasses import fields, replace
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import logsumexp
+from numpyro.distributions import Distribution
+
+from numpyro_bnp.core.clusters import Clusters, Partition
+from numpyro_bnp.core.coordinates import Sample
+from numpyro_bnp.core.hierarchy import Hierarchy
+from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.moves import Clock, Move, Tally
+from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.core.terms import Term
+from numpyro_bnp.core.types import Arrays, AtomCounts, LogWeights, Scalar
+from numpyro_bnp.models.mixture.rows import MixtureRows
+from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.keys import Keys
+
+# With fewer rows than this, leaving atoms out saves little.
+_LEAST_ROWS = 2000
+# The number of short sweeps in a sweep, if at least this share of the labels changes in each.
+_MOST_SWEEPS, _ENOUGH_CHANGED = 12, 0.1
+
+
+def num_atoms(truncation: int) -> int:
+    """How many atoms a short sweep has. The last stands for all the later ones, and stays empty."""
+    return max(16, 2 * truncation // 5)
+
+
+def _sampler(keys: Keys) -> Sample:
+    def sample(suffix: str, distribution: Distribution) -> Array:
+        return distribution.sample(keys())
+
+    return sample
+
+
+def _root_log_weights(keys: Keys, hierarchy: Hierarchy, counts: AtomCounts) -> LogWeights:
+    name, process = hierarchy.root, hierarchy.root_process
+    return process.realize(name, _sampler(keys), counts.shape, counts).log_weights
+
+
+def _with_measures(term: Any, measures: dict[str, Measure]) -> Term:
+    held = ((f.name, getattr(term, f.name)) for f in fields(term))
+    return replace(term, **{n: measures[x.name] for n, x in held if isinstance(x, Measure)})
+
+
+def _resize(tree: Arrays, size: int) -> Arrays:
+    """Cut or pad the last axis of each array."""
+
+    def resize(x: Array) -> Array:
+        return jnp.pad(x[..., :size], [(0, 0)] * (x.ndim - 1) + [(0, max(size - x.shape[-1], 0))])
+
+    return jax.tree.map(resize, tree)
+
+
+def short_sweep(keys: Keys, clusters: Clusters, partition: Partition, size: int) -> Partition:
+    """One sweep of a partition whose counts, tables and statistics are cut to ``size`` atoms."""
+    whole, root, truncation = clusters.hierarchy, clusters.measure.name, clusters.measure.truncation
+    family = take_rows(clusters.measure.flat_family, slice(size))
+    sample = _sampler(keys)
+    atoms = family.atoms(sample, family.posterior(partition.statistics))
+
+    def cut(level: Any) -> Any:
+        blank = jnp.zeros((*level.measure.group_log_weights.shape[:-1], size))
+        return level._replace(measure=level.measure.replace(group_log_weights=blank, pools=atoms))
+
+    hierarchy = Hierarchy({name: cut(level) for name, level in whole.levels.items()})
+    counts = hierarchy.counts(partition.own, partition.tables)
+    top = _root_log_weights(keys, whole, _resize(counts, truncation)[root])
+    log_weights = {root: jnp.append(top[: size - 1], logsumexp(top[size - 1 :]))}
+    for name in hierarchy.seated:
+        base = hierarchy.parent_log_weights(name, log_weights)
+        log_weights[name] = whole.levels[name].process.draw_log_weights(keys(), base, counts[name])
+
+    barred = np.where(np.arange(size) < size - 1, 0.0, -np.inf)
+    measures = {
+        name: level.measure.replace(group_log_weights=log_weights[name] + barred)
+        for name, level in hierarchy.levels.items()
+    }
+    for name, other in clusters.others.items():
+        (site, term), *_ = clusters.terms.items()
+        drawn = _root_log_weights(keys, other, term.counts(partition.labels[site], whole)[name])
+        measures[name] = other.levels[name].measure.replace(group_log_weights=drawn)
+    terms = {site: _with_measures(term, measures) for site, term in clusters.terms.items()}
+    labels = {site: term.draw(keys, {}, True) for site, term in terms.items()}
+
+    def seat(name: str, counts: AtomCounts) -> AtomCounts:
+        base = hierarchy.parent_log_weights(name, log_weights)
+        return whole.levels[name].process.draw_tables(keys(), base, counts)
+
+    few = Clusters(hierarchy, terms, conjugate=True)
+    own = few.own_counts(labels)
+    tables, statistics = hierarchy.ascend(own, seat)[1], few.statistics(labels)
+    return partition._replace(labels=labels, own=own, tables=tables, statistics=statistics)
+
+
+class ShortSweeps(Move):
+    """Repeats the blocked Gibbs sweep of Ishwaran and James (2001) on the first atoms alone.
+
+    The warm-up sets how often, by the share of the labels that such a sweep changes. Leaving out
+    the later atoms is this package's own device.
+    """
+
+    name = "short sweeps"
+
+    def obstacle(self, structure: Structure, root: str) -> str:
+        node = structure.nodes[root]
+        if obstacle := super().obstacle(structure, root) or node.family_obstacle:
+            return obstacle
+        if len(node.shape) > 1 or any(structure.nodes[n].process.square for n in node.levels):
+            return "it has several weight vectors at its root, or transitions"
+        if not all(issubclass(kind, MixtureRows) for kind in structure.types_of(root)):
+            return "some of its rows are not those of a mixture"
+        for site in node.terms:
+            for other in (structure.nodes[name] for name in structure.other_measures[site]):
+                alone = other.guests == node.terms and not other.terms and len(other.levels) == 1
+                if not (alone and other.collapsed):
+                    return "its rows draw from a measure that something else uses"
+        few = sum(structure.num_rows[site] for site in node.terms) < _LEAST_ROWS
+        if few or num_atoms(node.shape[-1]) >= node.shape[-1] or node.has_auxiliary:
+            return "it has few rows or few atoms, or auxiliary variables"
+        return structure.sequential_obstacle()
+
+    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
+        return (f"{root}_short",)
+
+    def __call__(
+        self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
+    ) -> tuple[Partition, Tally]:
+        root, truncation, key = clusters.measure.name, clusters.measure.truncation, keys()
+        size, counter = num_atoms(truncation), f"{root}_short"
+        fits = ~clusters.hierarchy.sizes(partition.own)[0, size - 1 :].any() & ~clock.holding
+        count = fits * (_MOST_SWEEPS * clock.effort([counter], _ENOUGH_CHANGED) - 1).round()
+        count = count.astype(jnp.int32)
+
+        def sweep(i: Scalar, carry: tuple[Partition, Scalar]) -> tuple[Partition, Scalar]:
+            new = short_sweep(Keys(threefry.fold_in(key, i)), clusters, carry[0], size)
+            pairs = ((x.labels, carry[0].labels[site].labels) for site, x in new.labels.items())
+            return new, sum(((a != b).sum(dtype=jnp.int32) for a, b in pairs), jnp.int32(0))
+
+        own, tables = _resize(partition.own, size), _resize(partition.tables, size)
+        start = partition._replace(
+            own=own, tables=tables, statistics=take_rows(partition.statistics, slice(size))
+        )
+        new, changed = lax.fori_loop(0, count, sweep, (start, jnp.int32(0)))
+
+        statistics = jax.tree.map(
+            lambda old, new: old.at[:size].set(new), partition.statistics, new.statistics
+        )
+        own, tables = (
+            jax.tree.map(lambda old, new: old.at[..., :size].set(new), *pair)
+            for pair in ((partition.own, new.own), (partition.tables, new.tables))
+        )
+        rows = sum(cast(MixtureRows, term).rows.size for term in clusters.terms.values())
+        tally: Tally = {counter: ((count > 0) * rows, changed)}
+        return new._replace(own=own, tables=tables, statistics=statistics), tally
