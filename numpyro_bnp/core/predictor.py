@@ -21,8 +21,11 @@ class Predictor(Parametric, ABC):
     """
 
     @abstractmethod
-    def score(self, row: Rows) -> tuple[Scalar, Scalar]:
-        """The row's log density, and whether it is within :data:`MOST_STRETCH` of the cluster."""
+    def score(self, row: Rows, own: Scalar) -> tuple[Scalar, Scalar]:
+        """The row's log density, and whether it is within :data:`MOST_STRETCH` of the cluster.
+
+        :param own: 1 if the cluster holds this row and others, by which it is then scored; else 0.
+        """
 
     @abstractmethod
     def updated(self, row: Rows, count: Scalar) -> Self:

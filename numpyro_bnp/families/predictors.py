@@ -1,19 +1,33 @@
 """The predictive laws of the families, in forms that take one row in or out quickly."""
 
 import math
+from collections.abc import Callable
+from functools import reduce
 from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from numpyro_bnp.core.predictor import MOST_STRETCH, Predictor
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Scalar
 from numpyro_bnp.ops import linalg
-from numpyro_bnp.ops.special import log_half_rising
+from numpyro_bnp.ops.special import floored, log_half_rising
 
 _LOG_PI = math.log(math.pi)
+_MOST_UNROLLED = 32
+
+
+def _fold(operation: Callable[[Array, Array], Array], x: Array) -> Array:
+    """Reduce a vector. If it is short, that is written out, so that the slots run side by side."""
+    if x.size > _MOST_UNROLLED:
+        return lax.reduce(x.ravel(), jnp.zeros((), x.dtype), operation, (0,))
+    return reduce(operation, x.ravel())
+
+
+def _moderate(log_stretch: Array) -> Array:
+    return jnp.abs(log_stretch) < math.log(MOST_STRETCH)
 
 
 def _present(row: Rows) -> Array | float:
@@ -23,17 +37,25 @@ def _present(row: Rows) -> Array | float:
 class IndependentStudents(Predictor):
     """Each feature is Student, under its own normal-inverse-gamma law."""
 
-    event_dims = dict.fromkeys(["loc", "size", "shape", "scatter", "curvature", "log_peak"], 0)
+    event_dims = dict.fromkeys(["loc", "size", "shape", "scatter", "log_peak", "own_gain"], 0)
 
     def __init__(self, loc: Array, size: Array, shape: Array, scatter: Array) -> None:
         self.loc, self.size, self.shape, self.scatter = loc, size, shape, scatter
-        self.curvature = size / ((size + 1) * scatter)
-        self.log_peak = log_half_rising(shape) + (jnp.log(self.curvature) - _LOG_PI) / 2
+        ratio = log_half_rising(shape)
+        self.log_peak = ratio + jnp.log(size / ((size + 1) * math.pi * scatter)) / 2
+        # How much higher the peak is for one of the cluster's own rows, if it has any.
+        gain = jnp.square((shape - 0.5) / size) * (size - 1) * (size + 1)
+        self.own_gain = jnp.log(floored(gain)) / 2 - 2 * ratio
 
-    def score(self, row: Rows) -> tuple[Scalar, Scalar]:
-        stretch = 1 + _present(row) * self.curvature * jnp.square(row.value - self.loc)
-        parts = _present(row) * self.log_peak - (self.shape + 0.5) * jnp.log(stretch)
-        return parts.sum(), ((stretch < MOST_STRETCH) & (self.scatter > 0)).all()
+    def score(self, row: Rows, own: Scalar) -> tuple[Scalar, Scalar]:
+        present = _present(row)
+        sign = 1 - 2 * own * present
+        curvature = present * sign * self.size / ((self.size + sign) * self.scatter)
+        log_stretch = jnp.log(1 + curvature * jnp.square(row.value - self.loc))
+        log_stretch = lax.optimization_barrier(log_stretch)
+        parts = present * (self.log_peak + own * self.own_gain)
+        parts -= (sign * self.shape + 0.5) * log_stretch
+        return _fold(jnp.add, parts), _moderate(_fold(jnp.maximum, jnp.abs(log_stretch)))
 
     def updated(self, row: Rows, count: Scalar) -> Self:
         count, gap = count * _present(row), row.value - self.loc
@@ -49,46 +71,51 @@ def _add_outer(whiten: Array, white: Array, count: Scalar) -> tuple[Array, Scala
     which the square root of that determinant grows. ``white`` is ``x`` whitened."""
     root = jnp.sqrt(1 + count * jnp.square(white).sum())
     step = count / (root * (1 + root)) * white
-    return whiten - linalg.outer(step, (white[:, None] * whiten).sum(0)), root
+    return whiten - linalg.outer(linalg.matvec(whiten, white), step), root
 
 
 class RegressionStudent(Predictor):
     """A multivariate Student about ``coefficients @ x``, under a matrix-normal-inverse-Wishart law.
 
     With no covariates ``x`` is the single number 1, which gives the normal-inverse-Wishart case.
-    ``whiten_x`` whitens ``x``, and ``whiten`` turns ``[x, y]`` into the whitened residual.
+    ``x @ whiten_x`` is ``x`` whitened, and ``[x, y] @ whiten`` is the whitened residual.
     """
 
-    event_dims = {"whiten_x": 2, "whiten": 2, "df": 0, "log_det": 0, "log_peak": 0}
+    event_dims = {"whiten_x": 2, "whiten": 2, "df": 0, "log_det": 0, "log_peaks": 1}
 
     def __init__(self, whiten_x: Array, whiten: Array, df: Scalar, log_det: Scalar) -> None:
         self.whiten_x, self.whiten, self.df, self.log_det = whiten_x, whiten, df, log_det
-        ratios = log_half_rising((df - np.arange(len(whiten))) / 2)
-        self.log_peak = (ratios - _LOG_PI / 2).sum() - log_det
+        # The log density at the mean, for a new row and for one of the cluster's own.
+        ratios = log_half_rising((df - np.arange(whiten.shape[1] + 1)) / 2) - _LOG_PI / 2
+        self.log_peaks = jnp.stack([ratios[:-1].sum(), ratios[1:].sum()]) - log_det
 
     @classmethod
     def of(cls, coefficients: Array, precision_tril: Array, df: Scalar, scale_tril: Array) -> Self:
         whiten = linalg.inverse_tril(scale_tril)
         whiten = jnp.concatenate([-linalg.matmul(whiten, coefficients), whiten], 1)
-        return cls(linalg.inverse_tril(precision_tril), whiten, df, linalg.log_det(scale_tril))
+        return cls(linalg.inverse_tril(precision_tril).T, whiten.T, df, linalg.log_det(scale_tril))
 
     def _whitened(self, row: Rows) -> tuple[Array, Array]:
         x = jnp.ones(1) if row.covariates is None else jnp.asarray(row.covariates, float).ravel()
         both = jnp.concatenate([x, row.value.ravel()])
-        return linalg.loop_matmul(self.whiten_x, x), linalg.loop_matmul(self.whiten, both)
+        return linalg.loop_matmul(x, self.whiten_x), linalg.loop_matmul(both, self.whiten)
 
-    def score(self, row: Rows) -> tuple[Scalar, Scalar]:
-        x, gap = self._whitened(row)
-        width = 1 + jnp.square(x).sum()
-        stretch = 1 + jnp.square(gap).sum() / width
-        fall = len(gap) * jnp.log(width) + (self.df + 1) * jnp.log(stretch)
-        return self.log_peak - fall / 2, jnp.maximum(width, stretch) < MOST_STRETCH
+    def score(self, row: Rows, own: Scalar) -> tuple[Scalar, Scalar]:
+        (x, gap), sign = self._whitened(row), 1 - 2 * own
+        width = 1 + sign * _fold(jnp.add, x * x)
+        log_width, log_stretch = (
+            jnp.log(width),
+            jnp.log(1 + sign * _fold(jnp.add, gap * gap) / width),
+        )
+        fall = sign * len(gap) * log_width + (sign * self.df + 1) * log_stretch
+        log_peak = jnp.where(own > 0, self.log_peaks[1], self.log_peaks[0])
+        return log_peak - fall / 2, _moderate(log_width) & _moderate(log_stretch)
 
     def updated(self, row: Rows, count: Scalar) -> Self:
         x, gap = self._whitened(row)
         whiten_x, root = _add_outer(self.whiten_x, x, count)
-        pull = jnp.pad((x[:, None] * self.whiten_x).sum(0), (0, len(gap))) * (count / root**2)
-        whiten, growth = _add_outer(self.whiten - linalg.outer(gap, pull), gap / root, count)
+        pull = jnp.pad(linalg.matvec(self.whiten_x, x), (0, len(gap))) * (count / root**2)
+        whiten, growth = _add_outer(self.whiten - linalg.outer(pull, gap), gap / root, count)
         return type(self)(whiten_x, whiten, self.df + count, self.log_det + jnp.log(growth))
 
 
@@ -100,10 +127,12 @@ class IndependentCoins(Predictor):
     def __init__(self, ones: Array, zeros: Array) -> None:
         self.ones, self.zeros = ones, zeros
 
-    def score(self, row: Rows) -> tuple[Scalar, Scalar]:
-        same, present = jnp.where(row.value > 0, self.ones, self.zeros), _present(row)
-        parts = jnp.where(present, jnp.log(same / (self.ones + self.zeros)), 0.0)
-        return parts.sum(), (same * MOST_STRETCH > present).all()
+    def score(self, row: Rows, own: Scalar) -> tuple[Scalar, Scalar]:
+        same, present = jnp.where(row.value > 0, self.ones, self.zeros) - own, _present(row)
+        parts = jnp.where(present, jnp.log(same / (self.ones + self.zeros - own)), 0.0)
+        return _fold(jnp.add, lax.optimization_barrier(parts)), jnp.where(
+            present, same * MOST_STRETCH > 1, True
+        ).all()
 
     def updated(self, row: Rows, count: Scalar) -> Self:
         count = count * _present(row)

@@ -81,10 +81,13 @@ def log_rising(a: Array, n: Array) -> Array:
 
 
 def log_half_rising(x: Array) -> Array:
-    """``log Gamma(x + 1/2) - log Gamma(x)``, by its asymptotic series at ``x + 8``."""
-    z, ratio = x + 8, jnp.ones_like(x)
-    for i in range(8):
-        ratio *= (x + i) / (x + i + 0.5)
+    """``log Gamma(x + 1/2) - log Gamma(x)``, by its asymptotic series from 8 up."""
+    z, low = x + 8, jnp.minimum(x, 8.0)
+    z, t = jnp.where(x < 8, z, x), low * (low + 7)
+    s = t + low + 3.75  # the same product for x + 1/2
+    ratio = jnp.where(
+        x < 8, t * (t + 6) * (t + 10) * (t + 12) / (s * (s + 6) * (s + 10) * (s + 12)), 1.0
+    )
     series = jnp.zeros((), x.dtype)
     for coefficient in _HALF_RISING[::-1]:
         series = coefficient + series / (z * z)

@@ -4,7 +4,7 @@ Gibbs draws whole paths by forward filtering and backward sampling over the trun
 as in the blocked sampler of Fox, Sudderth, Jordan and Willsky (2011).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar
 
@@ -15,12 +15,15 @@ from jax import Array, lax
 
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.hierarchy import Hierarchy
+from numpyro_bnp.core.moves import Move
+from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
 from numpyro_bnp.core.terms import Expectation, Means
-from numpyro_bnp.core.types import Arrays, AtomCounts, Key, PerAtom, PerRow, PoolsByAtoms
+from numpyro_bnp.core.types import Arrays, AtomCounts, Key, Options, PerAtom, PerRow, PoolsByAtoms
 from numpyro_bnp.models.hmm import chains
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hmm.sides import RUN_LENGTHS, chain_sides
+from numpyro_bnp.models.hmm.stretches import Stretches
 from numpyro_bnp.models.mixture.expectation import expect_rows
 from numpyro_bnp.models.mixture.rows import Assignment, Launch, Sides, keep_held
 from numpyro_bnp.models.mixture.term import MixtureTerm
@@ -185,7 +188,13 @@ class ChainTerm(MixtureTerm):
     def propose_sides(
         self, keys: Keys, present: PerRow, odds: Callable[[], PerRow], launch: Launch
     ) -> Sides:
-        return chain_sides(keys(), self.live.shape, self.in_blocks, present, odds(), launch)
+        shape, size = self.live.shape, self.measure.truncation
+        states = jnp.where(self.labelled, launch.labels, size).reshape(shape)
+        return chain_sides(keys(), states, size, self.in_blocks, present, odds(), launch)
+
+    @classmethod
+    def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
+        return Stretches(site), *super().moves(site, structure, options)
 
     def expect(self, means: Means) -> Expectation:
         """The forward-backward recursion, with expected transitions as the counts."""

@@ -102,7 +102,9 @@ class CollapsedSweeps(Move):
         ((site, drawn),), root = partition.labels.items(), clusters.measure.name
         term = cast(MixtureRows, clusters.terms[site]).completed(drawn)
         family, process = clusters.measure.flat_family, cast(PitmanYorProcess, clusters.process)
-        predictors = jax.vmap(type(family).predictor)(family.posterior(partition.statistics))
+        predictors = jax.vmap(type(family).predictor, out_axes=-1)(
+            family.posterior(partition.statistics)
+        )
         prior, rows = take_rows(family, 0).predictor(), jax.tree.map(jnp.asarray, term.rows)
         restaurant = Restaurant(rows, term.labelled, prior, process.concentration, process.discount)
         (visits, attempts), key = self._effort(keys(), root, rows.size, clock), keys()

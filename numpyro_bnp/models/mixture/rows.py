@@ -63,6 +63,7 @@ class Launch(NamedTuple):
     from_present: Scalar  #: whether the launch is the two clusters as they are, and not a new fit
     run_choice: Scalar  #: an index into the term's ``run_lengths``
     num_rows: Scalar  #: how many of this device's rows are in the two clusters
+    labels: PerRow  #: the present ones. A proposal may read only those of the other clusters' rows
 
 
 class Sides(NamedTuple):

@@ -17,6 +17,7 @@ from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Key, PerAtom, PerRow, PyTree, Scalar
 from numpyro_bnp.ops.chunks import compact, select
 from numpyro_bnp.ops.draws import invert, open_uniform
+from numpyro_bnp.ops.linalg import loop_matmul
 
 # This share of merges picks its second cluster uniformly. The rest favour those near the first.
 _UNIFORM_PARTNER_PROBABILITY = 0.3
@@ -25,19 +26,30 @@ _UNIFORM_PARTNER_PROBABILITY = 0.3
 class Seating(NamedTuple):
     labels: PerRow
     sizes: PerAtom
-    predictors: Predictor  #: one for each slot. That of an empty slot is the prior's
+    #: One for each slot, along the last axis. That of an empty slot is the prior's.
+    predictors: Predictor
 
 
-def _at(tree: PyTree, i: Scalar) -> PyTree:
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False), tree)
+def _at(tree: PyTree, i: Scalar, axis: int = 0) -> PyTree:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, axis % x.ndim, False), tree)
 
 
 def _put(tree: PyTree, i: Scalar, new: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, i, 0), tree, new)
+    return jax.tree.map(
+        lambda x, y: lax.dynamic_update_index_in_dim(x, y, i, x.ndim - 1), tree, new
+    )
 
 
-def _scores(predictors: Predictor, row: Rows) -> tuple[PerAtom, PerAtom]:
-    return jax.vmap(lambda predictor: predictor.score(row))(predictors)
+def _scores(predictors: Predictor, row: Rows, own: PerAtom | None = None) -> tuple[Array, Array]:
+    """The row's score under each predictor. By default none of them holds it."""
+    if own is None:
+        return jax.vmap(lambda predictor: predictor.score(row, jnp.zeros(())), -1)(predictors)
+    return jax.vmap(lambda predictor, own: predictor.score(row, own), -1)(predictors, own)
+
+
+def _bounded_exp(log_odds: Array) -> Array:
+    """Odds that cannot overflow. A row stays against the bound with a chance of 1e-26."""
+    return jnp.exp(jnp.minimum(log_odds, 60.0))
 
 
 def tour(u: Array, size: int) -> PerRow:
@@ -51,7 +63,7 @@ def tour(u: Array, size: int) -> PerRow:
     return (start + stride * jnp.arange(size, dtype=jnp.int32)) % size
 
 
-@dataclass(frozen=True)
+@dataclass
 class Restaurant:
     """The rows of a mixture with its prior: all that stays fixed while the partition moves."""
 
@@ -61,35 +73,70 @@ class Restaurant:
     concentration: Scalar
     discount: Scalar
 
+    def __post_init__(self) -> None:
+        self.prior_scores = jax.vmap(lambda row: self.prior.score(row, jnp.zeros(()))[0])(self.rows)
+
     def visit(self, key: Key, seating: Seating, count: Scalar) -> tuple[Seating, Scalar]:
         """Redraw the labels of ``count`` rows in turn, at most all, each given the others'.
 
         This is algorithm 3 of Neal (2000). It also returns how many rows changed their cluster.
         """
-        u = open_uniform(key, (self.rows.size + 2,))
+        u, v = open_uniform(key, (2, self.rows.size + 2))
         order = tour(u[-2:], self.rows.size)
 
-        def step(t: Scalar, carry: tuple[Seating, Scalar, Scalar]) -> tuple:
-            (labels, sizes, predictors), occupied, moved = carry
-            row, active, old = _at((self.rows, self.active, labels), i := _at(order, t))
-            before, size = _at((predictors, sizes), old)
-            without = select(size == 1, self.prior, before.updated(row, -jnp.ones(())))
-            predictors, sizes = _put((predictors, sizes), old, (without, size - 1))
-            occupied -= size == 1
-            opens = jnp.where(occupied > 0, self.concentration + self.discount * occupied, 1.0)
-            weights = jnp.where(sizes > 0, sizes - self.discount, opens / (len(sizes) - occupied))
-            scores, near = _scores(predictors, row)
-            scores = jnp.where(allowed := near | (sizes == 0), scores, -jnp.inf)
-            new = invert(_at(u, t), weights * jnp.exp(scores - scores.max()))
-            new = jnp.where(active & _at(allowed, old), new, old)
-            joined, size = _at((predictors, sizes), new)
-            joined = select(new == old, before, joined.updated(row, jnp.ones(())))
-            predictors, sizes = _put((predictors, sizes), new, (joined, size + 1))
-            seating = Seating(_put(labels, i, new), sizes, predictors)
-            return seating, occupied + (size == 0), moved + (new != old)
+        def weigh(
+            seating: Seating, opens: Scalar, full: Scalar, t: Scalar
+        ) -> tuple[Scalar, PerAtom, Scalar]:
+            """Whether the row of turn ``t`` leaves, and its odds of each cluster and a new one."""
+            row, active, old = _at((self.rows, self.active, seating.labels), i := _at(order, t))
+            own = lax.optimization_barrier((jnp.arange(len(seating.sizes)) == old).astype(float))
+            scores, near = _scores(seating.predictors, row, own)
+            (size, score, free), fresh = (
+                _at((seating.sizes, scores, near), old),
+                _at(self.prior_scores, i),
+            )
+            alone = size == 1
+            weight = jnp.where(alone, opens - self.discount, size - 1 - self.discount)
+            stay = jnp.where(alone, fresh, score)
+            odds = (seating.sizes - self.discount) * _bounded_exp(scores - stay)
+            odds = lax.optimization_barrier(
+                jnp.where(near & (seating.sizes > 0) & (own == 0), odds, 0.0)
+            )
+            new = jnp.where(alone | full, 0.0, opens * _bounded_exp(fresh - stay))
+            leaves = _at(u, t) * (weight + new + loop_matmul(odds, jnp.ones_like(odds))) > weight
+            return leaves & active & (alone | free), odds, new
 
-        start = seating, (seating.sizes > 0).sum(dtype=jnp.int32), jnp.int32(0)
-        return lax.fori_loop(0, count, step, start)[::2]
+        def move_one(carry: tuple[Scalar, Seating, Scalar]) -> tuple[Scalar, Seating, Scalar]:
+            """Most rows stay, so an inner loop that changes nothing looks for one that leaves."""
+            t, seating, moved = carry
+            (labels, sizes, predictors), occupied = seating, (seating.sizes > 0).sum()
+            opens, full = self.concentration + self.discount * occupied, occupied == len(sizes)
+            t, leaves, odds, opening = lax.while_loop(
+                lambda c: (c[0] < count) & ~c[1],
+                lambda c: (c[0] + 1, *weigh(seating, opens, full, c[0])),
+                (t, False, jnp.zeros_like(sizes), jnp.zeros(())),
+            )
+            odds = jnp.where(sizes > 0, odds, opening / (len(sizes) - occupied))
+            old = _at(labels, i := _at(order, t - 1))
+            new = jnp.where(leaves, invert(_at(v, t - 1), odds), old)
+            row, change = _at(self.rows, i), (old != new).astype(float)
+
+            def update(j: Scalar, slots: tuple[PerAtom, Predictor]) -> tuple[PerAtom, Predictor]:
+                slot, step = jnp.where(j == 0, old, new), jnp.where(j == 0, -change, change)
+                size, predictor = lax.optimization_barrier(_at(slots, slot, -1))
+                predictor = select(size + step == 0, self.prior, predictor.updated(row, step))
+                return _put(slots, slot, lax.optimization_barrier((size + step, predictor)))
+
+            labels = _put(labels, i, new)
+            return (
+                t,
+                Seating(labels, *lax.fori_loop(0, 2, update, (sizes, predictors))),
+                moved + (old != new),
+            )
+
+        return lax.while_loop(
+            lambda c: c[0] < count, move_one, (jnp.int32(0), seating, jnp.int32(0))
+        )[1:]
 
     def _partner_probs(self, seating: Seating, first: Scalar, anchor: Scalar) -> PerAtom:
         """How likely each cluster is to be offered to ``first``, which holds the row ``anchor``."""
@@ -119,10 +166,10 @@ class Restaurant:
             side = jnp.where(side < 0, _at(u, t) < jnp.exp(second - either), side)
             log_odds += jnp.where(t > 1, either - union, jnp.where(t == 1, second - union, 0.0))
             counts = (jnp.arange(3) != 1 - side).astype(float)
-            three = jax.vmap(lambda predictor, n: predictor.updated(row, n))(three, counts)
+            three = jax.vmap(lambda predictor, n: predictor.updated(row, n), -1, -1)(three, counts)
             return _put(sides, t, side), sizes + counts, three, log_odds
 
-        three = jax.tree.map(lambda x: jnp.broadcast_to(x, (3, *x.shape)), self.prior)
+        three = jax.tree.map(lambda x: jnp.repeat(x[..., None], 3, -1), self.prior)
         return lax.fori_loop(0, count, step, (given, jnp.zeros(3), three, jnp.zeros(())))
 
     def split_merge(self, key: Key, seating: Seating) -> tuple[Seating, Scalar, Scalar]:
@@ -165,7 +212,7 @@ class Restaurant:
         def seat(a: PyTree, b: PyTree) -> tuple[PerAtom, Predictor]:
             return _put(_put(seating[1:], first, a), second, b)
 
-        a, b, union = (_at((totals, three), i) for i in range(3))
+        a, b, union = (_at((totals, three), i, -1) for i in range(3))
         apart = Seating(labels, *seat(a, b))
         chances = self._partner_probs(apart, first, anchor)[second] * merged / (merged + 1)
         log_odds += jnp.log(chances * union[0] * (union[0] - 1) / (a[0] * b[0]))

@@ -30,6 +30,8 @@ _LAUNCH_ITERATIONS = 5
 # This fraction of splits is blind: it ignores the data. A merge is accepted only if its reverse is
 # a likely split, so these let clusters that overlap merge.
 _BLIND_PROBABILITY = 0.2
+# Steps in time make more use of them, since a blind split can still go by the neighbouring states.
+_BLIND_PROBABILITY_IN_TIME = 0.4
 # If asked for, this further fraction divides the rows by their group of the root, ignoring their
 # values. The reverse move can then merge two clusters that lived at different times or places.
 _BY_GROUP_PROBABILITY = 0.4
@@ -49,6 +51,7 @@ class Halves(NamedTuple):
     log_probs: Annotated[Array, "3"]
     #: The rows on each side in each group of the root, if splits may go by group.
     by_group: Annotated[Array, "groups 2"] | None = None
+    blind_probability: float = _BLIND_PROBABILITY
 
     @property
     def sizes(self) -> Array:
@@ -60,8 +63,8 @@ class Halves(NamedTuple):
 
         It sums over the kinds of split, and over the two ways to match the sides to the launch.
         """
-        blind = betaln(*(self.sizes - self.steps + 1)) + np.log(_BLIND_PROBABILITY)
-        informed = 1 - _BLIND_PROBABILITY
+        blind = betaln(*(self.sizes - self.steps + 1)) + np.log(self.blind_probability)
+        informed = 1 - self.blind_probability
         if self.by_group is not None:
             ways = betaln(*(self.by_group.T + _GROUP_SHARE_CONCENTRATION)) - betaln(
                 _GROUP_SHARE_CONCENTRATION, _GROUP_SHARE_CONCENTRATION
@@ -114,14 +117,14 @@ def divide(
     keys, places = Keys(key), (slots % clusters.measure.truncation).astype(jnp.int32)
     blind, share, flip, run_choice = open_uniform(keys(), (4,))
     root_groups, size = clusters.hierarchy.root_groups(), clusters.measure.num_groups
-    shares = jnp.full(size, share)
+    shares, run_lengths = jnp.full(size, share), max(term.run_lengths for term in terms.values())
+    chance = _BLIND_PROBABILITY_IN_TIME if run_lengths else _BLIND_PROBABILITY
     if go_by_group:
         group_logits = LogitBeta(
             _GROUP_SHARE_CONCENTRATION, _GROUP_SHARE_CONCENTRATION, 0.0
         ).sample(keys(), (size,))
-        shares = jnp.where(blind < _BLIND_PROBABILITY, share, jax.nn.sigmoid(group_logits))
-    blind = blind < _BLIND_PROBABILITY + _BY_GROUP_PROBABILITY * go_by_group
-    run_lengths = max(term.run_lengths for term in terms.values())
+        shares = jnp.where(blind < chance, share, jax.nn.sigmoid(group_logits))
+    blind = blind < chance + _BY_GROUP_PROBABILITY * go_by_group
     run_choice, sides, concerned = (run_choice * len(run_lengths)).astype(int), {}, {}
     for name, term in terms.items():
         slot = term.measure.slots(term.rows.group, labels[name])
@@ -143,7 +146,7 @@ def divide(
         def all_odds(term: MixtureRows = term) -> Array:
             return map_rows(partial(log_odds, term=term), term.rows, 2 * term.depth)
 
-        how = Launch(split, blind, present[0], run_choice, concerned[name][1])
+        how = Launch(split, blind, present[0], run_choice, concerned[name][1], labels[name])
         term_sides, log_probs = term.propose_sides(keys, sides[name], all_odds, how) or (None, None)
         if term_sides is not None and log_probs is not None:
             steps = halves.steps + (term_sides == np.arange(2)[:, None]).sum(1)
@@ -192,5 +195,11 @@ def divide(
         Array, sum(jax.ops.segment_sum(n, root_groups[name], size) for name, n in counts.items())
     )
     return Halves(
-        halves.labels, counts, steps, statistics, log_probs, by_group if go_by_group else None
+        halves.labels,
+        counts,
+        steps,
+        statistics,
+        log_probs,
+        by_group if go_by_group else None,
+        chance,
     )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax, random
+from jax import Array, random
 
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.hierarchy import Hierarchy
@@ -14,6 +14,7 @@ from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import Key, PerRow, PyTree
 from numpyro_bnp.models.mixture.order import reorder
+from numpyro_bnp.models.mixture.turns import redraw_in_turn
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
@@ -57,9 +58,6 @@ def regroup(
     # Each picked owner gets a cell to itself. The others are summed by their label.
     cells = owner_labels.at[picked].set(size + jnp.arange(count, dtype=owner_labels.dtype))
     summaries = _summarize_cells(term, labels, cells, size + count)
-    rest, own = (
-        jax.tree.map(lambda x, s=s: x[s], summaries) for s in (slice(size), slice(size, None))
-    )
     process = hierarchy.levels[inner.name].process
     parent_log_weights = (
         (hierarchy.parent_log_weights(inner.name, hierarchy.log_weights),) if inner.parent else ()
@@ -69,35 +67,23 @@ def regroup(
     def join(a: tuple, b: tuple) -> tuple:
         return a[0] + b[0], None if family is None else family.merge(a[1], b[1])
 
-    def put(clusters: tuple, label: Array, owner: tuple) -> tuple:
-        joined = join(take_rows(clusters, label), owner)
-        return jax.tree.map(lambda x, new: x.at[label].set(new), clusters, joined)
-
     def score(clusters: tuple) -> Array:
         log_prob = process.log_prob_counts(*parent_log_weights, clusters[0])
         if family is None:
             return log_prob
         return log_prob + jax.vmap(family.log_marginal)(clusters[1]).sum(1)
 
-    def move(moved: tuple, inputs: tuple) -> tuple[tuple, Array]:
-        u, owner, waiting = inputs
-        others = jax.vmap(join)(moved, waiting)
-        gains = score(jax.vmap(join, (0, None))(others, owner)) - score(others)
-        # The scores are probabilities of counts. These two lines turn them into those of labels.
-        gains += log_split_ways(others[0].sum(1), owner[0].sum())
-        gains -= log_split_ways(others[0], owner[0]).sum(1)
-        label = categorical(u, (gains + term.outer.group_log_weights)[:, None])[0]
-        return put(moved, label, owner), label
+    def choose(_: None, turn: Array, without: tuple, joined: tuple) -> tuple[None, Array]:
+        # The scores are probabilities of counts. The second line turns them into those of labels.
+        gains, own = score(joined) - score(without), summaries[0][size + turn]
+        gains += log_split_ways(without[0].sum(1), own.sum()) - log_split_ways(without[0], own).sum(
+            1
+        )
+        return None, categorical(u[turn], (gains + term.outer.group_log_weights)[:, None])[0]
 
-    # Statistics can be merged but not subtracted. So for each picked owner, first sum the owners
-    # that will not have been redrawn by its turn. The second scan adds those that have.
-    waiting = lax.scan(
-        lambda c, x: (put(c, *x), c), rest, (owner_labels[picked], own), reverse=True
-    )[1]
-    inputs = open_uniform(key, (count, 1)), own, waiting
-    return owner_labels.at[picked].set(
-        lax.scan(move, jax.tree.map(jnp.zeros_like, rest), inputs)[1]
-    )
+    u = open_uniform(key, (count, 1))
+    drawn = redraw_in_turn(jax.vmap(join), summaries, owner_labels[picked], choose, None)[1]
+    return owner_labels.at[picked].set(drawn)
 
 
 def regrouping_obstacle(structure: Structure, site: str) -> str:
