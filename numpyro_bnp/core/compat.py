@@ -85,19 +85,28 @@ def warn_if_faulty() -> None:
         )
 
 
-def compiler_options(level: int) -> dict[str, Any]:
-    """XLA's options for a CPU program on few data, whose time goes on compiling.
+def compiler_options(level: int | None, one_core: bool = False) -> dict[str, Any]:
+    """XLA's options for a CPU program. Any that the user has set in ``XLA_FLAGS`` is left alone.
 
-    Its sums are short, so they stay accurate without being split into a tree of further kernels.
-    Any that the user has set in ``XLA_FLAGS`` is left as it is.
-
-    :param level: how hard the code generator optimises, from 0 to 2.
+    :param level: for a program on few data, whose time goes on compiling, how hard the code
+        generator optimises, from 0 to 2. Its sums are short, so they stay accurate without being
+        split into a tree of further kernels.
+    :param one_core: whether copies of the program already run on all the cores, so that sharing
+        out each kernel would only add waits.
     """
-    options = {
-        "xla_backend_optimization_level": level,
-        "xla_llvm_disable_expensive_passes": True,
-        "xla_disable_hlo_passes": "tree_reduction_rewriter",
-    }
+    options: dict[str, Any] = {}
+    passes = ["tree_reduction_rewriter"] * (level is not None) + [
+        "cpu-parallel-task-assigner"
+    ] * one_core
+    if passes:
+        options["xla_disable_hlo_passes"] = ",".join(passes)
+    if level is not None:
+        options |= {
+            "xla_backend_optimization_level": level,
+            "xla_llvm_disable_expensive_passes": True,
+        }
+    if one_core:
+        options["xla_cpu_multi_thread_eigen"] = False
     on_cpu, own = jax.default_backend() == "cpu", os.environ.get("XLA_FLAGS", "")
     return {name: x for name, x in options.items() if on_cpu and name not in own}
 

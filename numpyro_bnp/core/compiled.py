@@ -19,9 +19,9 @@ _FEW_DATA = 2**12
 _programs: OrderedDict[Hashable, Compiled] = OrderedDict()
 
 
-def _compile(lowered: Lowered, placement: tuple[Hashable, ...], level: int | None) -> Compiled:
+def _compile(lowered: Lowered, placement: tuple[Hashable, ...], options: dict) -> Compiled:
     """Compile, or reuse a recent program with the same text, types and devices."""
-    text, options = lowered.as_text(), None if level is None else compat.compiler_options(level)
+    text = lowered.as_text()
     # The text omits the body of a callback or an outside array, so it cannot identify the program.
     if "callback" in text or "jax.const" in text:
         return lowered.compile(options)
@@ -31,7 +31,7 @@ def _compile(lowered: Lowered, placement: tuple[Hashable, ...], level: int | Non
         tree,
         *((x.shape, x.dtype) for x in types),
         placement,
-        level,
+        *options.items(),
     )
     _programs[key] = program = _programs.pop(key, None) or lowered.compile(options)
     if len(_programs) > _MAX_CACHED_PROGRAMS:
@@ -53,10 +53,13 @@ class jit:
 
     :param level: how hard to optimise a program on few data: 0 if it runs once, and 1 for a loop.
         Give it only if the data are closed over. By default the arguments count as data too.
+    :param one_core: whether it will be called from as many threads as there are cores.
     """
 
-    def __init__(self, fn: Callable[..., PyTree], level: int | None = None) -> None:
-        self._jitted, self._level = jax.jit(precise(fn)), level
+    def __init__(
+        self, fn: Callable[..., PyTree], level: int | None = None, one_core: bool = False
+    ) -> None:
+        self._jitted, self._level, self._one_core = jax.jit(precise(fn)), level, one_core
         self.eval_shape, self.lower = self._jitted.eval_shape, self._jitted.lower
         self._compiled: dict[Hashable, Callable[..., PyTree]] = {}
 
@@ -76,7 +79,8 @@ class jit:
         few = max(map(np.size, data), default=0) <= _FEW_DATA
 
         def finish() -> Callable[..., PyTree]:
-            program = _compile(lowered, placement, level if few else None)
+            options = compat.compiler_options(level if few else None, self._one_core)
+            program = _compile(lowered, placement, options)
             return lambda *args: jax.tree.unflatten(
                 result, program(constants, jax.tree.leaves(args))
             )

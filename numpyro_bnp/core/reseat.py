@@ -5,13 +5,22 @@ the labels alone, so the reverse proposal has a known density too, and the Stirl
 tables' law cancel from the acceptance ratio.
 """
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.types import Arrays, Key
+from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import floored, log_multichoose, log_split_ways
+
+
+def _stack(old: Arrays, new: Arrays) -> Arrays:
+    """Both states along a first axis, so that the work on them is compiled only once."""
+    return {name: jnp.stack([x, new[name]]) for name, x in old.items()}
 
 
 def _guess_parents(hierarchy: Hierarchy, own: Arrays) -> Arrays:
@@ -63,8 +72,8 @@ def reseat(
     :return: all the tables, and their part of the move's log acceptance ratio.
     """
     keys = Keys(key)
-    old_guess, new_guess = _guess_parents(hierarchy, own), _guess_parents(hierarchy, new_own)
-
+    guesses = jax.vmap(partial(_guess_parents, hierarchy))(_stack(own, new_own))
+    new_guess = take_rows(guesses, 1)
     columns: Array | slice = slice(None) if hierarchy.transitions or places is None else places
 
     def in_pool(name: str) -> Array:
@@ -82,7 +91,9 @@ def reseat(
         )
 
     new_counts, new_tables = hierarchy.ascend(new_own, seat)
-    old = _log_ratios(hierarchy, hierarchy.counts(own, tables), tables, old_guess, columns)
-    new = _log_ratios(hierarchy, new_counts, new_tables, new_guess, columns)
-    changes = [jnp.where(in_pool(name), new[name] - old[name], 0.0).sum() for name in new]
+    counts = _stack(hierarchy.counts(own, tables), new_counts)
+    both = jax.vmap(partial(_log_ratios, hierarchy, places=columns))(
+        counts, _stack(tables, new_tables), guesses
+    )
+    changes = [jnp.where(in_pool(name), new - old, 0.0).sum() for name, (old, new) in both.items()]
     return new_tables, sum(changes, jnp.zeros(()))

@@ -6,7 +6,7 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import digamma, gammaln
+from jax.scipy.special import digamma
 
 from numpyro_bnp.core import checks, inputs, precision
 from numpyro_bnp.core.coordinates import Bartlett, Sample
@@ -14,6 +14,7 @@ from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.types import Input, PerAtom
 from numpyro_bnp.families import summaries
 from numpyro_bnp.ops import linalg
+from numpyro_bnp.ops.special import gammaln
 
 
 def weak_covariance(spread: np.ndarray, width: float) -> tuple[float, np.ndarray]:

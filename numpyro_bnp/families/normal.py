@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
-from jax.scipy.special import digamma, gammaln
+from jax.scipy.special import digamma
 
 from numpyro_bnp.core import checks, inputs, precision
 from numpyro_bnp.core.coordinates import LogGamma, Sample
@@ -18,7 +18,7 @@ from numpyro_bnp.families import summaries
 from numpyro_bnp.families.predictors import IndependentStudents
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.moments import Moments, diagonal_moments, moments_by_label
-from numpyro_bnp.ops.special import LOG_2PI
+from numpyro_bnp.ops.special import LOG_2PI, gammaln
 from numpyro_bnp.ops.squares import scaled_squares
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import digamma, gammaln
+from jax.scipy.special import digamma
 
 from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.coordinates import LogGamma, Sample
@@ -15,7 +15,7 @@ from numpyro_bnp.core.family import Atoms
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
-from numpyro_bnp.ops.special import floored, log_gamma_peak
+from numpyro_bnp.ops.special import floored, gammaln, log_gamma_peak
 
 
 def _log_prob(count: Array, rate: Array) -> Array:

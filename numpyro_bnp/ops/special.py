@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import digamma, erfc, gammaln, ndtri
+from jax.scipy.special import digamma, erfc, ndtri
 from jax.scipy.special import log_ndtr as _log_ndtr
 from jax.typing import ArrayLike
 
@@ -55,18 +55,24 @@ def _raised(x: Array, small: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
+def gammaln(x: ArrayLike) -> Array:
+    """The log gamma function of positive numbers, in plain arithmetic.
+
+    On a CPU, JAX's calls a library, which keeps the loop around it from compiling to one kernel.
+    """
+    x = jnp.asarray(x, float)
+    x, change = _raised(x, x < 8)
+    return (x - 0.5) * jnp.log(x) - x + LOG_2PI / 2 + stirling_error(x) - change
+
+
+@jax.jit
 def betaln(a: ArrayLike, b: ArrayLike) -> Array:
     """The log beta function of positive numbers, in a sixth of the operations of JAX's."""
     a, b = jnp.asarray(a, float), jnp.asarray(b, float)
     low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    (x, up_x), (y, up_y), (z, up_z) = (
-        _raised(low, low < 8),
-        _raised(high, high < 8),
-        _raised(low + high, high < 8),
-    )
-    alone = (x - 0.5) * jnp.log(x) - x + LOG_2PI / 2 + stirling_error(x) - up_x
+    (y, up_y), (z, up_z) = _raised(high, high < 8), _raised(low + high, high < 8)
     rise = (y - 0.5) * jnp.log1p(low / y) + low * (jnp.log(z) - 1)
-    return alone - rise - (stirling_error(z) - stirling_error(y)) + (up_z - up_y)
+    return gammaln(low) - rise - (stirling_error(z) - stirling_error(y)) + (up_z - up_y)
 
 
 @jax.jit
@@ -75,9 +81,14 @@ def log_multichoose(a: Array, n: Array) -> Array:
     return -jnp.log(a + n) - betaln(a, n + 1.0)
 
 
-def log_rising(a: Array, n: Array) -> Array:
+@jax.jit
+def log_rising(a: ArrayLike, n: ArrayLike) -> Array:
     """``log Gamma(a + n) - log Gamma(a)``."""
-    return log_multichoose(a, n) + gammaln(n + 1.0)
+    a, n = jnp.asarray(a, float), jnp.asarray(n, float)
+    (x, up_x), (y, up_y) = _raised(a, a < 8), _raised(a + n, a + n < 8)
+    steps = n - 8 * ((a < 8) & (a + n >= 8))
+    rise = (x - 0.5) * jnp.log1p(steps / x) + steps * (jnp.log(y) - 1)
+    return rise + (stirling_error(y) - stirling_error(x)) - (up_y - up_x)
 
 
 def log_half_rising(x: Array) -> Array:

@@ -160,9 +160,9 @@ class Chains:
         started, one = self._submit(begin), np.int32(1)
         like = start.eval_shape(self._keys[0], self._data)[0]
         like = started.result()[0][0] if self.sharded else jax.tree.map(_zeros, like)
-        compile_sweep = jit(advance, None if self.sharded else 1).prepare(
-            like, self._data, one, one
-        )
+        busy = not self.sharded and self.size >= (os.cpu_count() or 1)
+        sweeps = jit(advance, None if self.sharded else 1, one_core=busy)
+        compile_sweep = sweeps.prepare(like, self._data, one, one)
         check()
         compiling = self._submit(compile_sweep)
         for state, failures in started.result():

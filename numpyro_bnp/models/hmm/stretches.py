@@ -15,6 +15,7 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import no_statistics
 from numpyro_bnp.core.types import Key, PerAtom, PerRow, PyTree, Scalar
 from numpyro_bnp.models.mixture.turns import redraw_in_turn
+from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact, take_rows
 from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
 from numpyro_bnp.ops.keys import Keys
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 _FEWEST, _MOST, _BUDGET = 4, 64, 2**17
 # Half of its uses also cut time at random, about this many steps apart.
 _CUT_SPACINGS = 4, 256
+# A longer sequence has more stretches and a slower sweep, so a sweep uses the move more often.
+_STEPS_PER_USE, _MOST_USES = 800, 6
 # If a smaller share of the stretches change their state, it is used more rarely.
 _ENOUGH_CHANGED = 0.02
 
@@ -157,10 +160,18 @@ class Stretches(Move):
     ) -> tuple[Partition, Tally]:
         old, counter, key = partition.labels[self.site], f"{clusters.measure.name}_stretch", keys()
         term = cast("ChainTerm", clusters.terms[self.site].completed(old))  # type: ignore[attr-defined]
-        labels, offered, changed = jax.lax.cond(
-            round_at_random(keys(), clock.effort([counter], _ENOUGH_CHANGED)) * ~clock.holding,
-            lambda: redraw_stretches(key, clusters, term, old.labels, clock.early),
-            lambda: (old.labels, jnp.zeros((), int), jnp.zeros((), int)),
+        most = min(max(term.rows.size / _STEPS_PER_USE, 1.5), _MOST_USES)
+        uses = (
+            round_at_random(keys(), most * clock.effort([counter], _ENOUGH_CHANGED))
+            * ~clock.holding
         )
+
+        def use(i: Scalar, carry: tuple) -> tuple:
+            labels, offered, changed = redraw_stretches(
+                threefry.fold_in(key, i), clusters, term, carry[0], clock.early
+            )
+            return labels, carry[1] + offered, carry[2] + changed
+
+        labels, offered, changed = jax.lax.fori_loop(0, uses, use, (old.labels, 0, 0))
         labels = partition.labels | {self.site: old._replace(labels=labels)}
         return partition._replace(labels=labels), {counter: (offered, changed)}

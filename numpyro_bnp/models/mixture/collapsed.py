@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import gammaln
 
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.moves import Clock, Move, Tally
@@ -25,6 +24,7 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import select, take_rows
 from numpyro_bnp.ops.draws import open_uniform, round_at_random
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.special import gammaln
 
 #: With more rows than this, drawing all the labels at once does more in the same time.
 MOST_ROWS = 4000

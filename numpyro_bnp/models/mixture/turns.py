@@ -25,7 +25,7 @@ def redraw_in_turn(
     :param join: merges two stacks of summaries, entry by entry.
     :param summaries: first, for each cluster, that of its rows outside the sets. Then one for each
         set, in the order of their present ``labels``.
-    :param choose: ``choose(carry, turn, without, joined)`` gives the next carry and the set's label.
+    :param choose: ``choose(carry, turn, without, joined)`` gives the new carry and the set's label.
         ``without`` has each cluster's summary without the set, and ``joined`` with it.
     """
     size = len(jax.tree.leaves(summaries)[0]) - len(labels)
