@@ -3,6 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Self
 
+import jax
+import jax.numpy as jnp
+from jax import Array
+
 from numpyro_bnp.core.pytree import Parametric
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Scalar
@@ -33,3 +37,10 @@ class Predictor(Parametric, ABC):
 
         A count of 0 changes nothing.
         """
+
+
+def scores(predictors: Predictor, row: Rows, own: Array | None = None) -> tuple[Array, Array]:
+    """A row's score under predictors stacked along their last axis. By default none holds it."""
+    if own is None:
+        return jax.vmap(lambda predictor: predictor.score(row, jnp.zeros(())), -1)(predictors)
+    return jax.vmap(lambda predictor, own: predictor.score(row, own), -1)(predictors, own)

@@ -75,6 +75,24 @@ def take_rows(rows: PyTree, index: ArrayLike | slice) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x)[index], rows)
 
 
+def at(tree: PyTree, i: Scalar | int, axis: int = 0) -> PyTree:
+    """Entry ``i`` of each array. Unlike indexing, it lets a CPU compile its loop as one kernel."""
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, axis % x.ndim, False), tree)
+
+
+def put(tree: T, i: Scalar | int, new: PyTree, axis: int = -1) -> T:
+    """The arrays with ``new`` as their entry ``i``. It is the counterpart of :func:`at`."""
+    return jax.tree.map(
+        lambda x, y: lax.dynamic_update_index_in_dim(x, y, i, axis % x.ndim), tree, new
+    )
+
+
+def pick(u: Scalar, member: Annotated[Array, "rows"]) -> Scalar:
+    """The number of a row where ``member`` is true, chosen evenly by the uniform draw ``u``."""
+    ranks = jnp.cumsum(member, dtype=jnp.int32)
+    return (ranks < u * ranks[-1]).sum(dtype=jnp.int32)
+
+
 def select(condition: Array, a: T, b: T) -> T:
     """``jnp.where`` for two pytrees of the same structure."""
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)

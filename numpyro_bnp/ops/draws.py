@@ -41,6 +41,18 @@ def round_at_random(key: Key, x: ArrayLike) -> Array:
     return (whole + (open_uniform(key) < x - whole)).astype(jnp.int32)
 
 
+def tour(u: Array, size: int) -> Array:
+    """Every number below ``size`` once, from a random start and by a random stride.
+
+    It takes two uniform draws, and unlike a shuffle needs no sort. For a size up to 46,000 every
+    stride is allowed, so the reverse of a tour is as likely as the tour.
+    """
+    strides = np.arange(min(size, 2**31 // size - 1), dtype=np.int32)
+    strides = strides[np.gcd(strides, size) == 1]
+    start, which = (u * np.array([size, len(strides)])).astype(jnp.int32)
+    return (start + jnp.asarray(strides)[which] * jnp.arange(size, dtype=jnp.int32)) % size
+
+
 def _gamma_attempt(key: Key, a: Array) -> tuple[Array, Array]:
     """One attempt at each Gamma(a, 1) draw: the logarithms of the draws, and which to reject."""
     d = a - 1 / 3

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import digamma, erfc, ndtri
+from jax.scipy.special import erfc, ndtri
 from jax.scipy.special import log_ndtr as _log_ndtr
 from jax.typing import ArrayLike
 
@@ -63,6 +63,11 @@ def gammaln(x: ArrayLike) -> Array:
     x = jnp.asarray(x, float)
     x, change = _raised(x, x < 8)
     return (x - 0.5) * jnp.log(x) - x + LOG_2PI / 2 + stirling_error(x) - change
+
+
+def digamma(x: Array) -> Array:
+    """The derivative of :func:`gammaln`."""
+    return jax.jvp(gammaln, (x,), (jnp.ones_like(x),))[1]
 
 
 @jax.jit

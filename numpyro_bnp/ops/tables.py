@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
-from jax.scipy.special import digamma
 from jax.typing import ArrayLike
 
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact, fold_rows
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.special import digamma
 from numpyro_bnp.ops.types import Key
 
 # Beyond this many cells, it pays to pick out those that need a draw.

@@ -39,14 +39,24 @@ _BY_GROUP_PROBABILITY = 0.4
 _GROUP_SHARE_CONCENTRATION = 0.1
 
 
-class Halves(NamedTuple):
+class Division(NamedTuple):
     """The rows of two clusters, divided between side 0 and side 1."""
 
     labels: Arrays  #: by site, the labels of all the rows, with the two clusters apart
-    #: By level, shaped (groups, 2): the rows on each side, of those that choose independently.
+    #: By level, shaped (groups, 2): the rows on each side, other than steps in time.
+    counts: Arrays
+    sizes: Annotated[Array, "2"]
+    statistics: PyTree  #: the family's, of each side
+    log_prob: Scalar  #: that a split proposes these sides
+
+
+class _Halves(NamedTuple):
+    """A :class:`Division` as it is being made."""
+
+    labels: Arrays
     counts: Arrays
     steps: Annotated[Array, "2"]  #: the rows on each side, of terms that propose their own sides
-    statistics: PyTree  #: the family's, of each side
+    statistics: PyTree
     #: As ``Sides.log_probs``, summed over the terms. The blind entry covers only ``steps``.
     log_probs: Annotated[Array, "3"]
     #: The rows on each side in each group of the root, if splits may go by group.
@@ -107,7 +117,7 @@ def divide(
     split: Scalar,
     present: tuple[Scalar, tuple[PyTree, Array]],
     go_by_group: bool,
-) -> Halves:
+) -> Division:
     """Draw the sides of the rows of two clusters for a split, or else read them off their labels.
 
     :param pair: the prior of the atoms in the two ``slots``.
@@ -140,7 +150,7 @@ def divide(
 
     rows, levels = next(iter(terms.values())).rows, clusters.hierarchy.levels.items()
     counts = {name: jnp.zeros((level.measure.num_groups, 2), jnp.int32) for name, level in levels}
-    halves = Halves(labels, counts, jnp.zeros(2), no_statistics(pair, rows), jnp.zeros(3))
+    halves = _Halves(labels, counts, jnp.zeros(2), no_statistics(pair, rows), jnp.zeros(3))
     for name, term in terms.items():
 
         def all_odds(term: MixtureRows = term) -> Array:
@@ -153,13 +163,13 @@ def divide(
             halves = halves._replace(steps=steps, log_probs=halves.log_probs + log_probs)
 
         def step(
-            halves: Halves,
+            halves: _Halves,
             numbers: Array,
             fresh: Array,
             name: str = name,
             term_sides: Array | None = term_sides,
             key: Key = devices.own(keys()),  # noqa: B008
-        ) -> Halves:
+        ) -> _Halves:
             term, labels = terms[name], halves.labels[name]
             chunk = take_rows(term.rows, numbers)
             if term_sides is None:
@@ -194,7 +204,7 @@ def divide(
     by_group = cast(
         Array, sum(jax.ops.segment_sum(n, root_groups[name], size) for name, n in counts.items())
     )
-    return Halves(
+    halves = _Halves(
         halves.labels,
         counts,
         steps,
@@ -203,3 +213,4 @@ def divide(
         by_group if go_by_group else None,
         chance,
     )
+    return Division(halves.labels, counts, halves.sizes, statistics, halves.log_prob)

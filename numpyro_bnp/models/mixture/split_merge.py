@@ -23,6 +23,7 @@ from numpyro_bnp.core.reseat import reseat
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Key, Order, PerAtom, PyTree, Scalar
+from numpyro_bnp.models.mixture.allocation import deal
 from numpyro_bnp.models.mixture.bisection import merge_gains, split_gain
 from numpyro_bnp.models.mixture.order import draw_orders, log_ratios
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows
@@ -37,6 +38,11 @@ from numpyro_bnp.ops.special import log_split_ways
 _UNIFORM_PARTNER_PROBABILITY = 0.1
 # Each sweep in the first half of the warm-up makes at least this many attempts.
 _EARLY_ATTEMPTS = 3
+# Then a split must also gain this much log likelihood for each row. On very many rows, the pieces
+# of one cluster would otherwise not merge in pairs, since no two of them make up the whole.
+_EAGER_SLACK = 0.002
+# With more rows than this, dealing them one by one takes too long.
+_MOST_ROWS_IN_TURN = 200_000
 # Attempts that are accepted less often than this are made more rarely.
 _ENOUGH_ACCEPTED = 0.02
 
@@ -81,12 +87,14 @@ def split_merge(
     eager: Scalar,
     arrange: Arrange | None = None,
     by_group: bool = False,
+    in_turn: bool = False,
 ) -> tuple[Partition, Scalar, Scalar]:
     """Try one split or merge. Returns the partition, whether it was a split, and if it was taken.
 
     :param eager: launch a merge from the present clusters, so that redundant ones join quickly
         however large they are. That breaks detailed balance, and is for early warm-up only.
     :param by_group: let some splits divide the rows by their group of the root.
+    :param in_turn: deal the rows one by one, with no launch.
     """
     measure, keys = clusters.measure, Keys(key)
     terms = cast(Mapping[str, MixtureRows], clusters.terms)
@@ -106,7 +114,8 @@ def split_merge(
         places = jnp.stack([i, j]).astype(jnp.int32)
         slots, pair = in_pool[places], take_rows(family, places)
         present = eager & ~split, (take_rows(statistics, slots), sizes[places])
-        halves = divide(keys(), clusters, terms, old_labels, pair, slots, split, present, by_group)
+        chosen = keys(), clusters, terms, old_labels, pair, slots, split
+        halves = deal(*chosen) if in_turn else divide(*chosen, present, by_group)
 
         gain, whole = split_gain(pair, halves.statistics)
         joined = jax.tree.map(lambda x: x.at[1].set(0), whole)
@@ -118,6 +127,7 @@ def split_merge(
             gain
             + (log_partner - jnp.log(num_when_merged + 1.0))
             - (halves.log_prob - jnp.log(num_when_merged))
+            - eager * _EAGER_SLACK * totals.sum()
         )
 
         def labels() -> dict[str, Assignment]:
@@ -162,6 +172,15 @@ def split_merge(
     return partition, split, accepted
 
 
+def can_deal_in_turn(structure: Structure, root: str) -> bool:
+    """Whether sequential allocation suits a hierarchy: one site, whose rows are not in time."""
+    node, (kind, *others) = structure.nodes[root], structure.types_of(root)
+    if others or not issubclass(kind, MixtureRows) or kind.run_lengths or not node.family:
+        return False
+    few = 1 < structure.num_rows[node.terms[0]] <= _MOST_ROWS_IN_TURN
+    return few and node.family.has_predictor() and not structure.sequential_obstacle()
+
+
 class SplitMerge(Move):
     """Splits one cluster in two, or merges two, by a Metropolis-Hastings step.
 
@@ -176,8 +195,8 @@ class SplitMerge(Move):
     name = "split-merge"
     kinds: tuple[str, ...] = "split", "merge"
 
-    def __init__(self, rate: float | None) -> None:
-        self.rate, self.enabled = rate, rate != 0
+    def __init__(self, rate: float | None, in_turn: bool = False) -> None:
+        self.rate, self.enabled, self.in_turn = rate, rate != 0, in_turn
 
     def num_attempts(self, key: Key, root: str, clock: Clock) -> Scalar:
         """An attempt costs about as much as the rest of a sweep, so tuning allows at most one."""
@@ -197,7 +216,9 @@ class SplitMerge(Move):
         self, key: Key, clusters: Clusters, partition: Partition, eager: Scalar
     ) -> tuple[Partition, Scalar, Scalar]:
         """The partition, which of ``kinds`` was tried, and whether it was accepted."""
-        partition, split, accepted = split_merge(key, clusters, partition, eager)
+        partition, split, accepted = split_merge(
+            key, clusters, partition, eager, in_turn=self.in_turn
+        )
         return partition, (~split).astype(int), accepted
 
     def __call__(

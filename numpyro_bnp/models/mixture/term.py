@@ -24,7 +24,7 @@ from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.models.mixture.proposals import ClusterEdits
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
 from numpyro_bnp.models.mixture.short import ShortSweeps
-from numpyro_bnp.models.mixture.split_merge import SplitMerge
+from numpyro_bnp.models.mixture.split_merge import SplitMerge, can_deal_in_turn
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
 
@@ -132,7 +132,7 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
         collapsed = CollapsedSweeps(rate)
         if structure.term_types[site] is MixtureTerm and not collapsed.obstacle(structure, root):
             return Reorder(), collapsed
-        return Reorder(), SplitMerge(rate), ShortSweeps()
+        return Reorder(), SplitMerge(rate, can_deal_in_turn(structure, root)), ShortSweeps()
 
     @classmethod
     def proposers(cls, site: str, structure: Structure) -> Sequence[Proposer]:
