@@ -50,6 +50,11 @@ class Clock(NamedTuple):
         """Whether this is the first half of the warm-up, when a move need not be exact."""
         return 2 * self.sweep < self.num_warmup
 
+    @property
+    def earliness(self) -> Scalar:
+        """It falls from 1 at the start to 0 at the middle of the warm-up, and stays there."""
+        return jnp.where(self.early, 1 - 2 * self.sweep / self.num_warmup, 0.0)
+
     def effort(self, counters: Iterable[str], enough: float) -> Scalar:
         """The share of its full effort that a move deserves, between a tenth and all.
 

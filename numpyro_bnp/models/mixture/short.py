@@ -6,8 +6,8 @@ later ones out. They run only if those are all empty, and keep them so, which ma
 sweeps of the posterior given that event.
 """
 
-from dataclasses import fields, replace
-from typing import Any, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +19,21 @@ from numpyro.distributions import Distribution
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.moves import Clock, Move, Tally
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.terms import Term
-from numpyro_bnp.core.types import Arrays, AtomCounts, LogWeights, Scalar
+from numpyro_bnp.core.types import Arrays, AtomCounts, Scalar
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.keys import Keys
 
+if TYPE_CHECKING:
+    from numpyro_bnp.models.mixture.term import MixtureTerm
+
 # With fewer rows than this, leaving atoms out saves little.
 _LEAST_ROWS = 2000
 # The number of short sweeps in a sweep, if at least this share of the labels changes in each.
-_MOST_SWEEPS, _ENOUGH_CHANGED = 12, 0.1
+_MOST_SWEEPS, _ENOUGH_CHANGED = 16, 0.1
 
 
 def num_atoms(truncation: int) -> int:
@@ -45,16 +46,6 @@ def _sampler(keys: Keys) -> Sample:
         return distribution.sample(keys())
 
     return sample
-
-
-def _root_log_weights(keys: Keys, hierarchy: Hierarchy, counts: AtomCounts) -> LogWeights:
-    name, process = hierarchy.root, hierarchy.root_process
-    return process.realize(name, _sampler(keys), counts.shape, counts).log_weights
-
-
-def _with_measures(term: Any, measures: dict[str, Measure]) -> Term:
-    held = ((f.name, getattr(term, f.name)) for f in fields(term))
-    return replace(term, **{n: measures[x.name] for n, x in held if isinstance(x, Measure)})
 
 
 def _resize(tree: Arrays, size: int) -> Arrays:
@@ -79,7 +70,8 @@ def short_sweep(keys: Keys, clusters: Clusters, partition: Partition, size: int)
 
     hierarchy = Hierarchy({name: cut(level) for name, level in whole.levels.items()})
     counts = hierarchy.counts(partition.own, partition.tables)
-    top = _root_log_weights(keys, whole, _resize(counts, truncation)[root])
+    padded = _resize(counts, truncation)[root]
+    top = whole.root_process.realize(root, sample, padded.shape, padded).log_weights
     log_weights = {root: jnp.append(top[: size - 1], logsumexp(top[size - 1 :]))}
     for name in hierarchy.seated:
         base = hierarchy.parent_log_weights(name, log_weights)
@@ -90,12 +82,11 @@ def short_sweep(keys: Keys, clusters: Clusters, partition: Partition, size: int)
         name: level.measure.replace(group_log_weights=log_weights[name] + barred)
         for name, level in hierarchy.levels.items()
     }
-    for name, other in clusters.others.items():
-        (site, term), *_ = clusters.terms.items()
-        drawn = _root_log_weights(keys, other, term.counts(partition.labels[site], whole)[name])
-        measures[name] = other.levels[name].measure.replace(group_log_weights=drawn)
-    terms = {site: _with_measures(term, measures) for site, term in clusters.terms.items()}
-    labels = {site: term.draw(keys, {}, True) for site, term in terms.items()}
+    terms, labels = {}, {}
+    for site, drawn in partition.labels.items():
+        term = cast("MixtureTerm", clusters.terms[site])
+        term = terms[site] = replace(term, measure=measures[term.measure.name])
+        labels[site] = term.redraw_rows(keys, drawn)
 
     def seat(name: str, counts: AtomCounts) -> AtomCounts:
         base = hierarchy.parent_log_weights(name, log_weights)
@@ -124,11 +115,6 @@ class ShortSweeps(Move):
             return "it has several weight vectors at its root, or transitions"
         if not all(issubclass(kind, MixtureRows) for kind in structure.types_of(root)):
             return "some of its rows are not those of a mixture"
-        for site in node.terms:
-            for other in (structure.nodes[name] for name in structure.other_measures[site]):
-                alone = other.guests == node.terms and not other.terms and len(other.levels) == 1
-                if not (alone and other.collapsed):
-                    return "its rows draw from a measure that something else uses"
         few = sum(structure.num_rows[site] for site in node.terms) < _LEAST_ROWS
         if few or num_atoms(node.shape[-1]) >= node.shape[-1] or node.has_auxiliary:
             return "it has few rows or few atoms, or auxiliary variables"

@@ -38,9 +38,10 @@ from numpyro_bnp.ops.special import log_split_ways
 _UNIFORM_PARTNER_PROBABILITY = 0.1
 # Each sweep in the first half of the warm-up makes at least this many attempts.
 _EARLY_ATTEMPTS = 3
-# Then a split must also gain this much log likelihood for each row. On very many rows, the pieces
-# of one cluster would otherwise not merge in pairs, since no two of them make up the whole.
-_EAGER_SLACK = 0.002
+# At the start of the warm-up, a split must also gain this much log likelihood for each row beyond
+# that many. The pieces of a very large cluster would otherwise never merge, as no two of them make
+# up the whole. Smaller pieces trade rows fast enough, and a wrong merge of them is harder to undo.
+_EAGER_SLACK, _SLACK_FROM = 0.08, 5000
 # With more rows than this, dealing them one by one takes too long.
 _MOST_ROWS_IN_TURN = 200_000
 # Attempts that are accepted less often than this are made more rarely.
@@ -91,8 +92,8 @@ def split_merge(
 ) -> tuple[Partition, Scalar, Scalar]:
     """Try one split or merge. Returns the partition, whether it was a split, and if it was taken.
 
-    :param eager: launch a merge from the present clusters, so that redundant ones join quickly
-        however large they are. That breaks detailed balance, and is for early warm-up only.
+    :param eager: from 0 to 1, how much to favour merges, so that redundant clusters join quickly
+        however large they are. Above 0 it breaks detailed balance, and is for early warm-up only.
     :param by_group: let some splits divide the rows by their group of the root.
     :param in_turn: deal the rows one by one, with no launch.
     """
@@ -113,7 +114,7 @@ def split_merge(
         j = jnp.where(split, jnp.argmin(sizes), categorical(u_second, partners[:, None])[0])
         places = jnp.stack([i, j]).astype(jnp.int32)
         slots, pair = in_pool[places], take_rows(family, places)
-        present = eager & ~split, (take_rows(statistics, slots), sizes[places])
+        present = (eager > 0) & ~split, (take_rows(statistics, slots), sizes[places])
         chosen = keys(), clusters, terms, old_labels, pair, slots, split
         halves = deal(*chosen) if in_turn else divide(*chosen, present, by_group)
 
@@ -127,7 +128,7 @@ def split_merge(
             gain
             + (log_partner - jnp.log(num_when_merged + 1.0))
             - (halves.log_prob - jnp.log(num_when_merged))
-            - eager * _EAGER_SLACK * totals.sum()
+            - eager**2 * _EAGER_SLACK * jnp.maximum(totals.sum() - _SLACK_FROM, 0)
         )
 
         def labels() -> dict[str, Assignment]:
@@ -184,23 +185,25 @@ def can_deal_in_turn(structure: Structure, root: str) -> bool:
 class SplitMerge(Move):
     """Splits one cluster in two, or merges two, by a Metropolis-Hastings step.
 
-    The launch has the same law in both directions, so it cancels from the acceptance ratio, which
-    ``docs/gibbs.md`` derives. The move is exact except in the first half of the warm-up, when
-    merges are ``eager``. It adapts the scheme of Jain and Neal (2004). The launch from a sample,
-    whose cost does not grow with the data, is this package's own.
+    ``docs/gibbs.md`` derives the acceptance ratio. The move is exact except in the first half of
+    the warm-up, when merges are ``eager``.
 
     :param rate: the mean number of attempts in a sweep. ``None`` leaves it to the warm-up.
+    :param in_turn: use the sequential allocation of Dahl and Newcomb (2022). Otherwise the move
+        adapts the scheme of Jain and Neal (2004), with a launch that is fitted to a sample.
+    :param most: the rate that the warm-up chooses if enough attempts succeed.
     """
 
     name = "split-merge"
     kinds: tuple[str, ...] = "split", "merge"
 
-    def __init__(self, rate: float | None, in_turn: bool = False) -> None:
-        self.rate, self.enabled, self.in_turn = rate, rate != 0, in_turn
+    def __init__(self, rate: float | None, in_turn: bool = False, most: float = 1.0) -> None:
+        self.rate, self.enabled, self.in_turn, self.most = rate, rate != 0, in_turn, most
 
     def num_attempts(self, key: Key, root: str, clock: Clock) -> Scalar:
-        """An attempt costs about as much as the rest of a sweep, so tuning allows at most one."""
-        tuned = clock.effort((f"{root}_{kind}" for kind in self.kinds), _ENOUGH_ACCEPTED)
+        tuned = self.most * clock.effort(
+            (f"{root}_{kind}" for kind in self.kinds), _ENOUGH_ACCEPTED
+        )
         attempts = round_at_random(key, tuned if self.rate is None else self.rate)
         return jnp.where(clock.early, jnp.maximum(attempts, _EARLY_ATTEMPTS), attempts)
 
@@ -234,7 +237,7 @@ class SplitMerge(Move):
 
         def attempt(j: Scalar, carry: tuple[Partition, Array]) -> tuple[Partition, Array]:
             new, kind, accepted = self.attempt(
-                threefry.fold_in(key, j), plain, carry[0], clock.early
+                threefry.fold_in(key, j), plain, carry[0], clock.earliness
             )
             tried = jnp.arange(len(self.kinds)) == kind
             return new, carry[1] + jnp.stack([tried, tried & accepted])

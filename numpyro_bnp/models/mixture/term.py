@@ -59,6 +59,10 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
         labels = keep_held(held.get(""), self.draw_labels(devices.own(keys())))
         return self.redraw_imputed(keys, Assignment(labels), collapsed)
 
+    def redraw_rows(self, keys: Keys, labels: Assignment) -> Assignment:
+        """Draw the rows' labels again, and keep those of any owners of rows."""
+        return self.draw(keys, {}, True)
+
     def redraw_imputed(self, keys: Keys, labels: Assignment, collapsed: bool) -> Assignment:
         imputed = self.impute(devices.own(keys()), labels.labels) if collapsed else None
         return labels._replace(imputed=imputed)
@@ -132,7 +136,10 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
         collapsed = CollapsedSweeps(rate)
         if structure.term_types[site] is MixtureTerm and not collapsed.obstacle(structure, root):
             return Reorder(), collapsed
-        return Reorder(), SplitMerge(rate, can_deal_in_turn(structure, root)), ShortSweeps()
+        in_turn, short = can_deal_in_turn(structure, root), ShortSweeps()
+        # An attempt costs about as much as a sweep, and short sweeps make a sweep far longer.
+        most = (1, 2, 6)[in_turn * (1 + (not short.obstacle(structure, root)))]
+        return Reorder(), SplitMerge(rate, in_turn, most), short
 
     @classmethod
     def proposers(cls, site: str, structure: Structure) -> Sequence[Proposer]:

@@ -208,6 +208,9 @@ class NestedTerm(MixtureTerm):
         plain = self._plain(owners)
         return plain.draw(keys, held, collapsed)._replace(owners=owners)
 
+    def redraw_rows(self, keys: Keys, labels: Assignment) -> Assignment:
+        return self._plain(labels.owners).draw(keys, {}, True)._replace(owners=labels.owners)
+
     def redraw_imputed(self, keys: Keys, labels: Assignment, collapsed: bool) -> Assignment:
         return self._plain(labels.owners).redraw_imputed(keys, labels, collapsed)
 
