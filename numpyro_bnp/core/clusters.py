@@ -32,6 +32,15 @@ class Partition(NamedTuple):
     sites: Arrays = {}
 
 
+class AtomSpace(NamedTuple):
+    """Atoms that are not integrated out, as vectors of unconstrained numbers."""
+
+    #: Takes the atoms' latent sites, and gives a vector for each atom.
+    encode: Callable[[Arrays], Array]
+    #: Takes one vector. It gives the atom, the vector's log prior, and its entry in each site.
+    decode: Callable[[Array], tuple[PyTree, Scalar, Arrays]]
+
+
 @dataclass(frozen=True)
 class Clusters:
     """A hierarchy, which may be a lone measure, and the terms that draw from it.
@@ -51,6 +60,9 @@ class Clusters:
     given: Callable[[Arrays], tuple[Self, Arrays]] = field(default=None, repr=False)  # type: ignore[assignment]
     #: Takes a key, and draws the atoms' latent sites from their prior.
     draw_atoms: Callable[[Key], Arrays] = field(default=None, repr=False)  # type: ignore[assignment]
+
+    #: Gives the coordinates of the atoms, if they have one pool and are not integrated out.
+    atom_space: Callable[[], AtomSpace] = field(default=None, repr=False)  # type: ignore[assignment]
 
     @property
     def measure(self) -> Measure:

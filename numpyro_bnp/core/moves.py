@@ -24,7 +24,8 @@ class Stage(Enum):
     #: Just after the labels are drawn. It may condition on weights, and changes only the labels.
     #: The partition has no counts, tables or statistics yet.
     GIVEN_WEIGHTS = 1
-    #: With the closed-form weights and atoms integrated out, and the tables drawn.
+    #: With the closed-form weights and atoms integrated out, and the tables drawn. Empty
+    #: atoms count as integrated out too, so a move must not rely on their values.
     COLLAPSED = 2
     #: As ``COLLAPSED``, but after the other sites have moved, just before the weights are redrawn.
     LAST = 3

@@ -25,6 +25,7 @@ from numpyro_bnp.core.moves import Clock, Stage
 from numpyro_bnp.core.structure import Factor
 from numpyro_bnp.core.types import Arrays, AtomCounts, Key, Message, PyTree, Scalar
 from numpyro_bnp.engines.conjugate import Evidence, redraw
+from numpyro_bnp.engines.gibbs.atoms import atom_space, log_priors
 from numpyro_bnp.engines.gibbs.nuts import Adaptation, Transition, adapt, nuts_step
 from numpyro_bnp.engines.gibbs.plan import Plan, Settings
 from numpyro_bnp.engines.gibbs.slice import slice_step
@@ -103,7 +104,8 @@ class Sweep:
             return {name: drawn.latents[name] for name in atoms}
 
         clusters = (run or self.run).clusters(self.structure, root)
-        return replace(clusters, given=given, draw_atoms=draw_atoms)
+        space = partial(atom_space, self.program, z, root, atoms)
+        return replace(clusters, given=given, draw_atoms=draw_atoms, atom_space=space)
 
     def _update_partition(self, root: str) -> None:
         """Steps 1 and 2 for one hierarchy: draw its labels, and run its moves."""
@@ -222,9 +224,17 @@ class Sweep:
         return process.log_prob_seating(tables, counts)
 
     def _log_densities(self, position: Arrays, factors: list[Factor]) -> list[Array]:
-        run = self.program.run(self.z, position)
-        parts = [part for factor in factors for part in self._factor(run, *factor)]
-        return parts + list(run.log_jacobians.values())
+        """The parts of the target at ``position``. Empty atoms are integrated out, since a
+        hyperparameter that had to fit them too would hardly move."""
+        run, parts, atoms = self.program.run(self.z, position), [], self.plan.nuts_atom_sites
+        for kind, name in factors:
+            if kind == "site" and name in atoms:
+                sizes = self.sizes[atoms[name]]
+                priors = log_priors(run, name, position.get(name), sizes.shape)
+                parts.append(jnp.where(sizes > 0, priors, 0.0))
+            else:
+                parts += self._factor(run, kind, name)
+        return parts + [x for name, x in run.log_jacobians.items() if name not in atoms]
 
     def _move_to(self, position: Arrays) -> None:
         self.run = self.program.run(self.z, position)

@@ -19,13 +19,16 @@ from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.predictor import Predictor, scores
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import no_statistics
-from numpyro_bnp.core.types import Arrays, Key, PerRow, PyTree, Scalar
+from numpyro_bnp.core.types import Arrays, Key, PerAtom, PerRow, PyTree, Scalar
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.mixture.sides import Division
 from numpyro_bnp.ops.chunks import at, compact, fold_rows, pick, put, take_rows
 from numpyro_bnp.ops.draws import open_uniform, tour
 
 U = TypeVar("U")
+
+# This share of merges picks its second cluster uniformly. The rest favour those near the first.
+_UNIFORM_PARTNER_PROBABILITY = 0.3
 
 
 class Queue(NamedTuple):
@@ -58,6 +61,16 @@ class Queue(NamedTuple):
         """The rows' numbers, with the padding out of range."""
         size = len(self.numbers)
         return jnp.where(jnp.arange(size) < self.count, self.numbers, size)
+
+
+def partner_probs(nearness: PerAtom, sizes: PerAtom, first: Scalar) -> PerAtom:
+    """How likely each cluster is to be offered to ``first`` for a merge.
+
+    :param nearness: the log density, under each cluster, of the anchor in ``first``.
+    """
+    others = (sizes > 0) & (jnp.arange(len(sizes)) != first)
+    near = jax.nn.softmax(jnp.where(others, jnp.nan_to_num(nearness), -jnp.inf))
+    return near + _UNIFORM_PARTNER_PROBABILITY * (others / others.sum() - near)
 
 
 def log_anchor_odds(first: Scalar, second: Scalar) -> Scalar:

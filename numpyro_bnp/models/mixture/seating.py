@@ -14,13 +14,10 @@ from jax import Array, lax
 from numpyro_bnp.core.predictor import Predictor, scores
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Key, PerAtom, PerRow, PyTree, Scalar
-from numpyro_bnp.models.mixture.allocation import Queue, allocate, log_anchor_odds
+from numpyro_bnp.models.mixture.allocation import Queue, allocate, log_anchor_odds, partner_probs
 from numpyro_bnp.ops.chunks import at, pick, put, select
 from numpyro_bnp.ops.draws import invert, open_uniform, tour
 from numpyro_bnp.ops.linalg import loop_matmul
-
-# This share of merges picks its second cluster uniformly. The rest favour those near the first.
-_UNIFORM_PARTNER_PROBABILITY = 0.3
 
 
 class Seating(NamedTuple):
@@ -111,12 +108,8 @@ class Restaurant:
         )[1:]
 
     def _partner_probs(self, seating: Seating, first: Scalar, anchor: Scalar) -> PerAtom:
-        """How likely each cluster is to be offered to ``first``, which holds the row ``anchor``."""
-        others = (seating.sizes > 0) & (jnp.arange(len(seating.sizes)) != first)
-        logits = scores(seating.predictors, at(self.rows, anchor))[0]
-        near = jax.nn.softmax(jnp.where(others, logits, -jnp.inf))
-        even = others / others.sum()
-        return near + _UNIFORM_PARTNER_PROBABILITY * (even - near)
+        nearness = scores(seating.predictors, at(self.rows, anchor))[0]
+        return partner_probs(nearness, seating.sizes, first)
 
     def split_merge(self, key: Key, seating: Seating) -> tuple[Seating, Scalar, Scalar]:
         """Try one split or merge, by the sequential allocation of Dahl and Newcomb (2022).

@@ -22,7 +22,7 @@ from numpyro_bnp.ops.keys import Keys
 _SEED_ROWS = 4096
 
 
-def _features(rows: Rows) -> Annotated[Array, "rows columns"]:
+def features(rows: Rows) -> Annotated[Array, "rows columns"]:
     """The observations and covariates side by side, with NaN where they do not count."""
     columns = [jnp.where(rows.present > 0, rows.features, jnp.nan)]
     columns += [
@@ -43,7 +43,7 @@ def _seeds(key: Key, rows: Rows, size: int) -> tuple[Array, Array, Array, Array]
     sample_key, seed_key = threefry.split(key)
     if rows.size > (most := _SEED_ROWS // devices.count()):
         rows = take_rows(rows, (open_uniform(sample_key, (most,)) * rows.size).astype(int))
-    data = _features(rows := devices.joined(rows))
+    data = features(rows := devices.joined(rows))
     mean, spread = jnp.nan_to_num(jnp.nanmean(data, 0)), jnp.nanstd(data, 0)
     spread = jnp.where(spread > 0, spread, jnp.inf)
     x = jnp.nan_to_num((data - mean) / spread)
@@ -77,13 +77,13 @@ def seed_labels(key: Key, terms: Mapping[str, MixtureRows], num_clusters: int) -
         if (in_order := term.seed_in_order(num_clusters)) is not None:
             labels[name] = in_order
             continue
-        width = jax.eval_shape(_features, term.rows).shape[1]
+        width = jax.eval_shape(features, term.rows).shape[1]
         if width not in seeds_by_width:
             seeds_by_width[width] = _seeds(key, term.rows, size)
 
         def nearest(chunk: Rows, found: tuple = seeds_by_width[width], size: int = size) -> Array:
             seeds, mean, spread, known = found
-            x = jnp.nan_to_num((_features(chunk) - mean) / spread)
+            x = jnp.nan_to_num((features(chunk) - mean) / spread)
             closeness = 2 * linalg.matmul(x, seeds.T) - jnp.square(seeds).sum(1)
             allowed = known | (jnp.arange(size) < num_clusters)
             best = jnp.argmax(jnp.where(allowed, closeness, -jnp.inf), 1).astype(jnp.int32)

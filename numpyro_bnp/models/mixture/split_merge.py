@@ -69,7 +69,7 @@ def _put(statistics: PyTree, slots: Array, new: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: x.at[slots].set(y), statistics, new)
 
 
-def _draw_order(
+def draw_order(
     clusters: Clusters, key: Key, old: Partition, new: Partition, pool: Scalar, places: Array
 ) -> tuple[Partition, Order, Scalar]:
     """The usual :data:`Arrange`, which proposes a new order for the whole pool."""
@@ -157,7 +157,7 @@ def split_merge(
             # The prior below is that of the counts. This turns it into that of the labels.
             log_split += log_split_ways(*halves.counts[hierarchy.root].T).sum()
         proposed = partition._replace(own=own, tables=tables)
-        proposed, order, log_prior = (arrange or partial(_draw_order, clusters))(
+        proposed, order, log_prior = (arrange or partial(draw_order, clusters))(
             keys(), partition, proposed, pool, places
         )
         log_ratio = jnp.where(split, log_split, -log_split) + log_seating + log_prior

@@ -20,6 +20,7 @@ from numpyro_bnp.core.types import Arrays, Options, Order, PyTree, Scalar, Shape
 from numpyro_bnp.models.mixture import seeds
 from numpyro_bnp.models.mixture.collapsed import CollapsedSweeps
 from numpyro_bnp.models.mixture.expectation import expect_rows
+from numpyro_bnp.models.mixture.jumps import Jumps
 from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.models.mixture.proposals import ClusterEdits
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
@@ -133,6 +134,8 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
         rate, root = options["split_merge"], structure.root_of(site)
+        if structure.nodes[root].family_obstacle:
+            return Reorder(), Jumps(rate)
         collapsed = CollapsedSweeps(rate)
         if structure.term_types[site] is MixtureTerm and not collapsed.obstacle(structure, root):
             return Reorder(), collapsed

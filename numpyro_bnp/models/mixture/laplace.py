@@ -1,0 +1,77 @@
+"""Normal approximations to the posteriors of a few atoms, by damped Newton steps."""
+
+from collections.abc import Callable
+from typing import Annotated, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_bnp.ops.chunks import select
+from numpyro_bnp.ops.linalg import matvec
+
+# In units of the prior's spread: the least curvature that is trusted, and the longest step.
+_LEAST_CURVATURE, _LONGEST_STEP = 0.25, 1.5
+
+
+class Expansion(NamedTuple):
+    """A log density at a point, with its first two derivatives."""
+
+    value: Array
+    slope: Annotated[Array, "coordinates"]
+    hessian: Annotated[Array, "coordinates coordinates"]
+
+
+def expand(fn: Callable[[Array], tuple[Array, Array]], x: Array) -> tuple[Expansion, Array]:
+    """The expansion of the first result of ``fn`` about ``x``, and its second result."""
+
+    def slope(x: Array) -> tuple[Array, tuple]:
+        (value, other), found = jax.value_and_grad(fn, has_aux=True)(x)
+        return found, (value, found, other)
+
+    hessian, (value, found, other) = jax.jacfwd(slope, has_aux=True)(x)
+    return Expansion(value, found, hessian), other
+
+
+class Laplace(NamedTuple):
+    """The search for one atom's mode, and the normal law that it has found so far."""
+
+    best: Array  #: the highest point so far
+    height: Array
+    step: Array  #: Newton's, from that point
+    axes: Array  #: the eigenvectors of the precision, in columns
+    curvatures: Array
+    damping: Array
+
+    @classmethod
+    def start(cls, dim: int) -> "Laplace":
+        zero, one = jnp.zeros(dim), jnp.ones(())
+        return cls(zero, -jnp.inf * one, zero, jnp.eye(dim), jnp.ones(dim), one)
+
+    @property
+    def mean(self) -> Array:
+        """The next point to try."""
+        return self.best + self.damping * self.step
+
+    def advance(self, found: Expansion, afresh: Array) -> "Laplace":
+        """Take in the expansion about :attr:`mean`. If the point is no higher, step less far.
+
+        :param afresh: whether the log density has changed, so that the old height means nothing.
+        """
+        finite = jnp.isfinite(found.value + found.slope.sum() + found.hessian.sum())
+        curvatures, axes = jnp.linalg.eigh(jnp.where(finite, -found.hessian, 0.0))
+        curvatures = jnp.maximum(jnp.abs(curvatures), _LEAST_CURVATURE)
+        step = matvec(axes, matvec(axes.T, found.slope) / curvatures)
+        step /= jnp.maximum(jnp.abs(step).max() / _LONGEST_STEP, 1.0)
+        moved = Laplace(
+            self.mean, found.value, step, axes, curvatures, jnp.minimum(2 * self.damping, 1.0)
+        )
+        higher = finite & (afresh | (found.value >= self.height))
+        return select(higher, moved, self._replace(damping=self.damping / 4))
+
+    def draw(self, noise: Array) -> Array:
+        return self.mean + matvec(self.axes, noise / jnp.sqrt(self.curvatures))
+
+    def log_prob(self, x: Array) -> Array:
+        squares = self.curvatures * jnp.square(matvec(self.axes.T, x - self.mean))
+        return (jnp.log(self.curvatures / (2 * jnp.pi)) - squares).sum() / 2
