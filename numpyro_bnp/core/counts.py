@@ -23,6 +23,8 @@ class Counts(Parametric):
 
     ndim = 2
     dtype = np.dtype(np.int32)
+    #: A static upper bound on the sum of the counts, or 0 if none is known.
+    num_tokens = 0
 
     def __init__(
         self,
@@ -57,9 +59,12 @@ class Counts(Parametric):
                 checks.whole("The index into the counts", index, len(self), least=-len(self))
         if checks.is_traced((index, self.sizes)):
             starts, sizes = jnp.asarray(self.starts)[index], jnp.asarray(self.sizes)[index]
-            return self.replace(starts=starts, sizes=sizes, capacity=len(sizes) * self.longest)
+            return self.replace(
+                starts=starts, sizes=sizes, capacity=len(sizes) * self.longest, num_tokens=0
+            )
         starts, sizes = np.asarray(self.starts)[index], np.asarray(self.sizes)[index]
-        return self.replace(starts=starts, sizes=sizes, capacity=max(int(sizes.sum()), 1))
+        some = self.replace(starts=starts, sizes=sizes, capacity=max(int(sizes.sum()), 1))
+        return some.replace(num_tokens=0 if checks.is_traced(some) else int(some.tocsr().sum()))
 
     def entries(self) -> tuple[Array, Array, Array]:
         """The document, word and count of each entry, padded to ``capacity`` with zero counts."""
@@ -148,7 +153,8 @@ def read_counts(name: str, matrix: Input, num_words: int | None) -> Counts:
     if not csr.nnz:
         words = counts = np.zeros(1, np.int32)
     sizes = np.diff(pointers)
-    return Counts(pointers[:-1], sizes, words, counts, width).replace(longest=int(sizes.max()) or 1)
+    bounds = {"longest": int(sizes.max()) or 1, "num_tokens": int(counts.sum())}
+    return Counts(pointers[:-1], sizes, words, counts, width).replace(**bounds)
 
 
 def as_counts(matrix: Input, num_words: int | None = None) -> Counts:

@@ -1,6 +1,7 @@
 """The protocols of a term: a likelihood that is bound to its data."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -76,6 +77,11 @@ class Term(ABC, Generic[L]):
     def owns_groups(self) -> bool:
         """Whether each unit has a group of the measure to itself, which need not be stored."""
         return False
+
+    @property
+    def num_labels(self) -> int:
+        """How many rows get a label, or 0 if that is not known. It guides the choice of moves."""
+        return math.prod(self.label_shapes.get("", (0,)))
 
     @property
     @abstractmethod

@@ -5,7 +5,6 @@ atoms each density is computed from, or "reads". Weights and atoms can be integr
 model uses them for nothing but drawing labels, directly or through a child measure.
 """
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -190,7 +189,7 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
         parents={},
         moving=frozenset(),
         term_types={site: type(term) for site, term in bound.items()},
-        num_rows={site: math.prod(t.label_shapes.get("", (0,))) for site, t in bound.items()},
+        num_rows={site: t.num_labels for site, t in bound.items()},
         other_measures=others,
         local_sites=frozenset(),
     )

@@ -13,6 +13,7 @@ from numpyro_bnp.core.predictor import MOST_STRETCH, Predictor
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Scalar
 from numpyro_bnp.ops import linalg
+from numpyro_bnp.ops.chunks import at, put
 from numpyro_bnp.ops.special import floored, log_half_rising
 
 _LOG_PI = math.log(math.pi)
@@ -137,3 +138,22 @@ class IndependentCoins(Predictor):
     def updated(self, row: Rows, count: Scalar) -> Self:
         count = count * _present(row)
         return type(self)(self.ones + count * row.value, self.zeros + count * (1 - row.value))
+
+
+class Symbols(Predictor):
+    """One symbol, in proportion to ``counts``, which include the prior and sum to ``total``."""
+
+    event_dims = {"counts": 1, "total": 0}
+
+    def __init__(self, counts: Array, total: Scalar) -> None:
+        self.counts, self.total = counts, total
+
+    def score(self, row: Rows, own: Scalar) -> tuple[Scalar, Scalar]:
+        same = at(self.counts, row.value.astype(int)) - own
+        return jnp.log(same / (self.total - own)), same * MOST_STRETCH > 1
+
+    def updated(self, row: Rows, count: Scalar) -> Self:
+        symbol = row.value.astype(int)
+        return type(self)(
+            put(self.counts, symbol, at(self.counts, symbol) + count), self.total + count
+        )

@@ -23,7 +23,7 @@ from numpyro_bnp.core.types import Arrays, Key, PerAtom, PerRow, PyTree, Scalar
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.mixture.sides import Division
 from numpyro_bnp.ops.chunks import at, compact, fold_rows, pick, put, take_rows
-from numpyro_bnp.ops.draws import open_uniform, tour
+from numpyro_bnp.ops.draws import open_uniform
 
 U = TypeVar("U")
 
@@ -41,15 +41,16 @@ class Queue(NamedTuple):
     @classmethod
     def of(
         cls,
-        u: Annotated[Array, "3"],
+        u: Scalar,
+        order: PerRow,
         anchor: Scalar,
         in_first: PerRow,
         in_second: PerRow,
         split: Scalar,
     ) -> "Queue":
         """The second anchor is uniform in the second cluster, or for a split in the first."""
-        numbers, order = jnp.arange(len(in_first)), tour(u[1:], len(in_first))
-        other = pick(u[0], jnp.where(split, in_first & (numbers != anchor), in_second))
+        numbers = jnp.arange(len(in_first))
+        other = pick(u, jnp.where(split, in_first & (numbers != anchor), in_second))
         rest = (in_first | in_second) & (numbers != anchor) & (numbers != other)
         places, count = compact(rest[order])
         queue = jnp.concatenate([jnp.stack([anchor, other]), order[places]])[: len(numbers)]
@@ -127,7 +128,9 @@ def deal(
     rows, level = jax.tree.map(jnp.asarray, term.rows), hierarchy.levels[term.measure.name]
     slot, u = term.measure.slots(rows.group, labels[site]), open_uniform(key, (rows.size + 4,))
     in_first, in_second = (slot == slots[:, None]) & term.labelled
-    queue = Queue.of(u[-3:], pick(u[-4], in_first), in_first, in_second, split)
+    queue = Queue.of(
+        u[-3], term.dealing_order(u[-2:]), pick(u[-4], in_first), in_first, in_second, split
+    )
     borrowed = jnp.ones(())
     if level.measure.parent:
         borrowed = level.process.total.mean() * queue.count / term.labelled.sum()

@@ -17,6 +17,7 @@ from jax import Array, lax, random
 
 from numpyro_bnp.core import kernels
 from numpyro_bnp.core.clusters import Clusters, Partition
+from numpyro_bnp.core.moves import Clock
 from numpyro_bnp.core.reseat import reseat
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
@@ -78,7 +79,7 @@ def _take_sides(u: PerRow, queue: Queue, log_odds: PerRow) -> tuple[PerRow, Scal
 
 
 def jump(key: Key, clusters: Clusters, partition: Partition) -> tuple[Partition, Scalar, Scalar]:
-    """Try one split or merge. Returns the partition, whether it was a split, and if it was taken."""
+    """Try one split or merge. Its results are those of ``split_merge``."""
     ((site, term),) = cast(Mapping[str, MixtureRows], clusters.terms).items()
     keys, space, hierarchy = Keys(key), clusters.atom_space(), clusters.hierarchy
     labels, sizes = partition.labels[site].labels, hierarchy.sizes(partition.own)[0]
@@ -110,7 +111,14 @@ def jump(key: Key, clusters: Clusters, partition: Partition) -> tuple[Partition,
     partner = invert(u[3], partner_probs(nearness, sizes, first))
     second = jnp.where(split, jnp.argmin(sizes), partner).astype(jnp.int32)
     possible = jnp.where(split, (occupied < len(sizes)) & (sizes[first] > 1), occupied > 1)
-    queue = Queue.of(u[4:7], anchor, in_first, term.labelled & (labels == second), split)
+    queue = Queue.of(
+        u[4],
+        term.dealing_order(u[5:7]),
+        anchor,
+        in_first,
+        term.labelled & (labels == second),
+        split,
+    )
     queue = queue._replace(count=possible * queue.count)
     rows, places = take_rows(term.rows, queue.numbers), jnp.arange(term.rows.size)
     real, old = places < queue.count, present[jnp.stack([first, second, first])]
@@ -205,7 +213,7 @@ class Jumps(SplitMerge):
         return node.renumbering_obstacle
 
     def attempt(
-        self, key: Key, clusters: Clusters, partition: Partition, eager: Scalar
+        self, key: Key, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Scalar, Scalar]:
         partition, split, accepted = jump(key, clusters, partition)
         return partition, (~split).astype(int), accepted

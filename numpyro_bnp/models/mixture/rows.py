@@ -31,7 +31,7 @@ from numpyro_bnp.core.types import (
 )
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import fold_rows, map_rows, take_rows
-from numpyro_bnp.ops.draws import categorical, open_uniform
+from numpyro_bnp.ops.draws import categorical, open_uniform, tour
 from numpyro_bnp.ops.gaps import fold_incomplete
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import MAX_UNROLLED
@@ -308,6 +308,10 @@ class MixtureRows:
         return Summary(counts, family.expected_statistics(law, chunk, self.spread(chunk, weights)))
 
     # Models whose rows depend on one another override the methods below.
+
+    def dealing_order(self, u: Annotated[Array, "2"]) -> PerRow:
+        """The order in which a split deals the rows. It must not depend on their labels."""
+        return tour(u, self.rows.size)
 
     def seed_in_order(self, num_clusters: int) -> PerRow | None:
         """Starting labels for a model that k-means++ would start badly; otherwise ``None``."""

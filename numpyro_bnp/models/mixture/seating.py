@@ -125,7 +125,14 @@ class Restaurant:
         partner = invert(u[-4], self._partner_probs(seating, first, anchor))
         second = jnp.where(split, jnp.argmin(sizes), partner).astype(jnp.int32)
         possible = jnp.where(split, (occupied < len(sizes)) & (sizes[first] > 1), occupied > 1)
-        queue = Queue.of(u[-7:-4], anchor, in_first, self.active & (labels == second), split)
+        queue = Queue.of(
+            u[-5],
+            tour(u[-7:-5], self.rows.size),
+            anchor,
+            in_first,
+            self.active & (labels == second),
+            split,
+        )
         queue, merged = queue._replace(count=possible * queue.count), occupied - ~split
         opens = self.concentration + self.discount * merged
 

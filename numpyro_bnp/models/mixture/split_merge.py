@@ -81,6 +81,28 @@ def draw_order(
     return new, order, (prior - proposal)[pool]
 
 
+def _keep_order(
+    clusters: Clusters,
+    wanted: Scalar,
+    key: Key,
+    old: Partition,
+    new: Partition,
+    pool: Scalar,
+    places: Array,
+) -> tuple[Partition, Order, Scalar]:
+    """The :data:`Arrange` that, if ``wanted``, leaves the clusters of a single pool in place.
+
+    A split fills the first empty atom, so a merge must leave the atom that it empties as the first.
+    """
+    counts = [clusters.root_counts(partition) for partition in (old, new)]
+    before, after = jax.vmap(clusters.log_prob_counts)(jnp.stack(counts))[:, 0]
+    stay = jnp.arange(len(counts[0]))
+    ratio = jnp.where(((counts[0] > 0) | (stay >= places[1])).all(), after - before, -jnp.inf)
+    return new, *select(
+        wanted, (stay[None], ratio), draw_order(clusters, key, old, new, pool, places)[1:]
+    )
+
+
 def split_merge(
     key: Key,
     clusters: Clusters,
@@ -216,11 +238,13 @@ class SplitMerge(Move):
         return tuple(f"{root}_{kind}" for kind in self.kinds)
 
     def attempt(
-        self, key: Key, clusters: Clusters, partition: Partition, eager: Scalar
+        self, key: Key, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Scalar, Scalar]:
         """The partition, which of ``kinds`` was tried, and whether it was accepted."""
+        keeps = any(term.keeps_numbers for term in clusters.terms.values())
+        arrange = partial(_keep_order, clusters, ~clock.in_warm_up) if keeps else None
         partition, split, accepted = split_merge(
-            key, clusters, partition, eager, in_turn=self.in_turn
+            key, clusters, partition, clock.earliness, arrange, in_turn=self.in_turn
         )
         return partition, (~split).astype(int), accepted
 
@@ -236,9 +260,7 @@ class SplitMerge(Move):
         plain = replace(clusters, terms=cast(Mapping[str, Term], terms))
 
         def attempt(j: Scalar, carry: tuple[Partition, Array]) -> tuple[Partition, Array]:
-            new, kind, accepted = self.attempt(
-                threefry.fold_in(key, j), plain, carry[0], clock.earliness
-            )
+            new, kind, accepted = self.attempt(threefry.fold_in(key, j), plain, carry[0], clock)
             tried = jnp.arange(len(self.kinds)) == kind
             return new, carry[1] + jnp.stack([tried, tried & accepted])
 

@@ -89,12 +89,14 @@ class RegionSplitMerge(SplitMerge):
         self.share_across = ("across" in wanted) / (1 + ("within" in wanted))
 
     def attempt(
-        self, key: Key, clusters: Clusters, partition: Partition, eager: Scalar
+        self, key: Key, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Scalar, Scalar]:
         key, coin_key = threefry.split(key)
         across = random.uniform(threefry.unrolled(coin_key)) < self.share_across
         arrange = partial(assign_regions, clusters, across)
-        new, split, accepted = split_merge(key, clusters, partition, eager, arrange, by_group=True)
+        new, split, accepted = split_merge(
+            key, clusters, partition, clock.earliness, arrange, by_group=True
+        )
         # The second result is an index into self.kinds.
         return new, 2 * across + ~split, accepted
 

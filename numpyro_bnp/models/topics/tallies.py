@@ -34,6 +34,15 @@ class Tallies(NamedTuple):
     words: Annotated[Array, "words topics"]
 
 
+class Drawn(NamedTuple):
+    """The :class:`Tallies` of one draw of every token's topic."""
+
+    documents: Annotated[Array, "documents topics"]
+    words: Annotated[Array, "words topics"]
+    #: Each token's document, word and topic, in the order of the documents, and then padding.
+    tokens: Annotated[Array, "3 tokens"]
+
+
 class Window(NamedTuple):
     """A run of whole documents, each cut into segments of equal length and padded with zeros."""
 
@@ -139,7 +148,7 @@ def _cumulative(mass: Array, step: int = 1) -> Array:
     return matmul(mass, jnp.tri(mass.shape[1], dtype=mass.dtype)[step - 1 :: step].T)
 
 
-def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array) -> Tallies:
+def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: int = 0) -> Drawn:
     """Draw every token's topic given its document's ``weights``, and count the results.
 
     A token first picks a block of topics, and then a topic in it. The blocks' probabilities are
@@ -147,6 +156,7 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array) -> Tal
     topics.
 
     :param weights: shaped (documents, topics).
+    :param room: how many tokens to list. If it is not 0, it must cover them all.
     """
     size = topics.shape[1]
     padding = (0, 0), (0, -size % _BLOCK_TOPICS)
@@ -154,14 +164,14 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array) -> Tal
     weights = jnp.pad(weights, padding)
     topic_blocks, weight_blocks = (x.reshape(len(x), -1, _BLOCK_TOPICS) for x in (topics, weights))
 
-    def step(tallies: Tallies, w: Window) -> Tallies:
+    def step(carry: tuple[Drawn, Scalar], w: Window) -> tuple[Drawn, Scalar]:
         segment_documents = w.documents[w.document_index]
         products = topics[w.words] * weights[segment_documents, None]
         cumulative = _cumulative(products.reshape(w.words.size, -1), _BLOCK_TOPICS)
         ends, length = jnp.cumsum(w.counts.ravel().astype(jnp.int32)), max(w.words.size // 2, 1)
         window_key = threefry.fold_in(key, w.documents[0])
 
-        def draw(i: Array, tallies: Tallies) -> Tallies:
+        def draw(i: Array, drawn: Drawn) -> Drawn:
             tokens = i * length + jnp.arange(length, dtype=jnp.int32)
             entries = jnp.minimum(jnp.searchsorted(ends, tokens, "right"), len(ends) - 1)
             documents, words = (
@@ -172,10 +182,20 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array) -> Tal
             block = _invert(u, cumulative[entries])
             mass = topic_blocks[words, block] * weight_blocks[documents, block]
             labels, real = _BLOCK_TOPICS * block + _invert(v, _cumulative(mass)), tokens < ends[-1]
-            pairs = zip(tallies, (documents, words), strict=True)
-            return Tallies(*(x.at[rows, labels].add(real.astype(x.dtype)) for x, rows in pairs))
+            pairs, listed = zip(drawn[:2], (documents, words), strict=True), drawn.tokens
+            if room:
+                places = jnp.where(real, carry[1] + tokens, room)
+                listed = listed.at[:, places].set(
+                    jnp.stack([documents, words, labels]).astype(listed.dtype), mode="drop"
+                )
+            by_document, by_word = (
+                x.at[rows, labels].add(real.astype(x.dtype)) for x, rows in pairs
+            )
+            return Drawn(by_document, by_word, listed)
 
-        return lax.fori_loop(0, -(-ends[-1] // length), draw, tallies)
+        return lax.fori_loop(0, -(-ends[-1] // length), draw, carry[0]), carry[1] + ends[-1]
 
-    blank = Tallies(*(jnp.zeros((len(x), size), jnp.int32) for x in (weights, topics)))
-    return Tallies(*(x.astype(float) for x in fold_windows(step, blank, corpus)))
+    shapes = (len(weights), size), (len(topics), size), (3, room)
+    blank = Drawn(*(jnp.zeros(shape, jnp.int32) for shape in shapes))
+    documents, words, tokens = fold_windows(step, (blank, jnp.int32(0)), corpus)[0]
+    return Drawn(documents.astype(float), words.astype(float), tokens)

@@ -29,7 +29,8 @@ from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.models.topics import start
 from numpyro_bnp.models.topics.expectation import expect_documents
 from numpyro_bnp.models.topics.proposals import Pruner
-from numpyro_bnp.models.topics.tallies import Tallies, draw_tallies
+from numpyro_bnp.models.topics.split_merge import MOST_TOKENS, TopicSplitMerge
+from numpyro_bnp.models.topics.tallies import Drawn, draw_tallies
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.keys import Keys
@@ -47,8 +48,8 @@ class Documents(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class DocumentTerm(Expecting[Tallies]):
-    """Tokens are exchangeable, so their counts by topic, the ``Tallies``, replace their labels."""
+class DocumentTerm(Expecting[Drawn]):
+    """Tokens are exchangeable, so a chain keeps only their counts by topic."""
 
     measure: Measure
     rows: Documents
@@ -60,6 +61,10 @@ class DocumentTerm(Expecting[Tallies]):
     @property
     def label_shapes(self) -> dict[str, Shape]:
         return {}
+
+    @property
+    def num_labels(self) -> int:
+        return self.rows.corpus.num_tokens
 
     @property
     def num_units(self) -> int:
@@ -115,11 +120,12 @@ class DocumentTerm(Expecting[Tallies]):
         )
         return jnp.where(lengths > 0, totals + gammaln(lengths + 1), 0.0)
 
-    def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Tallies:
+    def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Drawn:
         weights = jnp.exp(self.measure.log_weights_of(self.rows.group))
-        return draw_tallies(devices.own(keys()), self.rows.corpus, self.topics, weights)
+        room = self.num_labels * (self.num_labels <= MOST_TOKENS and devices.count() == 1)
+        return draw_tallies(devices.own(keys()), self.rows.corpus, self.topics, weights, room)
 
-    def counts(self, labels: Tallies, hierarchy: Hierarchy) -> Arrays:
+    def counts(self, labels: Drawn, hierarchy: Hierarchy) -> Arrays:
         return {self.measure.name: self.group_counts(labels.documents)}
 
     def group_counts(self, by_document: Array) -> AtomCounts:
@@ -127,17 +133,18 @@ class DocumentTerm(Expecting[Tallies]):
         counts = jax.ops.segment_sum(by_document, self.rows.group, self.measure.num_groups)
         return counts.reshape(self.measure.group_log_weights.shape)
 
-    def statistics(self, labels: Tallies) -> dict[str, Array]:
+    def statistics(self, labels: Drawn) -> dict[str, Array]:
         return {"counts": labels.words.T}
 
-    def log_prob_given(self, labels: Tallies, collapsed: bool) -> Array:
+    def log_prob_given(self, labels: Drawn, collapsed: bool) -> Array:
         """The log probability of each word's tokens under their topics."""
         return jnp.zeros(()) if collapsed else (labels.words * jnp.log(self.topics)).sum(1)
 
-    def renumber(self, labels: Tallies, order: Order) -> Tallies:
-        return Tallies(*(x[:, order[0]] for x in labels))
+    def renumber(self, labels: Drawn, order: Order) -> Drawn:
+        tokens = labels.tokens.at[2].set(jnp.argsort(order[0]).astype(jnp.int32)[labels.tokens[2]])
+        return Drawn(labels.documents[:, order[0]], labels.words[:, order[0]], tokens)
 
-    def report(self, labels: Tallies) -> Arrays:
+    def report(self, labels: Drawn) -> Arrays:
         return {}
 
     def other_inputs(self) -> None:
@@ -156,7 +163,7 @@ class DocumentTerm(Expecting[Tallies]):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        return (Reorder(),)
+        return Reorder(), TopicSplitMerge(options["split_merge"])
 
     @classmethod
     def proposers(cls, site: str, structure: Structure) -> Sequence[Schedule]:

@@ -1,0 +1,91 @@
+"""Splits and merges of topics, with the tokens taken as the rows of a mixture."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_bnp.core.clusters import Clusters, Partition
+from numpyro_bnp.core.moves import Clock, Tally
+from numpyro_bnp.core.rows import Rows
+from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.core.types import Key, PerRow
+from numpyro_bnp.models.mixture.rows import Assignment
+from numpyro_bnp.models.mixture.split_merge import SplitMerge
+from numpyro_bnp.models.mixture.term import MixtureTerm
+from numpyro_bnp.models.topics.tallies import Drawn
+from numpyro_bnp.ops.draws import open_uniform, tour
+from numpyro_bnp.ops.keys import Keys
+
+if TYPE_CHECKING:
+    from numpyro_bnp.models.topics.term import DocumentTerm
+
+#: A sweep lists the tokens of a corpus up to this size.
+MOST_TOKENS = 2_000_000
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Tokens(MixtureTerm):
+    keeps_numbers: ClassVar[bool] = True
+
+    def dealing_order(self, u: Array) -> PerRow:
+        """A document's tokens stay together, since they show which words share a topic."""
+        return jnp.arange(self.rows.size, dtype=jnp.int32)
+
+
+def _shuffled(key: Key, drawn: Drawn) -> tuple[Array, PerRow]:
+    """The tokens with their documents in a random order, and which of them are not padding."""
+    lengths, places = drawn.documents.astype(jnp.int32).sum(1), jnp.arange(drawn.tokens.shape[1])
+    order, real = tour(open_uniform(key, (2,)), len(lengths)), places < lengths.sum()
+    shifts = (-jnp.cumsum(lengths)).at[order].add(jnp.cumsum(lengths[order]))
+    targets = places + real * shifts[drawn.tokens[0]]
+    return jnp.zeros_like(drawn.tokens).at[:, targets].set(drawn.tokens), real
+
+
+class TopicSplitMerge(SplitMerge):
+    """Splits one topic in two or merges two, by dealing their tokens out in turn.
+
+    It is the split-merge of Wang and Blei (2012), with tokens in place of tables, so that a split
+    can also part the words of one table.
+    """
+
+    def __init__(self, rate: float | None) -> None:
+        super().__init__(rate, in_turn=True)
+
+    def obstacle(self, structure: Structure, root: str) -> str:
+        node = structure.nodes[root]
+        if len(node.terms) != 1 or len(node.shape) > 1 or node.has_auxiliary:
+            return "it needs one corpus, and one vector of sticks at its root"
+        if not 1 < structure.num_rows[node.terms[0]] <= MOST_TOKENS:
+            return f"it needs a corpus that is not traced, of at most {MOST_TOKENS:,} tokens"
+        own = "" if node.family and node.family.has_predictor() else "its family has no predictor"
+        return (
+            node.renumbering_obstacle
+            or node.family_obstacle
+            or own
+            or structure.sequential_obstacle()
+        )
+
+    def __call__(
+        self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
+    ) -> tuple[Partition, Tally]:
+        ((site, drawn),) = partition.labels.items()
+        term = cast("DocumentTerm", clusters.terms[site])
+        (documents, words, labels), real = _shuffled(keys(), drawn)
+        rows = Rows(words, active=real, group=jnp.asarray(term.rows.group)[documents])
+        tokens = replace(clusters, terms={site: _Tokens(term.measure, None, rows, real.shape)})
+        start = partition._replace(labels={site: Assignment(labels)})
+        new, tally = super().__call__(keys, tokens, start, clock)
+        labels = new.labels[site].labels
+        counts = (
+            jnp.zeros(drawn.documents.shape, jnp.int32)
+            .at[documents, labels]
+            .add(real.astype(jnp.int32))
+        )
+        drawn = Drawn(
+            counts.astype(float), new.statistics["counts"].T, jnp.stack([documents, words, labels])
+        )
+        return new._replace(labels={site: drawn}), tally
