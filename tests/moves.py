@@ -4,6 +4,7 @@ The checks of single moves reach the library's internals only through this file.
 has one likelihood, named ``y``.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -11,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from helpers import KEY
 
+import numpyro_bnp as bnp
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
+from numpyro_bnp.core.moves import Clock, Move
 from numpyro_bnp.engines.gibbs import nuts
 from numpyro_bnp.engines.gibbs.slice import slice_step
 from numpyro_bnp.engines.program import Program, placeholder
@@ -22,6 +25,9 @@ from numpyro_bnp.models.mixture.split_merge import split_merge
 from numpyro_bnp.models.nested.regroup import regroup
 from numpyro_bnp.models.spatial.moves import assign_regions
 from numpyro_bnp.models.spatial.process import Auxiliary
+from numpyro_bnp.models.topics.split_merge import TopicSplitMerge
+from numpyro_bnp.models.topics.tallies import Drawn
+from numpyro_bnp.ops.keys import Keys
 
 
 def _bind(model, args, values=None, levels=None):
@@ -32,7 +38,11 @@ def _bind(model, args, values=None, levels=None):
 
 
 def _partition(clusters, labels, auxiliary=None):
-    labels, hierarchy = {"y": Assignment(jnp.asarray(labels, jnp.int32))}, clusters.hierarchy
+    return _completed(clusters, {"y": Assignment(jnp.asarray(labels, jnp.int32))}, auxiliary)
+
+
+def _completed(clusters, labels, auxiliary=None):
+    hierarchy = clusters.hierarchy
     own, levels = clusters.own_counts(labels), hierarchy.levels
     tables = hierarchy.ascend(own, lambda name, n: levels[name].process.least_tables(n))[1]
     return Partition(labels, own, tables, clusters.statistics(labels), auxiliary)
@@ -57,14 +67,65 @@ def _labels(partition):
     return partition.labels["y"].labels
 
 
-def split_merge_chain(model, args, rows, size):
+def split_merge_chain(model, args, rows, size, in_turn=False):
     """Labels, from a start with every row in one cluster."""
     clusters = _bind(model, args)
 
     def step(key, partition):
-        return split_merge(key, clusters, partition, jnp.array(False))[0]
+        return split_merge(key, clusters, partition, jnp.array(False), in_turn=in_turn)[0]
 
     return _iterate(step, lambda: _partition(clusters, np.zeros(rows)), size, _labels)
+
+
+class _Unheld(Move):
+    """A move that runs although the sweep holds the labels."""
+
+    def __init__(self, move):
+        self.move, self.name, self.stage = move, move.name, move.stage
+
+    def __call__(self, keys, clusters, partition, clock):
+        return self.move(keys, clusters, partition, clock._replace(holding=jnp.array(False)))
+
+
+def chain_of(move, model, args, size, also=None):
+    """Labels that this move alone changes, from one cluster. The sweep redraws all else.
+
+    With ``also``, the draws of that site come second.
+    """
+    kernel, program = bnp.AutoGibbs(model, init_clusters=1, verbose=False), Program(model, args)
+    plan = kernel._make_plan(program)[0]
+    (root,) = plan.moves
+    counters = move.counters(plan.structure, root)
+    kernel.plan = plan = replace(plan, moves={root: [_Unheld(move)]}, counters=counters)
+
+    def start():
+        return kernel._start(program, plan, 0, KEY, {})[0]._replace(held={root: jnp.int32(size)})
+
+    def keep(state):
+        return (state.labels["y"], state.z[also]) if also else state.labels["y"]
+
+    return _iterate(lambda _, state: kernel.sample(state, args, {}), start, size, keep)
+
+
+def topic_chain(model, args, documents, words, size):
+    """The topics of tokens that differ in document or word, sorted by those, under split-merge."""
+    clusters, move = _bind(model, args), TopicSplitMerge(1.0)
+    term, clock = (
+        clusters.terms["y"],
+        Clock(*jnp.array([2, 1]), False, {"G0_split": 0, "G0_merge": 0}),
+    )
+
+    def start():
+        first = np.eye(term.measure.truncation)[0]
+        tokens = jnp.array([documents, words, 0 * words], jnp.int32)
+        drawn = Drawn(*(jnp.outer(np.bincount(x), first) for x in (documents, words)), tokens)
+        return _completed(clusters, {"y": drawn})
+
+    def keep(partition):
+        documents, words, labels = partition.labels["y"].tokens
+        return labels[jnp.lexsort((words, documents))]
+
+    return _iterate(lambda key, x: move(Keys(key), clusters, x, clock)[0], start, size, keep)
 
 
 def reorder_chain(model, args, labels, size):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from engines.gibbs import test_moves as alone
+from engines.gibbs import test_partition_moves as partitions
 from engines.variational import test_variational_exact as bounds
 from models.haplotypes import test_genotypes as genotypes
 from models.hmm import test_sequence_inference as sequences
@@ -79,7 +80,9 @@ BUGS = {
     ),
     "words that ignore their document": (
         "models.topics.term:draw_tallies",
-        lambda right, key, corpus, probs, weights: right(key, corpus, probs, 0 * weights + 1),
+        lambda right, key, corpus, probs, weights, room: right(
+            key, corpus, probs, 0 * weights + 1, room
+        ),
     ),
     "no stickiness": (
         "models.hmm.transitions:Sticky._log_parameters",
@@ -117,6 +120,30 @@ BUGS = {
     "a bracket in a fixed place": (
         "engines.gibbs.slice:open_uniform",
         lambda right, *args: right(*args).at[-1].set(0.25),
+    ),
+    "a row that counts itself": (
+        "models.mixture.seating:scores",
+        lambda right, predictors, row, own=None: right(predictors, row),
+    ),
+    "anchors that cost nothing in the urn": (
+        "models.mixture.seating:log_anchor_odds",
+        lambda right, *a: 0 * right(*a),
+    ),
+    "anchors that cost nothing": (
+        "models.mixture.allocation:log_anchor_odds",
+        lambda right, *a: 0 * right(*a),
+    ),
+    "a short sweep with the prior's weights": (
+        "core.child:Child.draw_log_weights",
+        lambda right, self, key, base, counts: right(self, key, base, 0 * counts),
+    ),
+    "a stretch that stays for nothing": (
+        "models.hmm.stretches:log_rising",
+        lambda right, *a: 0 * right(*a),
+    ),
+    "atoms drawn too narrowly": (
+        "models.mixture.laplace:Laplace.draw",
+        lambda right, self, noise: right(self, 0.5 * noise),
     ),
     "no Jacobian": ("engines.gibbs.sweep:Sweep._log_densities", lambda right, *a: right(*a)[:-1]),
     "the wrong kinetic energy": (
@@ -184,6 +211,13 @@ CASES = [
     ),
     ("a second allele that ignores the first", rephasing, genotypes.soft, 0.05, 3),
     ("a second allele that ignores the first", rephasing, genotypes.bits, 0.0, 5),
+    ("a row that counts itself", partitions.test_collapsed_sweeps, "visits"),
+    ("anchors that cost nothing in the urn", partitions.test_collapsed_sweeps, "split-merge"),
+    ("anchors that cost nothing", partitions.test_sequential_allocation_in_a_hierarchy),
+    ("anchors that cost nothing", partitions.test_splits_and_merges_of_topics),
+    ("a short sweep with the prior's weights", partitions.test_short_sweeps),
+    ("a stretch that stays for nothing", partitions.test_stretches),
+    ("atoms drawn too narrowly", partitions.test_jumps),
     ("one table for each dish", alone.test_table_counts, None),
     ("tables that ignore stickiness", alone.test_table_counts, 1.5),
     ("imputation with too little noise", alone.test_imputation),

@@ -92,7 +92,7 @@ class Family(Parametric, ABC):
         """:meth:`statistics`, if each row counts once for one atom, or for none if its label is
         negative. Override it only for speed."""
         return self.statistics(
-            rows, (labels == jnp.arange(*self.batch_shape)[:, None]).astype(float)
+            rows, (labels == jnp.arange(self.batch_shape[0])[:, None]).astype(float)
         )
 
     def predictor(self) -> Predictor:

@@ -79,6 +79,8 @@ class Move(ABC):
     site: str | None = None
     #: If false, it does not run, but its counters stay in the chain's state.
     enabled = True
+    #: Whether chains mix much worse without it, so that the plan should say why it cannot run.
+    missed = False
 
     def obstacle(self, structure: Structure, root: str) -> str:
         """Why it cannot run on this hierarchy; empty if it can."""

@@ -106,6 +106,26 @@ def rows_of(family, y):
     return Rows(jnp.asarray(y), jnp.asarray(X) if family.takes_covariates else None)
 
 
+PREDICTED = {name: case for name, case in CASES.items() if case[0].has_predictor()}
+
+
+@pytest.mark.parametrize("family, y, marginal", PREDICTED.values(), ids=PREDICTED)
+def test_a_predictor_takes_rows_in_and_out(family, y, marginal):
+    """Its scores multiply to the marginal, and a row scores the same whether it is held or not."""
+
+    def join(predictor, row):
+        joined = predictor.updated(row, 1.0)
+        ways = (predictor, 0.0), (joined, 1.0), (joined.updated(row, -1.0), 0.0)
+        return joined.updated(row, 0.0), jnp.stack([p.score(row, own)[0] for p, own in ways])
+
+    scores = jax.jit(
+        lambda: jax.lax.scan(
+            join, jax.tree.map(jnp.asarray, family).predictor(), rows_of(family, y)
+        )[1]
+    )()
+    assert_allclose(scores.sum(0), marginal(y), rtol=1e-4)
+
+
 def draw(prior, law, key, values=None):
     """Atoms from ``law``, their latent sites, and the log density of those sites."""
     sites, log_probs = {}, []

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from numpyro_bnp.ops import gaussian, lapack, linalg
+from numpyro_bnp.ops import lapack, linalg
 
 pytestmark = pytest.mark.core
 
@@ -67,8 +67,7 @@ def test_simultaneous_calls_on_two_threads_end():
 
 
 if __name__ == "__main__":
-    whiten, x = jnp.tril(matrices(15, 1, dim=4)), jnp.ones((400, 4))
-    gaps = list(np.random.default_rng(0).random((4, 400, 4)) < 0.3)
-    score = jax.jit(lambda w, gaps: [gaussian.condition(w, 0.0, x, gap).log_prob for gap in gaps])
+    batches = [matrices(400, 15, dim=4) * scale for scale in (1, 2, 3, 4)]
+    score = jax.jit(lambda batches: [linalg.cholesky(a) for a in batches])
     for _ in range(50):
-        assert np.isfinite(score(whiten, gaps)).all()
+        assert np.isfinite(score(batches)).all()

@@ -10,7 +10,8 @@ from scipy import special, stats
 
 from numpyro_bnp.core import compiled
 from numpyro_bnp.ops import chunks, draws, gaussian, linalg, moments, squares, sticks, threefry
-from numpyro_bnp.ops.special import betaln
+from numpyro_bnp.ops.gaps import Gaps
+from numpyro_bnp.ops.special import betaln, digamma, gammaln, log_rising
 
 
 @pytest.mark.parametrize("a", [1e-8, 1e-3, 0.3, 1.0, 7.5, 1e6])
@@ -133,7 +134,10 @@ def test_conditioning_a_normal_agrees_with_the_covariance_formulas():
         rng.normal(size=4),
     )
     cov, gap = tril @ tril.T, np.array([True, False, True, False])
-    found = gaussian.condition(jnp.array(np.linalg.inv(tril)), loc, x, gap)
+    whiten, gaps = jnp.array([np.linalg.inv(tril)]), Gaps.of(gap[None])
+    found = jax.tree.map(
+        lambda x: x[0, ..., 0], gaussian.condition(whiten, loc[None], x[None], gaps)
+    )
     seen = cov[~gap][:, ~gap]
     slope = cov[gap][:, ~gap] @ np.linalg.inv(seen)
     assert_allclose(
@@ -142,6 +146,20 @@ def test_conditioning_a_normal_agrees_with_the_covariance_formulas():
     assert_allclose(found.mean[gap], loc[gap] + slope @ (x - loc)[~gap], atol=1e-5)
     spread = np.asarray(found.factor @ found.factor.T)
     assert_allclose(spread[gap][:, gap], cov[gap][:, gap] - slope @ cov[~gap][:, gap], atol=1e-5)
+
+
+@pytest.mark.parametrize("x", [1e-20, 0.01, 1.0, 7.9, 8.0, 300.0, 1e7])
+def test_the_gamma_functions_agree_with_scipy(x):
+    n, x = np.array([0.0, 0.5, 3.0, 9.0, 1e6]), jnp.array(x)
+    assert_allclose(gammaln(x), special.gammaln(float(x)), 2e-6, 1e-5)
+    assert_allclose(digamma(x), special.digamma(float(x)), 2e-6, 2e-6)
+    expected = special.gammaln(float(x) + n) - special.gammaln(float(x))
+    assert_allclose(log_rising(x, n), expected, 2e-6, 1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 2, 12, 100_003])
+def test_a_tour_visits_every_row_once(size):
+    assert (np.sort(draws.tour(jnp.array([0.999, 0.999]), size)) == np.arange(size)).all()
 
 
 def test_a_program_is_compiled_once_for_any_data_and_never_stale():

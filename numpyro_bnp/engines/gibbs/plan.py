@@ -23,19 +23,25 @@ class Settings:
     options: Options  #: those that only terms, processes and moves read
 
 
-def _choose_moves(structure: Structure, settings: Settings) -> dict[str, list[Move]]:
-    chosen = {}
+def _choose_moves(
+    structure: Structure, settings: Settings
+) -> tuple[dict[str, list[Move]], dict[str, str]]:
+    """By root, the moves that can run, and a remark on any that cannot and will be missed."""
+    chosen, remarks = {}, {}
     for root, node in structure.roots.items():
         types, options = structure.term_types, settings.options
         of_terms = (types[site].moves(site, structure, options) for site in node.terms)
         users = [move for move in settings.moves if not move.obstacle(structure, root)]
         moves = plans.by_precedence(*of_terms, node.process.moves(root, structure, options), users)
+        reasons = {move.name: move.obstacle(structure, root) for move in moves}
         chosen[root] = [move for move in moves if not move.obstacle(structure, root)]
+        missed = (move.name for move in moves if move.missed and move not in chosen[root])
+        remarks[root] = "".join(f" (no {name}: {reasons[name]})" for name in missed)
     for move in settings.moves:
         if not any(move in moves for moves in chosen.values()):
             reasons = {root: move.obstacle(structure, root) for root in structure.roots}
             raise ValueError(f"moves= has {move.name!r}, which can run on no measure: {reasons}.")
-    return chosen
+    return chosen, remarks
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Plan:
     #: By root, the sites that moves take over from NUTS, each with the name of its move.
     claimed: dict[str, dict[str, str]]
     counters: tuple[str, ...]  #: the keys of the state's ``proposed`` and ``accepted``
+    remarks: dict[str, str]  #: by root, why a move that matters does not run
 
     @classmethod
     def make(cls, structure: Structure, settings: Settings) -> "Plan":
@@ -57,7 +64,7 @@ class Plan:
         for name in custom:
             if name not in free:
                 raise ValueError(f"updates= names {name!r}, but the sites it can take are {free}.")
-        possible = _choose_moves(structure, settings)
+        possible, remarks = _choose_moves(structure, settings)
         counters = [
             c for r in possible for move in possible[r] for c in move.counters(structure, r)
         ]
@@ -76,7 +83,7 @@ class Plan:
                 )
         sliced = tuple(name for name in free if structure.is_concentration(name))
         nuts = tuple(name for name in free if name not in sliced)
-        return cls(structure, custom, sliced, nuts, moves, claimed, tuple(counters))
+        return cls(structure, custom, sliced, nuts, moves, claimed, tuple(counters), remarks)
 
     @property
     def nuts_atom_sites(self) -> dict[str, str]:
@@ -101,6 +108,8 @@ class Plan:
                 kind, moves = structure.term_types[site], plans.names(self.moves[root], site)
                 if node.pinned and not moves:
                     moves = f" (no moves: {node.renumbering_obstacle})"
+                elif moves:
+                    moves += self.remarks[root]
                 what = " and ".join(kind.reported.values()) or "labels"
                 updates[f"{what} of {site}"] = kind.description + moves
             if node.has_auxiliary and issubclass(node.process, Augmented):

@@ -35,7 +35,7 @@ class Queue(NamedTuple):
     """The rows of a split or a merge, in the order in which they are dealt."""
 
     numbers: PerRow  #: the anchors, then the others, then padding
-    count: Scalar
+    length: Scalar
     sides: PerRow  #: by place, the side that a row must take, or -1 to draw it
 
     @classmethod
@@ -61,7 +61,7 @@ class Queue(NamedTuple):
     def targets(self) -> PerRow:
         """The rows' numbers, with the padding out of range."""
         size = len(self.numbers)
-        return jnp.where(jnp.arange(size) < self.count, self.numbers, size)
+        return jnp.where(jnp.arange(size) < self.length, self.numbers, size)
 
 
 def partner_probs(nearness: PerAtom, sizes: PerAtom, first: Scalar) -> PerAtom:
@@ -107,7 +107,7 @@ def allocate(
 
     predictors = jax.tree.map(lambda x: jnp.repeat(x[..., None], lanes, -1), prior)
     start = queue.sides, jnp.zeros((rows.size, lanes)), predictors, urn
-    return lax.fori_loop(0, queue.count, step, start)
+    return lax.fori_loop(0, queue.length, step, start)
 
 
 def deal(
@@ -133,7 +133,7 @@ def deal(
     )
     borrowed = jnp.ones(())
     if level.measure.parent:
-        borrowed = level.process.total.mean() * queue.count / term.labelled.sum()
+        borrowed = level.process.total.mean() * queue.length / term.labelled.sum()
 
     def parts(urn: tuple[Array, Array], row: Rows) -> tuple[Array, Array]:
         own, tables = at(urn[0], 0 if row.group is None else row.group), urn[1]
@@ -152,7 +152,7 @@ def deal(
     places = jnp.arange(rows.size)
     chosen = jax.nn.log_sigmoid((2 * sides - 1) * (logits[:, 1] - logits[:, 0]))
     sizes = own.sum(0)
-    log_prob = jnp.where((places > 1) & (places < queue.count), chosen, 0.0).sum()
+    log_prob = jnp.where((places > 1) & (places < queue.length), chosen, 0.0).sum()
 
     def add(total: PyTree, chunk: tuple[PerRow, PerRow], fresh: PerRow) -> PyTree:
         weights = (chunk[1] == np.arange(2)[:, None]) & fresh
@@ -164,6 +164,6 @@ def deal(
         {site: labels[site].at[queue.targets].set(numbered[sides], mode="drop")},
         counts | {term.measure.name: own},
         sizes,
-        fold_rows(add, blank, (queue.numbers, sides), 2 * term.depth, limit=queue.count),
+        fold_rows(add, blank, (queue.numbers, sides), 2 * term.depth, limit=queue.length),
         log_prob - log_anchor_odds(*sizes),
     )

@@ -56,7 +56,7 @@ class _Fits(NamedTuple):
 def _first_shares(u: Scalar, rows: Rows, queue: Queue) -> PerRow:
     """Side 1 starts as the rows nearer to its anchor. In half the attempts they must be much
     nearer, which proposes the birth of a small cluster."""
-    x = jnp.where((jnp.arange(rows.size) < queue.count)[:, None], features(rows), jnp.nan)
+    x = jnp.where((jnp.arange(rows.size) < queue.length)[:, None], features(rows), jnp.nan)
     distances = jnp.nansum(jnp.square((x - x[:2, None]) / jnp.nanstd(x, 0)), 2)
     nearer = distances[1] < jnp.minimum(2 * u, 1.0) ** 2 * distances[0]
     return nearer.at[:2].set(np.array([False, True])).astype(float)
@@ -68,7 +68,7 @@ def _take_sides(u: PerRow, queue: Queue, log_odds: PerRow) -> tuple[PerRow, Scal
     drawn = u[2:] < jnp.where(u[0] < _BLIND_PROBABILITY, u[1], jax.nn.sigmoid(log_odds))
     sides, free = (
         jnp.where(queue.sides < 0, drawn, queue.sides),
-        (places > 1) & (places < queue.count),
+        (places > 1) & (places < queue.length),
     )
     informed = jnp.where(free, jax.nn.log_sigmoid((2 * sides - 1) * log_odds), 0.0).sum()
     blind = betaln((free * sides).sum() + 1, (free * (1 - sides)).sum() + 1)
@@ -119,9 +119,9 @@ def jump(key: Key, clusters: Clusters, partition: Partition) -> tuple[Partition,
         term.labelled & (labels == second),
         split,
     )
-    queue = queue._replace(count=possible * queue.count)
+    queue = queue._replace(length=possible * queue.length)
     rows, places = take_rows(term.rows, queue.numbers), jnp.arange(term.rows.size)
-    real, old = places < queue.count, present[jnp.stack([first, second, first])]
+    real, old = places < queue.length, present[jnp.stack([first, second, first])]
     noise, side_draws = (
         random.normal(threefry.unrolled(keys()), old.shape),
         open_uniform(keys(), (rows.size + 2,)),
@@ -149,12 +149,12 @@ def jump(key: Key, clusters: Clusters, partition: Partition) -> tuple[Partition,
         found: Expansion
         found, priors = jax.vmap(partial(expand, lambda x: (decode(x)[1],) * 2))(points)
         add, data = partial(expand_rows, points=points), (rows, fits.shares, places)
-        found, scores = fold_rows(add, (found, fits.scores), data, _WIDTH, limit=queue.count)
+        found, scores = fold_rows(add, (found, fits.scores), data, _WIDTH, limit=queue.length)
         afresh = (t > _REWEIGHT) & (t <= _DIVIDE + 1) & (np.arange(3) < 2)
         laws = select(t < _DRAW, jax.vmap(Laplace.advance)(fits.laws, found, afresh), fits.laws)
 
         total = (real * fits.shares).sum()
-        log_odds = jnp.nan_to_num(scores[1] - scores[0]) + jnp.log(total / (queue.count - total))
+        log_odds = jnp.nan_to_num(scores[1] - scores[0]) + jnp.log(total / (queue.length - total))
         soft = jnp.where(places < 2, places, jax.nn.sigmoid(log_odds))
         shares = jnp.where((t >= _REWEIGHT) & (t < _DIVIDE), soft, fits.shares)
         divided = _take_sides(side_draws, queue, log_odds)
@@ -173,7 +173,7 @@ def jump(key: Key, clusters: Clusters, partition: Partition) -> tuple[Partition,
     moved, apart = (real & sides).sum().astype(float), nearness.at[second].set(fits.scores[1, 0])
     chances = partner_probs(apart, sizes.at[second].set(1), first)[second] * merged / (merged + 1)
     log_split = jnp.where(real, gains, 0.0).sum() + atoms[0] + atoms[1] - atoms[2] - fits.log_prob
-    log_split += jnp.log(chances) + log_anchor_odds(queue.count - moved, moved)
+    log_split += jnp.log(chances) + log_anchor_odds(queue.length - moved, moved)
 
     new = labels.at[queue.targets].set(jnp.where(split & sides, second, first), mode="drop")
     own = clusters.own_counts(assigned := {site: Assignment(new)})
@@ -196,7 +196,7 @@ class Jumps(SplitMerge):
     """
 
     def obstacle(self, structure: Structure, root: str) -> str:
-        node, (kind, *others) = structure.nodes[root], structure.types_of(root) or [object]
+        node, (kind, *others) = structure.nodes[root], structure.types_of(root)
         if others or not issubclass(kind, MixtureRows) or kind.run_lengths or structure.row_sites:
             return "without a conjugate family, it needs one mixture whose rows are not sharded"
         if (

@@ -83,7 +83,7 @@ class Restaurant:
             t, leaves, odds, opening = lax.while_loop(
                 lambda c: (c[0] < count) & ~c[1],
                 lambda c: (c[0] + 1, *weigh(seating, opens, full, c[0])),
-                (t, False, jnp.zeros_like(sizes), jnp.zeros(())),
+                (t, jnp.array(False), jnp.zeros_like(sizes), jnp.zeros(())),
             )
             odds = jnp.where(sizes > 0, odds, opening / (len(sizes) - occupied))
             old = at(labels, i := at(order, t - 1))
@@ -133,7 +133,7 @@ class Restaurant:
             self.active & (labels == second),
             split,
         )
-        queue, merged = queue._replace(count=possible * queue.count), occupied - ~split
+        queue, merged = queue._replace(length=possible * queue.length), occupied - ~split
         opens = self.concentration + self.discount * merged
 
         def weigh(sizes: Array, row: Rows) -> Array:
@@ -145,7 +145,7 @@ class Restaurant:
         # The posterior odds of the split, over the probability of dealing it, is a product by row.
         places, (one, other, union) = jnp.arange(self.rows.size), logits.T
         gains = jnp.where(places > 1, jnp.logaddexp(one, other), other) - union
-        log_odds = jnp.where((places > 0) & (places < queue.count), gains, 0.0).sum()
+        log_odds = jnp.where((places > 0) & (places < queue.length), gains, 0.0).sum()
 
         def seat(a: PyTree, b: PyTree) -> tuple[PerAtom, Predictor]:
             return put(put(seating[1:], first, a), second, b)

@@ -216,7 +216,7 @@ class SplitMerge(Move):
     :param most: the rate that the warm-up chooses if enough attempts succeed.
     """
 
-    name = "split-merge"
+    name, missed = "split-merge", True
     kinds: tuple[str, ...] = "split", "merge"
 
     def __init__(self, rate: float | None, in_turn: bool = False, most: float = 1.0) -> None:

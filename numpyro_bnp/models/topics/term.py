@@ -30,7 +30,7 @@ from numpyro_bnp.models.topics import start
 from numpyro_bnp.models.topics.expectation import expect_documents
 from numpyro_bnp.models.topics.proposals import Pruner
 from numpyro_bnp.models.topics.split_merge import MOST_TOKENS, TopicSplitMerge
-from numpyro_bnp.models.topics.tallies import Drawn, draw_tallies
+from numpyro_bnp.models.topics.tallies import Drawn, Tallies, draw_tallies
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.keys import Keys
@@ -133,10 +133,10 @@ class DocumentTerm(Expecting[Drawn]):
         counts = jax.ops.segment_sum(by_document, self.rows.group, self.measure.num_groups)
         return counts.reshape(self.measure.group_log_weights.shape)
 
-    def statistics(self, labels: Drawn) -> dict[str, Array]:
+    def statistics(self, labels: Drawn | Tallies) -> dict[str, Array]:
         return {"counts": labels.words.T}
 
-    def log_prob_given(self, labels: Drawn, collapsed: bool) -> Array:
+    def log_prob_given(self, labels: Drawn | Tallies, collapsed: bool) -> Array:
         """The log probability of each word's tokens under their topics."""
         return jnp.zeros(()) if collapsed else (labels.words * jnp.log(self.topics)).sum(1)
 

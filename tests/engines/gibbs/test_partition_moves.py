@@ -1,0 +1,167 @@
+"""The moves that make chains agree: each alone against enumeration, and when a plan has them."""
+
+import moves
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from helpers import (
+    NORMAL,
+    assert_mean,
+    assert_partitions,
+    blobs,
+    exact_partitions,
+    fit,
+    franchise_prior,
+    mixture_model,
+    plan_of,
+    stick_prior,
+    student_marginal,
+)
+from models.hmm import test_sequence_inference as sequences
+from models.mixture import test_hierarchies as hierarchies
+from scipy import stats
+from scipy.special import gammaln, logsumexp
+
+import numpyro_bnp as bnp
+from numpyro_bnp.models.hmm.stretches import Stretches
+from numpyro_bnp.models.mixture import seating, short
+from numpyro_bnp.models.mixture.collapsed import CollapsedSweeps
+from numpyro_bnp.models.mixture.jumps import Jumps
+
+slow, core = pytest.mark.slow, pytest.mark.core
+pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+Y = hierarchies.Y
+
+
+def normal_marginal(block):
+    return student_marginal(Y[block])
+
+
+@slow
+@core
+@pytest.mark.parametrize("part", ["visits", "split-merge"])
+def test_collapsed_sweeps(part):
+    """The truncation binds, so the correction of the urn matters."""
+
+    def model(y):
+        G = bnp.measure("G", bnp.PitmanYorProcess(1.0, 0.3, NORMAL), 4)
+        numpyro.sample("y", bnp.Mixture(G), obs=y)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if part == "split-merge":
+            patch.setattr(seating.Restaurant, "visit", lambda self, key, old, count: (old, 0))
+        labels = moves.chain_of(CollapsedSweeps(2.0 * (part != "visits")), model, (Y,), 40_000)
+    assert_partitions(labels, exact_partitions(5, 4, stick_prior(4, 1.0, 0.3), normal_marginal)[0])
+
+
+@slow
+@core
+def test_sequential_allocation_in_a_hierarchy():
+    labels = moves.split_merge_chain(hierarchies.three_levels, (Y,), 5, 60_000, in_turn=True)
+    assert_partitions(labels, hierarchies.oracle(hierarchies.three_levels))
+
+
+@slow
+@core
+def test_short_sweeps():
+    """They keep the posterior given that only the first two of the four atoms have rows."""
+    prior = franchise_prior(4, 1.0, 0.2, [(3.0, hierarchies.GROUP)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(short, "num_atoms", lambda truncation: 3)
+        labels = moves.chain_of(short.ShortSweeps(), hierarchies.two_levels, (Y,), 10_000)
+    assert_partitions(labels, exact_partitions(5, 2, prior, normal_marginal)[0])
+
+
+@slow
+@core
+def test_stretches():
+    labels = moves.chain_of(Stretches("y"), sequences.small, (sequences.Y,), 100_000)
+    assert_partitions(labels[:, sequences.LIVE], sequences.oracle())
+
+
+@slow
+@core
+def test_jumps():
+    """The atoms have a constrained part, whose prior has a latent rate. All are integrated on a
+    grid. The rate's mean also checks that NUTS may leave the empty atoms out."""
+    y = Y[:4]
+
+    def model(y):
+        rate = numpyro.sample("rate", dist.Gamma(3.0, 3.0))
+        base = {"loc": dist.Normal(0, 1.5), "precision": dist.Gamma(3.0, rate)}
+        G = bnp.measure("G", bnp.DirichletProcess(1.0, base), 4)
+        numpyro.sample(
+            "y", bnp.Mixture(G, lambda a: dist.StudentT(4, a["loc"], a["precision"] ** -0.5)), obs=y
+        )
+
+    loc, precision = np.linspace(-8, 8, 321)[:, None], np.exp(np.linspace(-5, 6, 111))
+    by_row = stats.t.logpdf(y[:, None, None], 4, loc, precision**-0.5)
+
+    def given(rate):
+        prior = stats.norm.logpdf(loc, 0, 1.5) + stats.gamma.logpdf(precision, 3, scale=1 / rate)
+        prior += np.log(precision * 0.05 * 0.1)
+        return exact_partitions(
+            4, 4, stick_prior(4, 1.0), lambda b: logsumexp(prior + by_row[b].sum(0))
+        )
+
+    rates = np.exp(np.linspace(-3.5, 2, 28))
+    laws, evidence = zip(*map(given, rates), strict=True)
+    weights = np.exp(evidence) * stats.gamma.pdf(rates, 3, scale=1 / 3) * rates
+    exact = {z: sum(w * law[z] for w, law in zip(weights, laws, strict=True)) for z in laws[0]}
+    labels, rate = moves.chain_of(Jumps(1.0), model, (y,), 20_000, also="rate")
+    assert_partitions(labels, exact)
+    assert_mean(rate, weights @ rates / weights.sum())
+
+
+@slow
+@core
+def test_splits_and_merges_of_topics():
+    documents, words = np.array([0, 0, 1, 1, 1]), np.array([0, 1, 0, 1, 2])
+
+    def model(counts):
+        G0 = bnp.measure(
+            "G0", bnp.DirichletProcess(1.5, bnp.families.Categorical(np.full(3, 0.4))), 3
+        )
+        with numpyro.plate("documents", 2):
+            G = bnp.measure("G", bnp.DirichletProcess(2.0, G0))
+            numpyro.sample("y", bnp.BagOfWords(G), obs=counts)
+
+    def log_marginal(block):
+        counts = np.bincount(words[block], minlength=3)
+        return (
+            (gammaln(0.4 + counts) - gammaln(0.4)).sum() - gammaln(1.2 + len(block)) + gammaln(1.2)
+        )
+
+    labels = moves.topic_chain(
+        model, (bnp.as_counts([[1, 1, 0], [1, 1, 1]]),), documents, words, 60_000
+    )
+    prior = franchise_prior(3, 1.5, 0.0, [(2.0, documents)])
+    assert_partitions(labels, exact_partitions(5, 3, prior, log_marginal)[0])
+
+
+def heavy_tails(dim, truncation=20):
+    base = {"loc": dist.Normal(0, 6).expand([dim]).to_event(1), "scale": dist.LogNormal(0, 0.5)}
+    return mixture_model(
+        base, truncation, kernel=lambda a: dist.StudentT(4, a["loc"], a["scale"]).to_event(1)
+    )
+
+
+@slow
+def test_a_chain_from_one_cluster_finds_eight_in_six_dimensions():
+    y, truth = blobs(400, 8, 6)
+    kernel = bnp.AutoGibbs(heavy_tails(6), init_clusters=1, verbose=False)
+    labels = fit(kernel, y, warmup=200, draws=1, extra_fields=["labels.y"]).get_extra_fields()
+    table = stats.contingency.crosstab(truth, labels["labels.y"][0]).count
+    assert len(set(table.argmax(1))) == 8 and table.max(1).sum() > 0.97 * len(y)
+
+
+def test_the_plan_chooses_its_moves_by_size_and_by_family():
+    few, many, model = np.zeros(50), np.zeros(5000), mixture_model(truncation=30)
+    assert plan_of(model, few)["labels of y"].endswith("reordering, collapsed sweeps, split-merge")
+    assert plan_of(model, many)["labels of y"].endswith("reordering, split-merge, short sweeps")
+    assert plan_of(heavy_tails(6), np.zeros((50, 6)))["labels of y"].endswith("split-merge")
+    line = plan_of(heavy_tails(40), np.zeros((50, 40)))["labels of y"]
+    assert line.endswith(
+        "reordering (no split-merge: it needs continuous atoms of at most 32 numbers)"
+    )
