@@ -1,4 +1,4 @@
-"""AutoGibbs beside scikit-learn and NIMBLE, and its memory."""
+"""AutoGibbs beside scikit-learn, BNPmix and NIMBLE, and its memory."""
 
 import subprocess
 import tempfile
@@ -50,16 +50,15 @@ def galaxies(_):
         mcmc.run(KEY, y, extra_fields=["num_clusters.G"])
         counts = np.asarray(mcmc.get_extra_fields()["num_clusters.G"])
     ours = report("AutoGibbs", counts, clock.compiling, clock.running)
-    if not harness.installed_in_r("nimble"):
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        np.savetxt(f"{folder}/y", y)
-        script = ROOT / "benchmarks/galaxies_nimble.R"
-        command = ["Rscript", script, f"{folder}/y", str(warmup), str(draws), f"{folder}/out"]
-        subprocess.run(command, check=True, capture_output=True)
-        output = np.loadtxt(f"{folder}/out")
-    theirs = report("NIMBLE", output[2:], *output[:2])
-    harness.report("Galaxies, effective draws a second", ours, "NIMBLE", theirs, more=True)
+    for peer in filter(harness.installed_in_r, ["BNPmix", "nimble"]):
+        with tempfile.TemporaryDirectory() as folder:
+            np.savetxt(f"{folder}/y", y)
+            script = ROOT / f"benchmarks/galaxies_{peer.lower()}.R"
+            command = ["Rscript", script, f"{folder}/y", str(warmup), str(draws), f"{folder}/out"]
+            subprocess.run(command, check=True, capture_output=True)
+            output = np.loadtxt(f"{folder}/out")
+        theirs = report(peer, output[2:], *output[:2])
+        harness.report("Galaxies, effective draws a second", ours, peer, theirs, more=True)
 
 
 if __name__ == "__main__":

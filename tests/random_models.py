@@ -309,7 +309,12 @@ def score(model, point):
 
     log_p, trace = log_density(handlers.substitute(model, substitute_fn=value), (notes,), {}, {})
     priors = {n: trace[n]["fn"].log_prob(trace[n]["value"]).sum() for n in out["jacobians"]}
-    return out | {"log p": log_p, "priors": priors, "notes": notes}
+    entries = {}  # for each entry of a vector, the log prior of its unconstrained value
+    for name in priors:
+        if isinstance(fn := trace[name]["fn"], dist.Independent):
+            link, x = dist.biject_to(fn.base_dist.support), trace[name]["value"]
+            entries[name] = fn.base_dist.log_prob(x) + link.log_abs_det_jacobian(link.inv(x), x)
+    return out | {"log p": log_p, "priors": priors, "entry priors": entries, "notes": notes}
 
 
 def compiled(fn):

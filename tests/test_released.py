@@ -23,8 +23,13 @@ SIGNATURES, SITES, FIELDS = (
 )
 
 
+# The warm-up now chooses this rate. That changes how fast a chain mixes, and not its posterior.
+TUNED = {"split_merge KEYWORD_ONLY 0.1": "split_merge KEYWORD_ONLY None"}
+
+
 def keeps(old, new):
     """Whether the old parameters remain, in order, and every new one can be left out."""
+    old = [TUNED.get(p, p) for p in old]
     added = [p.split(" ", 2) for p in new if p not in old]
     positional = [p for p in old if "POSITIONAL" in p.split()[1]]
     return (

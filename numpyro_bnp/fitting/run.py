@@ -121,6 +121,11 @@ class _Run:
         self.pace, self.fingerprint, self.written = math.inf, None, now()
         self.warm_up_ends = now() + _WARM_UP_SHARE * (self.deadline - now())
         if stored:
+            if stored.chains.keys() != chains.arrays().keys():
+                raise ValueError(
+                    f"The checkpoint {self.checkpoint} is from a release or a device with other "
+                    "moves, so it cannot continue. Open it with load, and use another file here."
+                )
             chains.restore(stored.chains)
             self.running = True
             return

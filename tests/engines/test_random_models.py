@@ -59,7 +59,8 @@ def gibbs_sweep(model):
 
     program, settings = Program(model), bnp.AutoGibbs(model, split_merge=0)._settings
     structure = analyse(program)
-    plan, roots = Plan.make(structure, settings), structure.roots.values()
+    with replaced({"models.mixture.collapsed.MOST_ROWS": 0}):  # no move may change the labels
+        plan, roots = Plan.make(structure, settings), structure.roots.values()
     terms = [site for root in roots for site in root.terms]
     children = [n for root in roots for n in root.levels[:0:-1] if structure.nodes[n].collapsed]
     explicit = {s: name for s, name in structure.label_sites.items() if name in structure.latents}
@@ -104,6 +105,7 @@ def gibbs_sweep(model):
             labels=labels,
             held=dict.fromkeys(structure.roots, 0),
             rng_key=KEY,
+            seen={},
         )
         rng = np.random.default_rng(model.seed)
         stand_ins = {
@@ -225,6 +227,8 @@ def check_gibbs(ref, rng, closed, sweep):
             expected = end[name] if name in end else out["labels"][name.removesuffix("_labels")]
             assert_same(value, expected, f"value of {name} after the sweep", model)
         log_p = ref.log_joint(point, r, closed) + ref.log_tables(point, r, first["tables"])
+        for name, empty in first["empty"].items():  # the NUTS step integrates these atoms out
+            log_p -= ref.score(point)["entry priors"][name].ravel() @ empty.ravel()
         return log_p - out["log t"] - out["log c"]
 
     constant = remainder(origin)

@@ -122,6 +122,13 @@ def test_a_file_of_version_1_opens_whole():
     assert stored.converged and len(stored.summary()) == 3
 
 
+def test_a_checkpoint_of_other_moves_is_refused_and_left_whole(tmp_path):
+    (path := tmp_path / "run.npz").write_bytes(STORED.read_bytes())
+    with pytest.raises(ValueError, match="other moves.*Open it with load"):
+        quietly(model, Y, checkpoint=path)
+    assert path.read_bytes() == STORED.read_bytes()
+
+
 def stop_at(monkeypatch, sweeps, stop):
     right = run._Run._advance
 

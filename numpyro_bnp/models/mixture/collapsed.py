@@ -68,7 +68,7 @@ class CollapsedSweeps(Move):
     """
 
     def __init__(self, rate: float | None) -> None:
-        self.rate, self.name = rate, "collapsed sweeps" + ", split-merge" * (rate != 0)
+        self.rate, self.name = rate, "reordering, collapsed sweeps" + ", split-merge" * (rate != 0)
 
     def obstacle(self, structure: Structure, root: str) -> str:
         node = structure.nodes[root]
@@ -85,7 +85,7 @@ class CollapsedSweeps(Move):
         return structure.sequential_obstacle()
 
     def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return f"{root}_split", f"{root}_merge", f"{root}_row"
+        return f"{root}_split", f"{root}_merge", f"{root}_row", f"{root}_order"
 
     def _effort(self, key: Key, root: str, size: int, clock: Clock) -> tuple[Scalar, Scalar]:
         """How many rows each pass visits, and how many attempts each round makes."""
@@ -135,4 +135,5 @@ class CollapsedSweeps(Move):
             labels=moved, own={root: sizes}, statistics=clusters.statistics(moved)
         )
         kinds = "split", "merge", "row"
-        return partition, {f"{root}_{k}": tuple(counts[i]) for i, k in enumerate(kinds)}
+        tally: Tally = {f"{root}_{k}": tuple(counts[i]) for i, k in enumerate(kinds)}
+        return partition, tally | {f"{root}_order": (1, accepted)}

@@ -196,7 +196,10 @@ class Jumps(SplitMerge):
     """
 
     def obstacle(self, structure: Structure, root: str) -> str:
-        node, (kind, *others) = structure.nodes[root], structure.types_of(root)
+        node = structure.nodes[root]
+        if node.renumbering_obstacle:
+            return node.renumbering_obstacle
+        kind, *others = structure.types_of(root)
         if others or not issubclass(kind, MixtureRows) or kind.run_lengths or structure.row_sites:
             return "without a conjugate family, it needs one mixture whose rows are not sharded"
         if (
@@ -208,9 +211,8 @@ class Jumps(SplitMerge):
         count = sum(math.prod(structure.latents[name][1:]) for name in node.atom_sites)
         if not 0 < count <= MOST_COORDINATES or structure.discrete.intersection(node.atom_sites):
             return f"it needs continuous atoms of at most {MOST_COORDINATES} numbers"
-        if min(structure.num_rows[node.terms[0]], node.shape[-1]) < 2:
-            return "it needs two rows and two atoms"
-        return node.renumbering_obstacle
+        few = min(structure.num_rows[node.terms[0]], node.shape[-1]) < 2
+        return "it needs two rows and two atoms" * few
 
     def attempt(
         self, key: Key, clusters: Clusters, partition: Partition, clock: Clock

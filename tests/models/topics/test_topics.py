@@ -122,7 +122,9 @@ def test_the_sparse_passes_agree_with_dense_arithmetic(seed):
     found = jax.jit(ops.expected_tallies, static_argnums=3)(corpus, topics, prior, 3)[0]
     draw = jax.jit(lambda key: ops.draw_tallies(key, corpus, jnp.asarray(topics), weights))
     drawn = jax.lax.map(draw, jax.random.split(KEY, 200))
-    for ours, draws, theirs, totals in zip(found, drawn, exact, (x.sum(1), x.sum(0)), strict=True):
+    for ours, draws, theirs, totals in zip(
+        found, drawn[:2], exact, (x.sum(1), x.sum(0)), strict=True
+    ):
         assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
         assert (draws.sum(2) == totals).all()
         assert (np.abs(draws.mean(0) - theirs) <= 5 * np.sqrt((theirs + 0.05) / 200)).all()
