@@ -4,6 +4,7 @@ from numpyro_bnp.core.augmented import Augmented
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.likelihood import Likelihood
 from numpyro_bnp.core.moves import Clock, Move, Stage
+from numpyro_bnp.core.predictor import Predictor
 from numpyro_bnp.core.proposals import Proposal, Proposer
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import Summary
@@ -20,6 +21,7 @@ __all__ = [
     "Means",
     "Move",
     "Partition",
+    "Predictor",
     "Proposal",
     "Proposer",
     "Reorder",

@@ -133,11 +133,11 @@ class Diagnosis:
             return (
                 f"{facts} Each chain has settled, but they are in different modes, so a longer run "
                 "may not help, and their draws together are not the posterior. Try "
-                "kernel=AutoGibbs(model, split_merge=2), a base that is nearer to the scale of "
+                "kernel=AutoGibbs(model, split_merge=10), a base that is nearer to the scale of "
                 "the clusters, or fewer columns. To see the modes, compare the chains' clusters."
             )
         return (
             f"{facts} The chains are slow, and show no sign of being stuck. At this pace they need "
             f"about {seconds * self._shortfall(name):,.0f} s or more. Raise max_seconds, or try "
-            "kernel=AutoGibbs(model, split_merge=1)."
+            "kernel=AutoGibbs(model, split_merge=10)."
         )

@@ -122,13 +122,6 @@ def test_a_file_of_version_1_opens_whole():
     assert stored.converged and len(stored.summary()) == 3
 
 
-def test_a_checkpoint_of_other_moves_is_refused_and_left_whole(tmp_path):
-    (path := tmp_path / "run.npz").write_bytes(STORED.read_bytes())
-    with pytest.raises(ValueError, match="other moves.*Open it with load"):
-        quietly(model, Y, checkpoint=path)
-    assert path.read_bytes() == STORED.read_bytes()
-
-
 def stop_at(monkeypatch, sweeps, stop):
     right = run._Run._advance
 
@@ -158,6 +151,9 @@ def test_a_killed_run_continues_to_the_same_draws(fit, tmp_path, monkeypatch):
     assert "checkpoint" in str(bnp.load(path, model, Y))
     with pytest.raises(ValueError, match="another key"):
         quietly(model, Y, checkpoint=path, key=jax.random.key(1))
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="other moves.*with load"):
+        patch.setattr(chains.Chains, "arrays", lambda _: {})
+        quietly(model, Y, checkpoint=path)
     assert_same_draws(quietly(model, Y, checkpoint=path), fit)
 
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.nn import sigmoid
-from jax.scipy.special import digamma
 
 from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.child import Child
@@ -18,7 +17,7 @@ from numpyro_bnp.models.sticks.pitman_yor import DirichletProcess
 from numpyro_bnp.ops import tables, threefry
 from numpyro_bnp.ops.draws import log_gamma
 from numpyro_bnp.ops.linalg import diagonal
-from numpyro_bnp.ops.special import floored, inverse_digamma, log_multichoose, safe_log
+from numpyro_bnp.ops.special import digamma, floored, inverse_digamma, log_multichoose, safe_log
 
 
 class Sticky(Child):

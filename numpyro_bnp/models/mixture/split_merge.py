@@ -1,9 +1,9 @@
 """A split-merge move on the partition, with the weights and the atoms integrated out.
 
-Two trial clusters, called the *launch*, are fitted to a sample of the rows concerned, in a way that
-ignores their present labels. Given the launch, each row chooses its *side*, which is one of the two
-clusters. Rows choose independently, except that steps in time choose by a Markov chain. So one pass
-over the rows either proposes a split or scores the split that would undo a merge.
+A split gives each row a *side*, which is one of the two clusters. One pass over the rows either
+proposes the sides, or scores those of the split that would undo a merge. ``allocation.py`` deals
+the rows in turn. ``sides.py`` lets them choose independently, or by a Markov chain if they are steps
+in time, given the *launch*: two trial clusters that are fitted without regard to the present labels.
 """
 
 from collections.abc import Callable, Mapping
