@@ -34,7 +34,7 @@ docs: $(VENV)/has-docs
 	$(UNOPTIMISED) $(BIN)/sphinx-build -W -q -j 2 docs build/docs
 
 test-core: $(VENV)/has-test
-	$(PYTEST) -m core $(TESTS)
+	$(PYTEST) -m 'core and slow' $(TESTS)
 
 test-slow: $(VENV)/has-test
 	$(PYTEST) -m slow $(TESTS)

@@ -160,7 +160,7 @@ class Stretches(Move):
     ) -> tuple[Partition, Tally]:
         old, counter, key = partition.labels[self.site], f"{clusters.measure.name}_stretch", keys()
         term = cast("ChainTerm", clusters.terms[self.site].completed(old))  # type: ignore[attr-defined]
-        most = min(max(term.rows.size / _STEPS_PER_USE, 1.5), _MOST_USES)
+        most = min(max(term.rows.size / _STEPS_PER_USE, 1), _MOST_USES)
         uses = (
             round_at_random(keys(), most * clock.effort([counter], _ENOUGH_CHANGED))
             * ~clock.holding

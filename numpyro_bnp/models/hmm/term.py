@@ -25,7 +25,9 @@ from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hmm.sides import RUN_LENGTHS, chain_sides
 from numpyro_bnp.models.hmm.stretches import Stretches
 from numpyro_bnp.models.mixture.expectation import expect_rows
+from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.models.mixture.rows import Assignment, Launch, Sides, keep_held
+from numpyro_bnp.models.mixture.split_merge import SplitMerge
 from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.keys import Keys
@@ -194,7 +196,11 @@ class ChainTerm(MixtureTerm):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        return Stretches(site), *super().moves(site, structure, options)
+        stretches, root = Stretches(site), structure.root_of(site)
+        if stretches.obstacle(structure, root):
+            return super().moves(site, structure, options)
+        # Stretches do most of the work of splits and merges, and cost less.
+        return stretches, Reorder(), SplitMerge(options["split_merge"], most=0.2)
 
     def expect(self, means: Means) -> Expectation:
         """The forward-backward recursion, with expected transitions as the counts."""

@@ -29,6 +29,7 @@ U = TypeVar("U")
 
 # This share of merges picks its second cluster uniformly. The rest favour those near the first.
 _UNIFORM_PARTNER_PROBABILITY = 0.3
+_MARGIN_PER_ROW, _ROWS_WITHOUT_MARGIN = 0.08, 5000
 
 
 class Queue(NamedTuple):
@@ -72,6 +73,15 @@ def partner_probs(nearness: PerAtom, sizes: PerAtom, first: Scalar) -> PerAtom:
     others = (sizes > 0) & (jnp.arange(len(sizes)) != first)
     near = jax.nn.softmax(jnp.where(others, jnp.nan_to_num(nearness), -jnp.inf))
     return near + _UNIFORM_PARTNER_PROBABILITY * (others / others.sum() - near)
+
+
+def eager_margin(eager: Scalar, rows: Scalar) -> Scalar:
+    """The further log odds that a split needs early in the warm-up, when ``eager`` is above 0.
+
+    The pieces of a very large cluster would otherwise never merge, as no two of them make up the
+    whole. Smaller pieces trade rows fast enough, and a wrong merge of them is harder to undo.
+    """
+    return eager**2 * _MARGIN_PER_ROW * jnp.maximum(rows - _ROWS_WITHOUT_MARGIN, 0)
 
 
 def log_anchor_odds(first: Scalar, second: Scalar) -> Scalar:

@@ -1,4 +1,4 @@
-"""Collapsed sweeps and sequential split-merge, for one Pitman-Yor mixture of few rows.
+"""Collapsed sweeps and sequential split-merge, for one Pitman-Yor mixture.
 
 ``seating.py`` moves the partition under the untruncated urn. The clusters then get a fresh order,
 and a Metropolis-Hastings test makes the whole exact for the truncated prior.
@@ -18,6 +18,7 @@ from numpyro_bnp.core.types import AtomCounts, Key, Order, Scalar
 from numpyro_bnp.models.mixture.order import draw_orders, log_ratios
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.mixture.seating import Restaurant, Seating
+from numpyro_bnp.models.mixture.split_merge import EARLY_ATTEMPTS
 from numpyro_bnp.models.sticks.partitions import log_prob_sizes
 from numpyro_bnp.models.sticks.pitman_yor import PitmanYorProcess
 from numpyro_bnp.ops import threefry
@@ -27,11 +28,12 @@ from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import gammaln
 
 #: With more rows than this, drawing all the labels at once does more in the same time.
-MOST_ROWS = 4000
+MOST_ROWS = 40_000
 # At full effort, a sweep has this many rounds of attempts, each between two passes over the rows.
 _ROUNDS, _ATTEMPTS = 2, 8
-# It visits at most about this many rows, shared equally among the passes.
-_MOST_VISITS = 1600
+# The passes visit this many rows between them, or all the rows if those are more. With fewer visits
+# than rows to a pass, the attempts are cut in proportion, but to no fewer than this in a sweep.
+_VISITS, _FEWEST_ATTEMPTS = 1600, 0.3
 # The shares of visits that move a row, and of attempts that succeed, which deserve full effort.
 _ENOUGH_MOVED, _ENOUGH_ACCEPTED = 0.02, 0.002
 
@@ -89,11 +91,12 @@ class CollapsedSweeps(Move):
 
     def _effort(self, key: Key, root: str, size: int, clock: Clock) -> tuple[Scalar, Scalar]:
         """How many rows each pass visits, and how many attempts each round makes."""
-        most = min(size, _MOST_VISITS // (_ROUNDS + 1))
+        most = min(size, max(_VISITS, size) // (_ROUNDS + 1))
         visits = jnp.ceil(most * clock.effort([f"{root}_row"], _ENOUGH_MOVED)).astype(jnp.int32)
         tuned = clock.effort([f"{root}_split", f"{root}_merge"], _ENOUGH_ACCEPTED)
-        rate = _ATTEMPTS * most / size * tuned if self.rate is None else self.rate
-        rate = jnp.where(clock.early, jnp.maximum(rate, _ATTEMPTS), rate)
+        full = max(_ATTEMPTS * min(_VISITS / (_ROUNDS + 1) / size, 1), _FEWEST_ATTEMPTS)
+        rate = full * tuned if self.rate is None else self.rate
+        rate = jnp.where(clock.early, jnp.maximum(rate, EARLY_ATTEMPTS), rate)
         return visits, round_at_random(key, rate / _ROUNDS)
 
     def __call__(
@@ -114,7 +117,7 @@ class CollapsedSweeps(Move):
 
             def attempt(j: Scalar, carry: tuple[Seating, Array]) -> tuple[Seating, Array]:
                 seating, split, accepted = restaurant.split_merge(
-                    threefry.fold_in(attempt_key, j), carry[0]
+                    threefry.fold_in(attempt_key, j), carry[0], clock.earliness
                 )
                 tried = jnp.arange(3) == ~split
                 return seating, carry[1] + tried[:, None] * jnp.stack([1, accepted])

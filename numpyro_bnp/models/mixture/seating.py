@@ -14,7 +14,13 @@ from jax import Array, lax
 from numpyro_bnp.core.predictor import Predictor, scores
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Key, PerAtom, PerRow, PyTree, Scalar
-from numpyro_bnp.models.mixture.allocation import Queue, allocate, log_anchor_odds, partner_probs
+from numpyro_bnp.models.mixture.allocation import (
+    Queue,
+    allocate,
+    eager_margin,
+    log_anchor_odds,
+    partner_probs,
+)
 from numpyro_bnp.ops.chunks import at, pick, put, select
 from numpyro_bnp.ops.draws import invert, open_uniform, tour
 from numpyro_bnp.ops.linalg import loop_matmul
@@ -111,7 +117,9 @@ class Restaurant:
         nearness = scores(seating.predictors, at(self.rows, anchor))[0]
         return partner_probs(nearness, seating.sizes, first)
 
-    def split_merge(self, key: Key, seating: Seating) -> tuple[Seating, Scalar, Scalar]:
+    def split_merge(
+        self, key: Key, seating: Seating, eager: Scalar
+    ) -> tuple[Seating, Scalar, Scalar]:
         """Try one split or merge, by the sequential allocation of Dahl and Newcomb (2022).
 
         They pick two rows, called anchors, uniformly. Here the clusters are picked first, and then
@@ -153,7 +161,7 @@ class Restaurant:
         a, b, whole = (at((totals, three), i, -1) for i in range(3))
         apart = Seating(labels, *seat(a, b))
         chances = self._partner_probs(apart, first, anchor)[second] * merged / (merged + 1)
-        log_odds += jnp.log(chances) + log_anchor_odds(a[0], b[0])
+        log_odds += jnp.log(chances) + log_anchor_odds(a[0], b[0]) - eager_margin(eager, whole[0])
         accepted = possible & (jnp.log(u[-8]) < jnp.where(split, log_odds, -log_odds))
 
         def take() -> Seating:

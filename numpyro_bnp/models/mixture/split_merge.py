@@ -2,8 +2,8 @@
 
 A split gives each row a *side*, which is one of the two clusters. One pass over the rows either
 proposes the sides, or scores those of the split that would undo a merge. ``allocation.py`` deals
-the rows in turn. ``sides.py`` lets them choose independently, or by a Markov chain if they are steps
-in time, given the *launch*: two trial clusters that are fitted without regard to the present labels.
+the rows in turn. ``sides.py`` lets them choose independently, or as a Markov chain if they are in
+time, given the *launch*: two trial clusters that are fitted without regard to the present labels.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ from numpyro_bnp.core.reseat import reseat
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Key, Order, PerAtom, PyTree, Scalar
-from numpyro_bnp.models.mixture.allocation import deal
+from numpyro_bnp.models.mixture.allocation import deal, eager_margin
 from numpyro_bnp.models.mixture.bisection import merge_gains, split_gain
 from numpyro_bnp.models.mixture.order import draw_orders, log_ratios
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows
@@ -37,11 +37,7 @@ from numpyro_bnp.ops.special import log_split_ways
 # This fraction of merges picks its second cluster uniformly. The rest favour one that fits well.
 _UNIFORM_PARTNER_PROBABILITY = 0.1
 # Each sweep in the first half of the warm-up makes at least this many attempts.
-_EARLY_ATTEMPTS = 3
-# At the start of the warm-up, a split must also gain this much log likelihood for each row beyond
-# that many. The pieces of a very large cluster would otherwise never merge, as no two of them make
-# up the whole. Smaller pieces trade rows fast enough, and a wrong merge of them is harder to undo.
-_EAGER_SLACK, _SLACK_FROM = 0.08, 5000
+EARLY_ATTEMPTS = 3
 # With more rows than this, dealing them one by one takes too long.
 _MOST_ROWS_IN_TURN = 200_000
 # Attempts that are accepted less often than this are made more rarely.
@@ -150,7 +146,7 @@ def split_merge(
             gain
             + (log_partner - jnp.log(num_when_merged + 1.0))
             - (halves.log_prob - jnp.log(num_when_merged))
-            - eager**2 * _EAGER_SLACK * jnp.maximum(totals.sum() - _SLACK_FROM, 0)
+            - eager_margin(eager, totals.sum())
         )
 
         def labels() -> dict[str, Assignment]:
@@ -227,7 +223,7 @@ class SplitMerge(Move):
             (f"{root}_{kind}" for kind in self.kinds), _ENOUGH_ACCEPTED
         )
         attempts = round_at_random(key, tuned if self.rate is None else self.rate)
-        return jnp.where(clock.early, jnp.maximum(attempts, _EARLY_ATTEMPTS), attempts)
+        return jnp.where(clock.early, jnp.maximum(attempts, EARLY_ATTEMPTS), attempts)
 
     def obstacle(self, structure: Structure, root: str) -> str:
         if not all(issubclass(kind, MixtureRows) for kind in structure.types_of(root)):

@@ -157,7 +157,7 @@ def test_a_chain_from_one_cluster_finds_eight_in_six_dimensions():
 
 
 def test_the_plan_chooses_its_moves_by_size_and_by_family():
-    few, many, model = np.zeros(50), np.zeros(5000), mixture_model(truncation=30)
+    few, many, model = np.zeros(50), np.zeros(50_000), mixture_model(truncation=30)
     assert plan_of(model, few)["labels of y"].endswith("reordering, collapsed sweeps, split-merge")
     assert plan_of(model, many)["labels of y"].endswith("reordering, split-merge, short sweeps")
     assert plan_of(heavy_tails(6), np.zeros((50, 6)))["labels of y"].endswith("split-merge")
