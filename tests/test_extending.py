@@ -79,7 +79,6 @@ def counts_model(share, a, b, size):
 
 
 @pytest.mark.slow
-@pytest.mark.core
 def test_gibbs_matches_enumeration_with_a_new_family_and_process():
     y, share, a, b, size = np.array([0, 1, 4, 15]), 0.6, 1.5, 2.0, 4
 

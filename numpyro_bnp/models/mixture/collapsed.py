@@ -33,7 +33,7 @@ MOST_ROWS = 40_000
 _ROUNDS, _ATTEMPTS = 2, 8
 # The passes visit this many rows between them, or all the rows if those are more. With fewer visits
 # than rows to a pass, the attempts are cut in proportion, but to no fewer than this in a sweep.
-_VISITS, _FEWEST_ATTEMPTS = 1600, 0.3
+_VISITS, _FEWEST_ATTEMPTS = 1600, 1.0
 # The shares of visits that move a row, and of attempts that succeed, which deserve full effort.
 _ENOUGH_MOVED, _ENOUGH_ACCEPTED = 0.02, 0.002
 

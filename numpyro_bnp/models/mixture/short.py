@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 
 # With fewer rows than this, leaving atoms out saves little.
 _LEAST_ROWS = 2000
-# The number of short sweeps in a sweep, if at least this share of the labels changes in each.
-_MOST_SWEEPS, _ENOUGH_CHANGED = 16, 0.1
+# They get their full effort if at least this share of the labels changes in each.
+_ENOUGH_CHANGED = 0.1
 
 
 def num_atoms(truncation: int) -> int:
@@ -103,9 +103,14 @@ class ShortSweeps(Move):
 
     The warm-up sets how often, by the share of the labels that such a sweep changes. Leaving out
     the later atoms is this package's own device.
+
+    :param most: how many times the labels are drawn at full effort, the sweep's own draw included.
     """
 
     name = "short sweeps"
+
+    def __init__(self, most: int = 16) -> None:
+        self.most = most
 
     def obstacle(self, structure: Structure, root: str) -> str:
         node = structure.nodes[root]
@@ -129,7 +134,7 @@ class ShortSweeps(Move):
         root, truncation, key = clusters.measure.name, clusters.measure.truncation, keys()
         size, counter = num_atoms(truncation), f"{root}_short"
         fits = ~clusters.hierarchy.sizes(partition.own)[0, size - 1 :].any() & ~clock.holding
-        count = fits * (_MOST_SWEEPS * clock.effort([counter], _ENOUGH_CHANGED) - 1).round()
+        count = fits * (self.most * clock.effort([counter], _ENOUGH_CHANGED) - 1).round()
         count = count.astype(jnp.int32)
 
         def sweep(i: Scalar, carry: tuple[Partition, Scalar]) -> tuple[Partition, Scalar]:

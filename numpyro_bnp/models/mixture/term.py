@@ -138,7 +138,7 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
             return Reorder(), Jumps(rate)
         collapsed = CollapsedSweeps(rate)
         if structure.term_types[site] is MixtureTerm and not collapsed.obstacle(structure, root):
-            return (collapsed,)
+            return collapsed, ShortSweeps(8)
         in_turn, short = can_deal_in_turn(structure, root), ShortSweeps()
         # An attempt costs about as much as a sweep, and short sweeps make a sweep far longer.
         most = (1, 2, 6)[in_turn * (1 + (not short.obstacle(structure, root)))]

@@ -95,7 +95,7 @@ def test_enumeration_catches_a_planted_bug(monkeypatch):
 @pytest.mark.parametrize(
     "concentration, discount, size",
     [
-        pytest.param(1.0, 0.0, 4, marks=core),
+        (1.0, 0.0, 4),
         (3.0, 0.0, 3),
         (0.0, 0.5, 5),
         pytest.param(-0.3, 0.6, 4, marks=core),
@@ -217,7 +217,7 @@ def test_some_labels_known():
     assert_partitions(labels, oracle)
 
 
-@pytest.mark.parametrize("engine", [pytest.param(bnp.AutoGibbs, marks=core), NUTS])
+@pytest.mark.parametrize("engine", [bnp.AutoGibbs, NUTS])
 @slow
 def test_neals_points(engine):
     model = mixture_model(dist.Normal(), 20, 1.0, lambda atom: dist.Normal(atom, 0.1))

@@ -77,8 +77,7 @@ def check_gibbs(shared):
 
 
 @slow
-@pytest.mark.parametrize("shared", [True, False])
-@pytest.mark.core
+@pytest.mark.parametrize("shared", [pytest.param(True, marks=pytest.mark.core), False])
 def test_gibbs_has_the_posterior(shared):
     check_gibbs(shared)
 
