@@ -24,6 +24,7 @@ from numpyro_bnp.families import Bernoulli
 from numpyro_bnp.models.haplotypes import alleles as ops
 from numpyro_bnp.models.mixture.expectation import no_survey
 from numpyro_bnp.models.mixture.rows import Assignment
+from numpyro_bnp.models.mixture.short import ShortSweeps
 from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import map_rows, take_rows
@@ -220,7 +221,9 @@ class GenotypeTerm(MixtureTerm):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        return Rephase(site), *super().moves(site, structure, options)
+        # Haplotypes barely overlap, so short sweeps would not pay.
+        inherited = super().moves(site, structure, options)
+        return Rephase(site), *(move for move in inherited if not isinstance(move, ShortSweeps))
 
 
 class Rephase(Move):

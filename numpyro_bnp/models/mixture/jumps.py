@@ -23,7 +23,7 @@ from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import Key, PerAtom, PerRow, Scalar
 from numpyro_bnp.models.mixture.allocation import Queue, log_anchor_odds, partner_probs
-from numpyro_bnp.models.mixture.laplace import Expansion, Laplace, expand
+from numpyro_bnp.models.mixture.laplace import Laplace, expand
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows
 from numpyro_bnp.models.mixture.seeds import features
 from numpyro_bnp.models.mixture.split_merge import SplitMerge, draw_order
@@ -127,7 +127,9 @@ def jump(key: Key, clusters: Clusters, partition: Partition) -> tuple[Partition,
         open_uniform(keys(), (rows.size + 2,)),
     )
 
-    def expand_rows(total: tuple, chunk: tuple, fresh: PerRow, points: Array) -> tuple:
+    def expand_rows(
+        total: tuple, chunk: tuple, fresh: PerRow, points: Array, nudges: Array
+    ) -> tuple:
         rows, shares, places = chunk
         weights = jnp.stack([1 - shares, shares, jnp.ones_like(shares)]) * fresh
 
@@ -135,8 +137,8 @@ def jump(key: Key, clusters: Clusters, partition: Partition) -> tuple[Partition,
             scores = score(x, rows)
             return (weights * jnp.where(weights > 0, scores, 0.0)).sum(), scores
 
-        found, scores = jax.vmap(lambda w, x: expand(partial(log_likelihood, w), x))(
-            weights, points
+        found, scores = jax.vmap(lambda w, *x: expand(partial(log_likelihood, w), *x))(
+            weights, points, nudges
         )
         return jax.tree.map(jnp.add, total[0], found), lax.dynamic_update_slice_in_dim(
             total[1], scores, places[0], 1
@@ -146,9 +148,9 @@ def jump(key: Key, clusters: Clusters, partition: Partition) -> tuple[Partition,
         new = jax.vmap(Laplace.draw)(fits.laws, noise)
         ends = jnp.where(((np.arange(3) < 2) == split)[:, None], new, old)
         points = jnp.where(t < _DRAW, jax.vmap(lambda law: law.mean)(fits.laws), ends)
-        found: Expansion
-        found, priors = jax.vmap(partial(expand, lambda x: (decode(x)[1],) * 2))(points)
-        add, data = partial(expand_rows, points=points), (rows, fits.shares, places)
+        nudges = jax.vmap(lambda law: law.nudges)(fits.laws)
+        found, priors = jax.vmap(partial(expand, lambda x: (decode(x)[1],) * 2))(points, nudges)
+        add, data = partial(expand_rows, points=points, nudges=nudges), (rows, fits.shares, places)
         found, scores = fold_rows(add, (found, fits.scores), data, _WIDTH, limit=queue.length)
         afresh = (t > _REWEIGHT) & (t <= _DIVIDE + 1) & (np.arange(3) < 2)
         laws = select(t < _DRAW, jax.vmap(Laplace.advance)(fits.laws, found, afresh), fits.laws)
@@ -192,7 +194,7 @@ class Jumps(SplitMerge):
     """Splits one cluster in two or merges two, and proposes their atoms as it does so.
 
     It is the non-conjugate split-merge of Jain and Neal (2007), with Laplace approximations in
-    place of their restricted Gibbs scans. So it needs only the derivatives of the kernel.
+    place of their restricted Gibbs scans. So it needs only the gradient of the kernel.
     """
 
     def obstacle(self, structure: Structure, root: str) -> str:

@@ -12,6 +12,7 @@ from numpyro_bnp.ops.linalg import matvec
 
 # In units of the prior's spread: the least curvature that is trusted, and the longest step.
 _LEAST_CURVATURE, _LONGEST_STEP = 0.25, 1.5
+_NUDGE = 0.02
 
 
 class Expansion(NamedTuple):
@@ -22,15 +23,16 @@ class Expansion(NamedTuple):
     hessian: Annotated[Array, "coordinates coordinates"]
 
 
-def expand(fn: Callable[[Array], tuple[Array, Array]], x: Array) -> tuple[Expansion, Array]:
-    """The expansion of the first result of ``fn`` about ``x``, and its second result."""
+def expand(
+    fn: Callable[[Array], tuple[Array, Array]], x: Array, nudges: Array
+) -> tuple[Expansion, Array]:
+    """The expansion of the first result of ``fn`` about ``x``, and its second result.
 
-    def slope(x: Array) -> tuple[Array, tuple]:
-        (value, other), found = jax.value_and_grad(fn, has_aux=True)(x)
-        return found, (value, found, other)
-
-    hessian, (value, found, other) = jax.jacfwd(slope, has_aux=True)(x)
-    return Expansion(value, found, hessian), other
+    The Hessian is a difference of gradients, since a kernel need not have second derivatives.
+    """
+    points = x + jnp.eye(len(x) + 1, len(x), -1) * nudges
+    (values, others), slopes = jax.vmap(jax.value_and_grad(fn, has_aux=True))(points)
+    return Expansion(values[0], slopes[0], (slopes[1:] - slopes[0]) / nudges[:, None]), others[0]
 
 
 class Laplace(NamedTuple):
@@ -52,6 +54,11 @@ class Laplace(NamedTuple):
     def mean(self) -> Array:
         """The next point to try."""
         return self.best + self.damping * self.step
+
+    @property
+    def nudges(self) -> Array:
+        """For each coordinate, a step that is small beside its conditional spread."""
+        return _NUDGE / jnp.sqrt(matvec(jnp.square(self.axes), self.curvatures))
 
     def advance(self, found: Expansion, afresh: Array) -> "Laplace":
         """Take in the expansion about :attr:`mean`. If the point is no higher, step less far.

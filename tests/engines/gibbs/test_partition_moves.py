@@ -1,11 +1,13 @@
 """The moves that make chains agree: each alone against enumeration, and when a plan has them."""
 
+import jax
 import moves
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from helpers import (
+    KEY,
     NORMAL,
     assert_mean,
     assert_partitions,
@@ -165,3 +167,14 @@ def test_the_plan_chooses_its_moves_by_size_and_by_family():
     assert line.endswith(
         "reordering (no split-merge: it needs continuous atoms of at most 32 numbers)"
     )
+
+
+def test_a_kernel_needs_only_a_gradient():
+    @jax.custom_vjp
+    def link(x):
+        return 2 * x
+
+    link.defvjp(lambda x: (link(x), None), lambda _, slope: (2 * slope,))
+    kernel = bnp.AutoGibbs(mixture_model(dist.Normal(), 4, 1.0, lambda x: dist.Normal(link(x))))
+    state = jax.eval_shape(lambda: kernel.sample(kernel.init(KEY, 1, None, (Y,)), (Y,), {}))
+    assert "G_split" in state.accepted
