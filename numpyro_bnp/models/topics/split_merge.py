@@ -36,13 +36,12 @@ class _Tokens(MixtureTerm):
         return jnp.arange(self.rows.size, dtype=jnp.int32)
 
 
-def _shuffled(key: Key, drawn: Drawn) -> tuple[Array, PerRow]:
-    """The tokens with their documents in a random order, and which of them are not padding."""
+def _shuffle(key: Key, drawn: Drawn) -> tuple[PerRow, PerRow]:
+    """Each token's place once the documents are in a random order, and which are not padding."""
     lengths, places = drawn.documents.astype(jnp.int32).sum(1), jnp.arange(drawn.tokens.shape[1])
     order, real = tour(open_uniform(key, (2,)), len(lengths)), places < lengths.sum()
     shifts = (-jnp.cumsum(lengths)).at[order].add(jnp.cumsum(lengths[order]))
-    targets = places + real * shifts[drawn.tokens[0]]
-    return jnp.zeros_like(drawn.tokens).at[:, targets].set(drawn.tokens), real
+    return places + real * shifts[drawn.tokens[0]], real
 
 
 class TopicSplitMerge(SplitMerge):
@@ -74,7 +73,8 @@ class TopicSplitMerge(SplitMerge):
     ) -> tuple[Partition, Tally]:
         ((site, drawn),) = partition.labels.items()
         term = cast("DocumentTerm", clusters.terms[site])
-        (documents, words, labels), real = _shuffled(keys(), drawn)
+        places, real = _shuffle(keys(), drawn)
+        documents, words, labels = jnp.zeros_like(drawn.tokens).at[:, places].set(drawn.tokens)
         rows = Rows(words, active=real, group=jnp.asarray(term.rows.group)[documents])
         tokens = replace(clusters, terms={site: _Tokens(term.measure, None, rows, real.shape)})
         start = partition._replace(labels={site: Assignment(labels)})
@@ -86,6 +86,6 @@ class TopicSplitMerge(SplitMerge):
             .add(real.astype(jnp.int32))
         )
         drawn = Drawn(
-            counts.astype(float), new.statistics["counts"].T, jnp.stack([documents, words, labels])
+            counts.astype(float), new.statistics["counts"].T, drawn.tokens.at[2].set(labels[places])
         )
         return new._replace(labels={site: drawn}), tally

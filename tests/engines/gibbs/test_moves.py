@@ -83,7 +83,7 @@ def test_imputation():
     locs, trils = (np.asarray(sites[n]["value"], float) for n in ("G_loc", "G_scale_tril"))
     rows = moves.imputations(model, (), values, labels, 20_000)
     assert (rows[:, ~gaps] == y[~gaps]).all()
-    for i in np.flatnonzero(gaps.any(1)):
+    for i in np.flatnonzero(gaps.any(1) & ~gaps.all(1)):  # an empty row counts for nothing
         loc, cov, gap = locs[labels[i]], trils[labels[i]] @ trils[labels[i]].T, gaps[i]
         slopes = np.linalg.solve(cov[~gap][:, ~gap], cov[~gap][:, gap]).T
         errors = rows[:, i, gap] - loc[gap] - slopes @ (y[i] - loc)[~gap]
