@@ -95,18 +95,16 @@ def compiler_options(level: int | None, one_core: bool = False) -> dict[str, Any
         out each kernel would only add waits.
     """
     options: dict[str, Any] = {}
-    passes = ["tree_reduction_rewriter"] * (level is not None) + [
-        "cpu-parallel-task-assigner"
-    ] * one_core
+    passes = []
+    if level is not None:
+        passes.append("tree_reduction_rewriter")
+        options["xla_backend_optimization_level"] = level
+        options["xla_llvm_disable_expensive_passes"] = True
+    if one_core:
+        passes.append("cpu-parallel-task-assigner")
+        options["xla_cpu_multi_thread_eigen"] = False
     if passes:
         options["xla_disable_hlo_passes"] = ",".join(passes)
-    if level is not None:
-        options |= {
-            "xla_backend_optimization_level": level,
-            "xla_llvm_disable_expensive_passes": True,
-        }
-    if one_core:
-        options["xla_cpu_multi_thread_eigen"] = False
     on_cpu, own = jax.default_backend() == "cpu", os.environ.get("XLA_FLAGS", "")
     return {name: x for name, x in options.items() if on_cpu and name not in own}
 

@@ -221,7 +221,7 @@ class GenotypeTerm(MixtureTerm):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        # Haplotypes barely overlap, so short sweeps would not pay.
+        # Short sweeps have been neither checked nor timed on pairs of haplotypes.
         inherited = super().moves(site, structure, options)
         return Rephase(site), *(move for move in inherited if not isinstance(move, ShortSweeps))
 

@@ -180,7 +180,8 @@ def jump(key: Key, clusters: Clusters, partition: Partition) -> tuple[Partition,
     new = labels.at[queue.targets].set(jnp.where(split & sides, second, first), mode="drop")
     own = clusters.own_counts(assigned := {site: Assignment(new)})
     tables, log_seating = reseat(keys(), hierarchy, partition.own, partition.tables, own)
-    values = jax.vmap(decode)(fits.points[jnp.array([2, 1]) - 2 * split * np.array([1, 0])])[2]
+    kept = jnp.stack([jnp.where(split, fits.points[0], fits.points[2]), fits.points[1]])
+    values = jax.vmap(decode)(kept)[2]
     pair = jnp.stack([first, second])
     sites = partition.sites | {n: partition.sites[n].at[pair].set(x) for n, x in values.items()}
     proposed = partition._replace(labels=assigned, own=own, tables=tables, sites=sites)

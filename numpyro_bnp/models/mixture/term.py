@@ -141,7 +141,9 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
             return collapsed, ShortSweeps(8)
         in_turn, short = can_deal_in_turn(structure, root), ShortSweeps()
         # An attempt costs about as much as a sweep, and short sweeps make a sweep far longer.
-        most = (1, 2, 6)[in_turn * (1 + (not short.obstacle(structure, root)))]
+        most = 1
+        if in_turn:
+            most = 2 if short.obstacle(structure, root) else 6
         return Reorder(), SplitMerge(rate, in_turn, most), short
 
     @classmethod
