@@ -17,7 +17,6 @@ from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.moves import Clock, Move
 from numpyro_bnp.engines.gibbs import nuts
-from numpyro_bnp.engines.gibbs.slice import slice_step
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.models.mixture import order
 from numpyro_bnp.models.mixture.rows import Assignment
@@ -28,6 +27,7 @@ from numpyro_bnp.models.spatial.process import Auxiliary
 from numpyro_bnp.models.topics.split_merge import TopicSplitMerge
 from numpyro_bnp.models.topics.tallies import Drawn
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.slice import slice_step
 
 
 def _bind(model, args, values=None, levels=None):

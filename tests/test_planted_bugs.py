@@ -118,7 +118,7 @@ BUGS = {
         lambda right, self, noise, *args: right(self, 0.9 * noise, *args),
     ),
     "a bracket in a fixed place": (
-        "engines.gibbs.slice:open_uniform",
+        "ops.slice:open_uniform",
         lambda right, *args: right(*args).at[-1].set(0.25),
     ),
     "a row that counts itself": (

@@ -25,19 +25,22 @@ from numpyro_bnp.core import compat, inputs
 from numpyro_bnp.core.binary import Binary
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.types import Key, Message, PyTree, Shape
 from numpyro_bnp.ops import threefry
 
 #: A prior of atoms. A function draws one atom with ``numpyro.sample``.
-Base: TypeAlias = Family | Distribution | dict[str, Distribution] | Callable[[], PyTree]
+Base: TypeAlias = (
+    Family | Hyperprior | Distribution | dict[str, Distribution] | Callable[[], PyTree]
+)
 
 
 def as_base(owner: str, base: object) -> Base | Measure:
     """Check a base, and make it a pytree. ``owner`` names the process in errors."""
     if isinstance(base, Measure):
         base.require_normalized(owner)
-    if isinstance(base, Family | Distribution | Measure):
+    if isinstance(base, Family | Hyperprior | Distribution | Measure):
         return base
     if (
         isinstance(base, Mapping)
@@ -79,6 +82,7 @@ def draw_atoms(
     def sample_pool(suffix: str, distribution: Distribution) -> Array:
         return sample(suffix, distribution.to_event(1))
 
+    base = base.family(sample) if isinstance(base, Hyperprior) else base
     base = base if statistics is None else family_of(base, plates)
     if isinstance(base, Family):
         _require_within(

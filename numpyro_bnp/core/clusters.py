@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +63,8 @@ class Clusters:
 
     #: Gives the coordinates of the atoms, if they have one pool and are not integrated out.
     atom_space: Callable[[], AtomSpace] = field(default=None, repr=False)  # type: ignore[assignment]
+    #: The base of the root's process, as the model gave it.
+    base: Any = field(default=None, repr=False)
 
     @property
     def measure(self) -> Measure:

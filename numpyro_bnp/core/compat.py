@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.core import Tracer, eval_context, eval_jaxpr
 from jax.extend.core import get_opaque_trace_state
+from numpyro.primitives import plate
 
 from numpyro_bnp.core.types import Message, PyTree, Shape
 
@@ -144,6 +145,17 @@ def outermost(handler: Messenger) -> Iterator[None]:
         yield
     finally:
         _PYRO_STACK.remove(handler)
+
+
+@contextmanager
+def outside_plates() -> Iterator[None]:
+    """Keep the sites that are made within this block out of the enclosing plates."""
+    handlers_with_plates = list(_PYRO_STACK)
+    _PYRO_STACK[:] = [handler for handler in _PYRO_STACK if not isinstance(handler, plate)]
+    try:
+        yield
+    finally:
+        _PYRO_STACK[:] = handlers_with_plates
 
 
 def from_control_flow(msg: Message) -> bool:

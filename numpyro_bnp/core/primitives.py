@@ -19,6 +19,7 @@ from numpyro.primitives import Messenger
 from numpyro_bnp.core import checks, compat, inputs, memory
 from numpyro_bnp.core.bases import draw_atoms, family_of, is_masked
 from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.measures import Measure, NestedMeasure
 from numpyro_bnp.core.process import Process
 from numpyro_bnp.core.types import LogWeights, Message, PyTree, Shape
@@ -30,7 +31,7 @@ _BYTES_FOR_A_WEIGHT = 128
 
 @dataclass
 class Part:
-    """The weights or the atoms of a measure, as a message describes them."""
+    """The weights, the atoms or the base of a measure, as a message describes them."""
 
     #: A value that a handler puts in place of the prior.
     fixed: PyTree = None
@@ -87,6 +88,7 @@ def measure(
         "inner_truncation": inner,
         "weights": Part(),
         "atoms": Part(),
+        "base": Part(),
         "value": None,
         "fn": lambda: _Builder(name, msg).build(),
         "args": (),
@@ -130,6 +132,7 @@ class _Builder:
         what, cure = f"Measure {self.full_name!r}, with {self.size} atoms,", "Lower truncation=."
         if self.parent is None or self.process.square:
             memory.require(what, _BYTES_FOR_A_WEIGHT * numbers, cure)
+        self.base, self.base_part = base, msg["base"]
         self.suffixes: set[str] = set()
         self.direct: dict[str, Array] = {}
         self.records: dict[str, Array] = {}
@@ -155,7 +158,10 @@ class _Builder:
             )
         if isinstance(self.process.base, Process):
             return self._nest(self.process.base)
-        log_weights, family = self._log_weights(), family_of(self.process.base, self.plates)
+        if isinstance(self.base, Hyperprior):
+            with compat.outside_plates():
+                self.base = self.base.family(partial(self._sample, self.base_part))
+        log_weights, family = self._log_weights(), family_of(self.base, self.plates)
         made = Measure(self.full_name, log_weights, self._atoms(), self.plates, family)
         return self.process.finish(made, self.records)
 
@@ -287,7 +293,7 @@ class _Builder:
         else:
             atoms = draw_atoms(
                 self.full_name,
-                self.process.base,
+                self.base,
                 lambda *site: self._sample(part, *site),
                 self.plates,
                 self.size,
@@ -301,7 +307,7 @@ class _Builder:
         def blank(suffix: str, distribution: Distribution) -> Array:
             return jnp.zeros(distribution.shape())
 
-        base, given = self.process.base, self.atoms.fixed
+        base, given = self.base, self.atoms.fixed
         like = jax.eval_shape(
             lambda: draw_atoms(self.full_name, base, blank, self.plates, self.size)
         )

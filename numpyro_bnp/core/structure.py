@@ -47,6 +47,9 @@ class Node:
     local: bool  #: whether it is a child with one group for each unit of a single term
     uniform: bool  #: whether all its groups have the same parameters
     has_children: bool
+    has_predictor: bool = False  #: whether its family has one
+    #: The latent sites of a base that is a ``Hyperprior``, unless a handler has changed one.
+    base_sites: tuple[str, ...] = ()
 
     @property
     def collapsed(self) -> bool:
@@ -151,6 +154,13 @@ class Structure:
 
     def factors_of(self, sites: Collection[str]) -> list[Factor]:
         return [factor for factor, parents in self.parents.items() if parents & set(sites)]
+
+    def learned_base_sites(self, root: str) -> tuple[str, ...]:
+        """The sites of a root's base, if they act on the data through its statistics alone."""
+        node = self.nodes[root]
+        own = {("atoms", root), *(("site", site) for site in node.base_sites)}
+        alone = node.conjugate and node.terms and own.issuperset(self.factors_of(node.base_sites))
+        return node.base_sites if alone else ()
 
     def is_concentration(self, site: str) -> bool:
         """Whether a site is a continuous scalar that acts on the data through counts alone."""

@@ -177,6 +177,8 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
             local=_is_local(run, name, bound),
             uniform=not run.process(name).batch_shape,
             has_children=_has_children(run, name),
+            has_predictor=family is not None and family.has_predictor(),
+            base_sites=() if _part_obstacle(run, msg["base"], reserved) else (*msg["base"].sites,),
         )
     return Structure(
         latents={name: value.shape for name, value in run.latents.items()},

@@ -85,6 +85,10 @@ class Run:
         measures = map(self.measure, self.messages)
         return {measure.inner.name for measure in measures if isinstance(measure, NestedMeasure)}
 
+    def base(self, name: str) -> Any:
+        """A measure's base, as the model gave it."""
+        return self.messages[name]["process"].base
+
     def process(self, name: str) -> Any:
         """The law of a measure's weights: a ``Process`` with no base, or a ``Child``."""
         process = self.messages[name]["process"]
@@ -108,8 +112,8 @@ class Run:
         wanted = {name for site in terms for name in structure.other_measures[site]}
         roots = (n for n, other in structure.roots.items() if wanted.intersection(other.levels))
         others = {name: self.hierarchy(structure, name) for name in roots}
-        hierarchy = self.hierarchy(structure, root)
-        return Clusters(hierarchy, terms, node.conjugate, node.atom_sites, others)
+        hierarchy, base = self.hierarchy(structure, root), self.base(root)
+        return Clusters(hierarchy, terms, node.conjugate, node.atom_sites, others, base=base)
 
     def has_label_site(self, name: str) -> bool:
         """Whether a likelihood's labels are, unchanged, those of ``instantiate``'s site."""

@@ -16,8 +16,11 @@ from numpyro_bnp.families import summaries
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import gammaln
 
+#: With more columns than this, ``from_data`` warns against a fixed width.
+MOST_COLUMNS = 9
 
-def weak_covariance(spread: np.ndarray, width: float) -> tuple[float, np.ndarray]:
+
+def weak_covariance(spread: np.ndarray, width: Input) -> tuple[float, np.ndarray]:
     """The ``df`` and scale matrix that give each feature the variance prior of ``Normal``."""
     scale = 2 * (summaries.CONCENTRATION - 1) * (width * spread) ** 2
     return 2 * summaries.CONCENTRATION + len(spread) - 1, np.diag(scale)

@@ -13,10 +13,11 @@ from numpyro_bnp.core.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
+from numpyro_bnp.families.learned import LearnedNormal, LearnedVariance
 from numpyro_bnp.families.multivariate_regression import MultivariateRegression
 from numpyro_bnp.families.normal import draw_scale, variance_log_marginal
 from numpyro_bnp.families.predictors import RegressionStudent
-from numpyro_bnp.families.regression import RegressionFamily, design, least_squares, stack
+from numpyro_bnp.families.regression import RegressionFamily, design, fit_line, stack
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import LOG_2PI
 
@@ -39,18 +40,26 @@ class LinearRegression(RegressionFamily):
         self.rate = inputs.positive("LinearRegression: rate", rate)
 
     @classmethod
-    def from_data(cls, y: Input, covariates: Input, *, width: float = summaries.WIDTH) -> Family:
+    def from_data(
+        cls, y: Input, covariates: Input, *, width: float | str = summaries.WIDTH
+    ) -> Family | LearnedNormal:
         """A g-prior centred on the least-squares fit.
 
         A cluster's residuals are expected to be ``width`` times as wide as those of that fit.
+        With ``width="learn"`` the data decide that, and the centre is a fit that resists outliers.
         A ``y`` with columns gives a :class:`MultivariateRegression`.
         """
         y = summaries.read(cls, y, (1, 2))
         if y.ndim == 2:
             return MultivariateRegression.from_data(y, covariates, width=width)
-        loc, precision, spread = least_squares(cls, y, covariates, width)
-        rate = (summaries.CONCENTRATION - 1) * (width * spread) ** 2
-        return cls(loc, precision, summaries.CONCENTRATION, rate)
+        line = fit_line(cls, y, covariates, robust=summaries.learns(width))
+        if summaries.learns(width):
+            scales = summaries.Scales.of(cls, line.y, line.residuals)
+            return LearnedVariance(cls(line.coefficients, line.gram, 1, scales.spread**2), scales)
+        summaries.warn_if_poor(cls, line.residuals, 1)
+        precision = summaries.mean_precision(width) * line.gram
+        rate = (summaries.CONCENTRATION - 1) * (float(width) * line.spread) ** 2
+        return cls(line.coefficients, precision, summaries.CONCENTRATION, rate)
 
     def atoms(self, sample: Sample, law: Self) -> Atoms:
         typical_scale, multiple = draw_scale(sample, self, law)

@@ -15,7 +15,8 @@ from numpyro_bnp.core.kernels import normal_log_likelihoods
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
-from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, weak_covariance
+from numpyro_bnp.families.inverse_wishart import MOST_COLUMNS, InverseWishartFamily, weak_covariance
+from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.ops import gaussian, linalg
 from numpyro_bnp.ops.gaps import fold_incomplete
@@ -39,12 +40,21 @@ class MultivariateNormal(InverseWishartFamily):
         self.mean_precision = inputs.positive("MultivariateNormal: mean_precision", mean_precision)
 
     @classmethod
-    def from_data(cls, y: Input, *, width: float = summaries.WIDTH) -> Self:
+    def from_data(
+        cls, y: Input, *, width: float | str = summaries.WIDTH
+    ) -> Self | LearnedCovariance:
         """A weak prior on the scale of ``y``, for clusters about ``width`` times as wide.
 
-        Each feature alone has the prior of ``Normal.from_data``.
+        Each feature alone has the prior of ``Normal.from_data``. With ``width="learn"`` the data
+        decide on a covariance for all the clusters, and how closely each keeps to it.
         """
-        mean, spread = summaries.centre_and_spread(cls, summaries.read(cls, y, (2,)))
+        data = summaries.read(cls, y, (2,))
+        if summaries.learns(width):
+            scales = summaries.Scales.of(cls, data, correlated=True)
+            template = cls(np.nanmedian(data, 0), 1.0, *weak_covariance(scales.spread, 1.0))
+            return LearnedCovariance(template, scales)
+        mean, spread = summaries.centre_and_spread(cls, data)
+        summaries.warn_if_poor(cls, data, MOST_COLUMNS)
         return cls(mean, summaries.mean_precision(width), *weak_covariance(spread, width))
 
     def atoms(self, sample: Sample, law: Self) -> Atoms:

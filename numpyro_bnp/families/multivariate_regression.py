@@ -13,9 +13,10 @@ from numpyro_bnp.core.family import Atoms
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
-from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, weak_covariance
+from numpyro_bnp.families.inverse_wishart import MOST_COLUMNS, InverseWishartFamily, weak_covariance
+from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.families.predictors import RegressionStudent
-from numpyro_bnp.families.regression import RegressionFamily, design, least_squares, stack
+from numpyro_bnp.families.regression import RegressionFamily, design, fit_line, stack
 from numpyro_bnp.ops.gaussian import log_peak
 from numpyro_bnp.ops.linalg import einsum, inverse_tril, matmul, transpose
 
@@ -43,10 +44,18 @@ class MultivariateRegression(RegressionFamily, InverseWishartFamily):
         self.loc = self.loc + np.zeros((dim, 1))
 
     @classmethod
-    def from_data(cls, y: Input, covariates: Input, *, width: float = summaries.WIDTH) -> Self:
+    def from_data(
+        cls, y: Input, covariates: Input, *, width: float | str = summaries.WIDTH
+    ) -> Self | LearnedCovariance:
         """Each response alone has the prior of ``LinearRegression.from_data``."""
-        loc, precision, spread = least_squares(cls, summaries.read(cls, y, (2,)), covariates, width)
-        return cls(loc, precision, *weak_covariance(spread, width))
+        line = fit_line(cls, summaries.read(cls, y, (2,)), covariates, summaries.learns(width))
+        if summaries.learns(width):
+            scales = summaries.Scales.of(cls, line.y, line.residuals, correlated=True)
+            template = cls(line.coefficients, line.gram, *weak_covariance(scales.spread, 1.0))
+            return LearnedCovariance(template, scales)
+        summaries.warn_if_poor(cls, line.residuals, MOST_COLUMNS)
+        precision = summaries.mean_precision(width) * line.gram
+        return cls(line.coefficients, precision, *weak_covariance(line.spread, width))
 
     def atoms(self, sample: Sample, law: Self) -> Atoms:
         typical_tril, multiple = self._draw_scale(sample, law)

@@ -15,11 +15,15 @@ from numpyro_bnp.core.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom, PerRow
 from numpyro_bnp.families import summaries
+from numpyro_bnp.families.learned import LearnedVariance
 from numpyro_bnp.families.predictors import IndependentStudents
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.moments import Moments, diagonal_moments, moments_by_label
 from numpyro_bnp.ops.special import LOG_2PI, gammaln
 from numpyro_bnp.ops.squares import scaled_squares
+
+# With more columns than this, ``from_data`` warns against a fixed width.
+_MOST_COLUMNS = 29
 
 
 class _VarianceLaw(Protocol):
@@ -88,10 +92,17 @@ class Normal(Family):
         return self.event_dims["loc"]
 
     @classmethod
-    def from_data(cls, y: Input, *, width: Input = summaries.WIDTH) -> Self:
-        """A weak prior on the scale of ``y``, for clusters about ``width`` times as wide."""
+    def from_data(cls, y: Input, *, width: Input = summaries.WIDTH) -> Self | LearnedVariance:
+        """A weak prior on the scale of ``y``, for clusters about ``width`` times as wide.
+
+        With ``width="learn"`` the data decide that, and how alike the clusters' spreads are.
+        """
         data = summaries.read(cls, y, (1 + cls.event_dims["loc"],))
+        if summaries.learns(width):
+            scales = summaries.Scales.of(cls, data)
+            return LearnedVariance(cls(np.nanmedian(data, 0), 1, 1, scales.spread**2), scales)
         mean, spread = summaries.centre_and_spread(cls, data)
+        summaries.warn_if_poor(cls, data, _MOST_COLUMNS)
         mean_precision = summaries.mean_precision(width)
         rate = (summaries.CONCENTRATION - 1) * (np.asarray(width) * spread) ** 2
         return cls(mean, mean_precision, summaries.CONCENTRATION, rate)
@@ -149,9 +160,12 @@ class Normal(Family):
     def predictor(self) -> IndependentStudents:
         return IndependentStudents(self.loc, self.mean_precision, self.concentration, 2 * self.rate)
 
-    def log_marginal(self, statistics: Moments) -> PerAtom:
+    def log_marginal_by_feature(self, statistics: Moments) -> Array:
         parts = variance_log_marginal(self, self.posterior(statistics), statistics.size)
-        parts -= jnp.log1p(statistics.size / self.mean_precision) / 2
+        return parts - jnp.log1p(statistics.size / self.mean_precision) / 2
+
+    def log_marginal(self, statistics: Moments) -> PerAtom:
+        parts = self.log_marginal_by_feature(statistics)
         return parts.reshape(len(parts), -1).sum(-1)
 
 

@@ -15,6 +15,8 @@ from numpyro_bnp.core.family import Atoms
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
+from numpyro_bnp.families.learned import LearnedRates
+from numpyro_bnp.families.predictors import NegativeBinomials, log_prob_total
 from numpyro_bnp.ops.special import floored, gammaln, log_gamma_peak
 
 
@@ -52,12 +54,18 @@ class Poisson(Elementwise):
         super().__init__(concentration, rate, event_dim)
 
     @classmethod
-    def from_data(cls, y: Input, *, width: float = 1.0) -> Self:
-        """Rates around the mean of ``y``, with a standard deviation of ``width`` times that."""
+    def from_data(cls, y: Input, *, width: float | str = 1.0) -> Self | LearnedRates:
+        """Rates around the mean of ``y``, with a standard deviation of ``width`` times that.
+
+        With ``width="learn"`` the data decide it.
+        """
         data = summaries.read(cls, y, (1, 2))
         checks.whole("Poisson.from_data: y", np.nan_to_num(data))
+        mean = np.maximum(np.nanmean(data, 0), 1 / len(data))
+        if summaries.learns(width):
+            return LearnedRates(cls(1.0, 1 / mean))
         concentration = inputs.positive("from_data: width", width) ** -2
-        return cls(concentration, concentration / np.maximum(np.nanmean(data, 0), 1 / len(data)))
+        return cls(concentration, concentration / mean)
 
     def atoms(self, sample: Sample, law: Self) -> Atoms:
         prior_mean = self.concentration / self.rate
@@ -90,9 +98,15 @@ class Poisson(Elementwise):
             rate=self.rate + statistics["size"],
         )
 
-    def log_marginal(self, statistics: dict[str, Array]) -> PerAtom:
-        def log_normalizer(law: Self) -> Array:
-            return gammaln(law.concentration) - law.concentration * jnp.log(law.rate)
+    def predictor(self) -> NegativeBinomials:
+        return NegativeBinomials(self.concentration, self.rate)
 
-        parts = log_normalizer(self.posterior(statistics)) - log_normalizer(self)
-        return (parts - statistics["log_factorials"]).reshape(len(parts), -1).sum(-1)
+    def log_marginal_by_feature(self, statistics: dict[str, Array]) -> Array:
+        parts = log_prob_total(
+            self.concentration, self.rate, statistics["total"], statistics["size"]
+        )
+        return parts - statistics["log_factorials"]
+
+    def log_marginal(self, statistics: dict[str, Array]) -> PerAtom:
+        parts = self.log_marginal_by_feature(statistics)
+        return parts.reshape(len(parts), -1).sum(-1)

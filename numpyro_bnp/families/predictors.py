@@ -14,7 +14,7 @@ from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Scalar
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.chunks import at, put
-from numpyro_bnp.ops.special import floored, log_half_rising
+from numpyro_bnp.ops.special import floored, gammaln, log_half_rising, log_rising
 
 _LOG_PI = math.log(math.pi)
 _MOST_UNROLLED = 32
@@ -157,3 +157,31 @@ class Symbols(Predictor):
         return type(self)(
             put(self.counts, symbol, at(self.counts, symbol) + count), self.total + count
         )
+
+
+def log_prob_total(shape: Array, rate: Array, total: Array, size: Array | float) -> Array:
+    """The log probability of ``size`` Poisson counts that sum to ``total``, times their
+    factorials, if their mean is ``Gamma(shape, rate)``."""
+    return log_rising(shape, total) - shape * jnp.log1p(size / rate) - total * jnp.log(rate + size)
+
+
+class NegativeBinomials(Predictor):
+    """Each feature is Poisson, with a mean that is ``Gamma(shape, rate)``."""
+
+    event_dims = {"shape": 0, "rate": 0}
+
+    def __init__(self, shape: Array, rate: Array) -> None:
+        self.shape, self.rate = shape, rate
+
+    def score(self, row: Rows, own: Scalar) -> tuple[Scalar, Scalar]:
+        present = _present(row)
+        x = present * row.value
+        shape, rate = self.shape - own * x, self.rate - own * present
+        parts = log_prob_total(shape, rate, x, present) - gammaln(x + 1)
+        # Larger counts would lose too many digits in the terms above.
+        near = (x < MOST_STRETCH * jnp.minimum(shape, 1)) & (MOST_STRETCH * rate > present)
+        return _fold(jnp.add, lax.optimization_barrier(parts)), near.all()
+
+    def updated(self, row: Rows, count: Scalar) -> Self:
+        count = count * _present(row)
+        return type(self)(self.shape + count * row.value, self.rate + count)

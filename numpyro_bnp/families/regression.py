@@ -1,6 +1,6 @@
 """What the linear-Gaussian families have in common."""
 
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,8 @@ from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import safe_sqrt
 from numpyro_bnp.ops.squares import whitened_squares
 
+_REWEIGHTINGS = 12
+
 
 def design(rows: Rows) -> Annotated[Array, "rows covariates"]:
     return jnp.asarray(rows.covariates, float).reshape(rows.size, -1)
@@ -27,10 +29,18 @@ def stack(upper: Array, other: Array) -> Array:
     return linalg.triangularize(linalg.transpose(jnp.concatenate([upper, other], -2)))
 
 
-def least_squares(
-    family: type, y: np.ndarray, covariates: Input, width: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The least-squares coefficients, a g-prior's precision, and the residuals' spread."""
+class Line(NamedTuple):
+    """One regression for all the rows that have no gaps."""
+
+    y: np.ndarray
+    coefficients: np.ndarray
+    gram: np.ndarray  #: the mean of ``outer(x, x)``, of which a g-prior's precision is a multiple
+    residuals: np.ndarray
+    spread: np.ndarray  #: of the residuals
+
+
+def fit_line(family: type, y: np.ndarray, covariates: Input, robust: bool) -> Line:
+    """Fit by least squares, or if ``robust`` by least absolute deviations."""
     x = summaries.read(family, covariates, (1, 2), "covariates")
     if len(x) != len(y):
         raise ValueError(f"from_data: y has {len(y)} rows, but covariates has {len(x)}.")
@@ -43,9 +53,23 @@ def least_squares(
     norms[norms == 0] = 1.0
     loc = np.linalg.lstsq(x / norms, y)[0].T / norms
     spread = summaries.centre_and_spread(family, y)[1]
-    spread = np.maximum(np.sqrt(np.mean((y - x @ loc.T) ** 2, 0)), 1e-3 * spread)
+    if robust:
+        least = 1e-3 * summaries.central_spread(y, spread).ravel()
+        columns = zip(y.reshape(len(y), -1).T, least, strict=True)
+        loc = np.reshape([_least_absolute(x / norms, *pair) for pair in columns], loc.shape) / norms
+    residuals = y - x @ loc.T
+    spread = np.maximum(np.sqrt(np.mean(residuals**2, 0)), 1e-3 * spread)
     gram = x.T @ x / len(x) + 1e-10 * np.diag(norms**2)  # the ridge admits collinear columns
-    return loc, summaries.mean_precision(width) * gram, spread
+    return Line(y, loc, gram, residuals, spread)
+
+
+def _least_absolute(x: np.ndarray, y: np.ndarray, least: float) -> np.ndarray:
+    """Iteratively reweighted least squares, with no residual taken as less than ``least``."""
+    roots = np.ones(len(y))
+    for _ in range(_REWEIGHTINGS):
+        coefficients = np.linalg.lstsq(x * roots[:, None], y * roots)[0]
+        roots = np.maximum(np.abs(y - x @ coefficients), least) ** -0.5
+    return coefficients
 
 
 class RegressionFamily(Family):

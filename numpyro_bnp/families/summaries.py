@@ -1,5 +1,8 @@
 """What ``from_data`` reads off a data set."""
 
+import warnings
+from typing import NamedTuple
+
 import numpy as np
 
 from numpyro_bnp.core import checks, inputs, precision
@@ -9,6 +12,14 @@ from numpyro_bnp.core.types import Input
 WIDTH = 0.4
 #: The shape of the inverse-gamma prior on a variance: the least whole one with a finite mean.
 CONCENTRATION = 2.0
+# A column has far outliers if its standard deviation is this many times its central spread.
+_FAR_OUTLIERS = 5.0
+# The central 80% of a normal law spans this many standard deviations.
+_DECILE_RANGE = 2.563
+# A column that others predict to within this share of its spread is a function of them. It is then
+# taken as rounded to the second share, which is about what float32 can follow in a covariance.
+_COLLINEAR, _COLLINEAR_STEP = 1e-4, 0.02
+_MOST_ROWS_FOR_RANK = 2**14
 
 
 def read(family: type, y: Input, ndims: tuple[int, ...], argument: str = "y") -> np.ndarray:
@@ -43,3 +54,85 @@ def centre_and_spread(family: type, data: np.ndarray) -> tuple[np.ndarray, np.nd
 def mean_precision(width: Input) -> np.ndarray:
     """The ``mean_precision`` that spreads clusters' means twice as widely as the data."""
     return (inputs.positive("from_data: width", width) / 2) ** 2
+
+
+def learns(width: object) -> bool:
+    """Whether ``width=`` asks for a learned prior."""
+    if isinstance(width, str) and width != "learn":
+        raise ValueError(f"from_data: width must be a positive number or 'learn', not {width!r}.")
+    return isinstance(width, str)
+
+
+def central_spread(data: np.ndarray, fallback: np.ndarray) -> np.ndarray:
+    """Each column's standard deviation as its central 80% shows it, unless those are all equal."""
+    low, high = np.nanquantile(data, [0.1, 0.9], 0)
+    return np.where(low < high, (high - low) / _DECILE_RANGE, fallback)
+
+
+def warn_if_poor(family: type, data: np.ndarray, most_columns: int) -> None:
+    """Warn where a fixed width is known to give poor clusters.
+
+    :param data: the observations, or a regression's residuals.
+    """
+    data = data.reshape(len(data), -1)
+    spread = np.nanstd(data, 0)
+    far = np.flatnonzero(spread > _FAR_OUTLIERS * central_spread(data, spread))
+    if len(far):
+        where = f"column {far[0]} of y" if data.shape[1] > 1 else "y"
+        fault = f"far outliers in {where} make this prior much wider than most of the data"
+    elif data.shape[1] > most_columns:
+        fault = f"with {data.shape[1]} columns, a fixed width often gives the wrong clusters"
+    else:
+        return
+    warnings.warn(f"{family.__name__}.from_data: {fault}. Pass width='learn'.", stacklevel=3)
+
+
+class Scales(NamedTuple):
+    """What a learned prior knows of each column. Outliers change none of it."""
+
+    spread: np.ndarray
+    step: np.ndarray  #: the usual gap between distinct values, which shows how they were rounded
+    ties: np.ndarray  #: the most rows that share one value
+
+    @classmethod
+    def of(
+        cls,
+        family: type,
+        y: np.ndarray,
+        residuals: np.ndarray | None = None,
+        correlated: bool = False,
+    ) -> "Scales":
+        """:param correlated: whether the family has a full covariance."""
+        spread = central_spread(y, centre_and_spread(family, y)[1]).ravel()
+        step, ties, columns = spread.copy(), np.ones(len(spread)), y.reshape(len(y), -1)
+        for j, column in enumerate(columns.T):
+            values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+            ties[j] = counts.max()
+            if len(values) > 1:
+                step[j] = min(np.quantile(np.diff(values), 0.5, method="lower"), 2 * spread[j])
+        if residuals is not None:
+            columns = residuals.reshape(len(residuals), -1)
+            spread = np.maximum(central_spread(columns, columns.std(0)), 1e-3 * spread)
+        if not correlated:
+            return cls(*(x.reshape(y.shape[1:]) for x in (spread, step, ties)))
+        bound = _functions_of_earlier(columns / spread)
+        step = np.where(bound, np.maximum(step, _COLLINEAR_STEP * spread), step)
+        return cls(spread, step, np.where(bound, len(y), ties))
+
+    def least_scatter(self, df: Input) -> Input:
+        """The least sum of squares that a prior worth ``df`` rows may add to a cluster's.
+
+        A cluster of equal values could otherwise have any density, and win over the true ones. With
+        this much, its density stays below about one over the step, however many rows it has.
+        """
+        return self.step**2 * (df / 4 + self.ties / (2 * np.pi * np.e))
+
+
+def _functions_of_earlier(data: np.ndarray) -> np.ndarray:
+    """Which standardised columns are linear in those before them, if enough rows show it."""
+    data = data[:: len(data) // _MOST_ROWS_FOR_RANK + 1]
+    data = data[~np.isnan(data).any(1)]
+    if len(data) < data.shape[1] + 10:
+        return np.zeros(data.shape[1], bool)
+    left = np.abs(np.diag(np.linalg.qr(data - data.mean(0), "r")))
+    return left < _COLLINEAR * len(data) ** 0.5

@@ -134,6 +134,7 @@ class _Run:
             s for node in structure.nodes.values() for s in node.weight_sites + node.atom_sites
         }
         owned |= {*structure.label_sites.values(), *structure.local_sites}
+        owned |= {s for node in structure.nodes.values() for s in node.base_sites if "_raw_" in s}
         progress.scalars = [name for name, shape in structure.latents.items() if not shape]
         progress.shown = [n for n, shape in structure.latents.items() if shape and n not in owned]
         chains.set_warm_up(_WARM_UP)

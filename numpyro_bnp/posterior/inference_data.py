@@ -113,7 +113,8 @@ def _layout(run: Run) -> tuple[dict[str, list[str]], set[str]]:
         groups = dims[run.weights_site(name)["name"]][:-1]
         dims[f"{name}_max_weight"] = groups
         dims[f"{name}_num_clusters"] = groups[len(groups) - len(run.measure(name).pool_shape) :]
-    return dims, {*run.sites_of(Labels), *owners}
+    of_bases = (site for msg in run.messages.values() for site in msg["base"].sites)
+    return dims, {*run.sites_of(Labels), *owners, *(s for s in of_bases if "_raw_" in s)}
 
 
 class Chained(ABC):

@@ -10,6 +10,7 @@ from numpyro_bnp.core.moves import Move
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import Arrays, Key, Options
 from numpyro_bnp.engines import plans
+from numpyro_bnp.engines.gibbs.hyperpriors import RedrawBase
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ def _choose_moves(
         types, options = structure.term_types, settings.options
         of_terms = (types[site].moves(site, structure, options) for site in node.terms)
         users = [move for move in settings.moves if not move.obstacle(structure, root)]
-        moves = plans.by_precedence(*of_terms, node.process.moves(root, structure, options), users)
+        of_process = node.process.moves(root, structure, options)
+        moves = plans.by_precedence(*of_terms, of_process, [RedrawBase()], users)
         reasons = {move.name: move.obstacle(structure, root) for move in moves}
         chosen[root] = [move for move in moves if not move.obstacle(structure, root)]
         missed = (move.name for move in moves if move.missed and move not in chosen[root])

@@ -28,12 +28,12 @@ from numpyro_bnp.engines.conjugate import Evidence, redraw
 from numpyro_bnp.engines.gibbs.atoms import atom_space, log_priors
 from numpyro_bnp.engines.gibbs.nuts import Adaptation, Transition, adapt, nuts_step
 from numpyro_bnp.engines.gibbs.plan import Plan, Settings
-from numpyro_bnp.engines.gibbs.slice import slice_step
 from numpyro_bnp.engines.gibbs.state import GibbsState, require_resumable
 from numpyro_bnp.engines.gibbs.updates import new_value, shifted_parts
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.slice import slice_step
 from numpyro_bnp.ops.special import weighted_logs
 
 

@@ -80,7 +80,7 @@ class CollapsedSweeps(Move):
             return "it is not one measure with one site"
         if not (issubclass(node.process, PitmanYorProcess) and node.process.exact_order):
             return "its process is not a Pitman-Yor process"
-        if node.family is None or not node.family.has_predictor():
+        if not node.has_predictor:
             return "its family has no predictor"
         if not (1 < structure.num_rows[node.terms[0]] <= MOST_ROWS and node.shape[-1] > 1):
             return f"it needs several atoms, and from 2 to {MOST_ROWS} rows"

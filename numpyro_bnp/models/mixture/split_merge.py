@@ -194,10 +194,10 @@ def split_merge(
 def can_deal_in_turn(structure: Structure, root: str) -> bool:
     """Whether sequential allocation suits a hierarchy: one site, whose rows are not in time."""
     node, (kind, *others) = structure.nodes[root], structure.types_of(root)
-    if others or not issubclass(kind, MixtureRows) or kind.run_lengths or not node.family:
+    if others or not issubclass(kind, MixtureRows) or kind.run_lengths:
         return False
     few = 1 < structure.num_rows[node.terms[0]] <= _MOST_ROWS_IN_TURN
-    return few and node.family.has_predictor() and not structure.sequential_obstacle()
+    return few and node.has_predictor and not structure.sequential_obstacle()
 
 
 class SplitMerge(Move):

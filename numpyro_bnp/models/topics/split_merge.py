@@ -60,7 +60,7 @@ class TopicSplitMerge(SplitMerge):
             return "it needs one corpus, and one vector of sticks at its root"
         if not 1 < structure.num_rows[node.terms[0]] <= MOST_TOKENS:
             return f"it needs a corpus that is not traced, of at most {MOST_TOKENS:,} tokens"
-        own = "" if node.family and node.family.has_predictor() else "its family has no predictor"
+        own = "" if node.has_predictor else "its family has no predictor"
         return (
             node.renumbering_obstacle
             or node.family_obstacle

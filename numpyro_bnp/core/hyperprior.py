@@ -1,0 +1,37 @@
+"""The protocol of a base whose own parameters are learned."""
+
+from abc import ABC, abstractmethod
+from typing import Annotated
+
+from jax import Array
+
+from numpyro_bnp.core.coordinates import Sample
+from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.pytree import Parametric
+from numpyro_bnp.core.types import Arrays, PyTree
+from numpyro_bnp.ops.keys import Keys
+
+
+class Hyperprior(Parametric, ABC):
+    """A prior over the parameters of a conjugate family. Given them, the atoms stay conjugate.
+
+    They become latent sites of the measure. All the pools of a measure in a plate share them.
+    """
+
+    @abstractmethod
+    def family(self, sample: Sample) -> Family:
+        """Make the latent sites of the parameters, and return the family that has them."""
+
+    @abstractmethod
+    def redraw(
+        self, keys: Keys, values: Arrays, statistics: PyTree, occupied: Annotated[Array, "slots"]
+    ) -> Arrays:
+        """Update the sites' ``values``, which are keyed by suffix.
+
+        The update must preserve their posterior given the statistics of each slot, with the atoms
+        integrated out.
+        """
+
+    def at(self, values: Arrays) -> Family:
+        """The family at these values of the sites."""
+        return self.family(lambda suffix, _: values[suffix])

@@ -1,0 +1,100 @@
+"""The prior that learns a covariance for all the clusters, and how closely each keeps to it."""
+
+from typing import Annotated
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array, random
+
+from numpyro_bnp.core.coordinates import Sample
+from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.types import Arrays, PyTree, Scalar
+from numpyro_bnp.families.learned import SLICE_WIDTH, LearnedNormal, log_logistic
+from numpyro_bnp.ops import lapack, linalg, threefry
+from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.slice import slice_step
+
+
+def _lower_root(matrix: Array) -> Array:
+    """The lower triangle ``B`` with ``B.T @ B = matrix.T @ matrix``."""
+    return jnp.flip(linalg.triangularize(matrix[:, ::-1].T))
+
+
+class LearnedCovariance(LearnedNormal):
+    """Each covariance is inverse-Wishart about a shared one, with ``features + 1 + pooling``
+    degrees of freedom.
+
+    The shared covariance is given by its Cholesky factor, in units of each feature's spread. The
+    diagonal holds the ``width`` of each feature given those before it. The entries below it are
+    ``slant * raw_slants``, which are normal with a learned scale. So with few rows for many
+    features, the shared covariance is drawn towards a diagonal one.
+    """
+
+    directions = ("width", "slant"), ("slant",), ("pooling",), ("mean_precision",)
+
+    @property
+    def _dim(self) -> int:
+        return np.shape(self.spread)[-1]
+
+    @property
+    def log_laws(self) -> dict[str, dist.Logistic]:
+        return self._log_laws(pooling=self._dim + 2.0) | {"slant": log_logistic(0.2, 0.6)}
+
+    def family(self, sample: Sample) -> Family:
+        width, pooling, mean_precision, slant = self._parameters(sample)
+        df, below = self._dim + 1 + pooling, np.tril_indices(self._dim, -1)
+        factor = jnp.diag(jnp.sqrt(self._variance(width, df)))
+        if self._dim > 1:
+            standard = dist.Normal(np.zeros(len(below[0])), 1.0, validate_args=False)
+            position = np.zeros(factor.shape, int)
+            position[below] = np.arange(len(below[0]))
+            factor += jnp.tril(slant * sample("raw_slants", standard.to_event())[position], -1)
+        scale_tril = jnp.sqrt(df) * self.spread[:, None] * factor
+        return self._with_mean_precision(mean_precision).replace(df=df, scale_tril=scale_tril)
+
+    def redraw(
+        self, keys: Keys, values: Arrays, statistics: PyTree, occupied: Annotated[Array, "slots"]
+    ) -> Arrays:
+        """Draw the clusters' covariances, the shared one given those, and then forget them."""
+        family = self.at(values).expand((), occupied.shape)
+        atoms = family.atoms(lambda _, law: law.sample(keys()), family.posterior(statistics))
+        whiten = linalg.inverse_tril(atoms["scale_tril"] / self.spread[:, None])
+        whiten = jnp.where(occupied[:, None, None], whiten, 0.0).reshape(-1, self._dim)
+        new = self._redraw_shared(keys, values, _lower_root(whiten), occupied.sum())
+        return new | super().redraw(keys, values | new, statistics, occupied)
+
+    def _redraw_shared(self, keys: Keys, values: Arrays, root: Array, count: Scalar) -> Arrays:
+        """The shared factor ``M``, given ``count`` precision matrices that sum to ``root.T @ root``.
+
+        Its likelihood is ``det(M) ** (count * df) * exp(-df * |root @ M| ** 2 / 2)``. The entries
+        below the diagonal are then normal, so they are integrated out while the rest moves.
+        """
+        laws, eye, df = self.log_laws, jnp.eye(self._dim), self._dim + 1 + values["pooling"]
+
+        def with_prior(slant: Scalar) -> Array:
+            return _lower_root(jnp.concatenate([jnp.sqrt(df) * root, eye / slant]))
+
+        def by_feature(diagonal: Array, slant: Scalar, width: Array) -> Array:
+            variance = self._variance(width, df)
+            squares = variance * (diagonal - 1 / slant) * (diagonal + 1 / slant)
+            shrinkage = np.arange(self._dim) * jnp.log(diagonal * slant)
+            return (count * df * jnp.log(variance) - squares) / 2 - shrinkage
+
+        def of_slant(x: Scalar) -> Scalar:
+            diagonal = linalg.diagonal(with_prior(jnp.exp(x)))
+            return by_feature(diagonal, jnp.exp(x), values["width"]).sum() + laws["slant"].log_prob(
+                x
+            )
+
+        slant = jnp.exp(slice_step(keys(), of_slant, jnp.log(values["slant"]), SLICE_WIDTH))
+        diagonal = linalg.diagonal(whole := with_prior(slant))
+
+        def of_widths(x: Array) -> Array:
+            return by_feature(diagonal, slant, jnp.exp(x)) + laws["width"].log_prob(x)
+
+        width = jnp.exp(slice_step(keys(), of_widths, jnp.log(values["width"]), SLICE_WIDTH))
+        noise = jnp.tril(random.normal(threefry.unrolled(keys()), eye.shape), -1)
+        white = noise + jnp.diag(diagonal * jnp.sqrt(self._variance(width, df)))
+        slants = lapack.solve_tril(whole, white)[np.tril_indices(self._dim, -1)] / slant
+        return {"width": width, "slant": slant} | ({"raw_slants": slants} if self._dim > 1 else {})

@@ -1,0 +1,39 @@
+"""Slice sampling of unconstrained scalars, by the shrinkage procedure of Neal (2003)."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.types import Key
+
+_BRACKET_WIDTH = 6.0
+# If this many steps find no point in the slice, the value stays where it was.
+_MAX_STEPS = 60
+
+
+def slice_step(
+    key: Key, log_density: Callable[[Array], Array], x: Array, width: float = _BRACKET_WIDTH
+) -> Array:
+    """Shrink a randomly placed bracket of fixed width around ``x``.
+
+    The bracket is not stepped out, so the value never changes by more than its width. An array
+    holds independent scalars, for each of which ``log_density`` gives its own value.
+
+    The first turn of the loop evaluates ``x`` itself, so that the density is compiled only once.
+    """
+    u = open_uniform(key, (_MAX_STEPS + 1, *jnp.shape(x)))
+
+    def shrink(carry: tuple) -> tuple:
+        i, low, high, level, found, done = carry
+        y = jnp.where(i == 0, x, low + u[i] * (high - low))
+        height = log_density(y)
+        level = jnp.where(i == 0, height + jnp.log(u[0]), level)
+        inside = (i > 0) & (height >= level) & ~done
+        low, high = jnp.where(y < x, y, low), jnp.where(y > x, y, high)
+        return i + 1, low, high, level, jnp.where(inside, y, found), done | inside
+
+    low = x - width * u[-1]
+    start = 0, low, low + width, jnp.zeros_like(low), x, jnp.zeros(low.shape, bool)
+    return lax.while_loop(lambda c: ~c[-1].all() & (c[0] < _MAX_STEPS), shrink, start)[-2]
