@@ -8,9 +8,11 @@ from numpyro_bnp.core import compat  # noqa: F401
 
 from numpyro_bnp import families, handlers, plots, priors, processes, protocols, regions
 from numpyro_bnp.core.counts import Counts, as_counts
+from numpyro_bnp.core.frames import as_table
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.primitives import measure
 from numpyro_bnp.core.shards import Shards, shard
+from numpyro_bnp.core.table import Table
 from numpyro_bnp.distributions import (
     GEM,
     BagOfWords,
@@ -32,7 +34,9 @@ from numpyro_bnp.engines.variational import NaturalSVI, Stream, VariationalFit
 from numpyro_bnp.fitting import ConvergenceWarning, Fit, fit, load
 from numpyro_bnp.posterior import (
     Clustering,
+    CompletedTables,
     CredibleBall,
+    Curves,
     Lifetimes,
     Phasing,
     Topics,
@@ -42,11 +46,13 @@ from numpyro_bnp.posterior import (
     clusters,
     credible_ball,
     forecast,
+    impute,
     lifetimes,
     perplexity,
     phase,
     phase_blocks,
     point_partition,
+    predictive,
     sample_assignments,
     sample_local,
     similarity,
@@ -74,9 +80,11 @@ __all__ = [
     "ChineseRestaurant",
     "ChineseRestaurantFranchise",
     "Clustering",
+    "CompletedTables",
     "ConvergenceWarning",
     "Counts",
     "CredibleBall",
+    "Curves",
     "DirichletProcess",
     "Fit",
     "GammaProcess",
@@ -100,11 +108,13 @@ __all__ = [
     "StickBreakingProcess",
     "StickBreakingReparam",
     "Stream",
+    "Table",
     "Topics",
     "TruncationCheck",
     "TruncationWarning",
     "VariationalFit",
     "as_counts",
+    "as_table",
     "best_paths",
     "check_truncation",
     "clusters",
@@ -113,6 +123,7 @@ __all__ = [
     "fit",
     "forecast",
     "handlers",
+    "impute",
     "lifetimes",
     "load",
     "measure",
@@ -121,6 +132,7 @@ __all__ = [
     "phase_blocks",
     "plots",
     "point_partition",
+    "predictive",
     "priors",
     "processes",
     "protocols",

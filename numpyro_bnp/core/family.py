@@ -15,8 +15,10 @@ from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.predictor import Predictor
 from numpyro_bnp.core.pytree import Parametric, is_outdated
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, PerAtom, PerRow, PyTree
+from numpyro_bnp.core.table import Table
+from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom, PerRow, PyTree
 from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.gaps import Gaps
 
 Atoms = dict[str, Array]
 
@@ -33,6 +35,11 @@ class Family(Parametric, ABC):
     takes_covariates = False
     #: Whether missing features break conjugacy, so that Gibbs must :meth:`impute` them.
     imputes = False
+    #: Whether the kernel is a normal with independent features, and :meth:`expected_statistics`
+    #: and :meth:`expected_log_likelihood` read ``rows.bounds``, so that censoring keeps conjugacy.
+    censors = False
+    #: Whether NaN marks a missing entry, with no need for ``missing=``.
+    nan_is_missing = False
     #: The names of the statistics that may be negative, if that is known. The guide of a
     #: variational fit keeps all the others from going below zero.
     signed_statistics: tuple[str, ...] | None = None
@@ -42,6 +49,7 @@ class Family(Parametric, ABC):
         shortcuts = {
             "log_likelihood": ["kernel"],
             "statistics_by_label": ["statistics"],
+            "censors": ["kernel", "statistics", "expected_log_likelihood"],
             "predictor": ["statistics", "posterior", "log_marginal"],
         }
         for name, sources in shortcuts.items():
@@ -129,6 +137,18 @@ class Family(Parametric, ABC):
         """
         raise NotImplementedError
 
+    def survey(self, missing: np.ndarray) -> PyTree:
+        """What to keep in ``rows.gaps``, given the flags of rows that are partly missing."""
+        return Gaps.of(missing)
+
+    def filled(self, rows: Rows) -> Rows:
+        """The rows as the other methods should take them, once they hold the imputed values."""
+        return rows.whole
+
+    def as_table(self, name: str, value: Input) -> Table | None:
+        """The observations as a table, if the family reads them by the names of their columns."""
+        return None
+
     def least_spread(self, num_rows: int) -> np.ndarray | None:
         """By feature, the posterior standard deviation of a cluster of ``num_rows`` equal rows.
 
@@ -139,4 +159,8 @@ class Family(Parametric, ABC):
 
     def check(self, name: str, present: np.ndarray) -> None:
         """Refuse a pattern of missing features that the family cannot marginalise."""
+        return None
+
+    def check_values(self, name: str, value: np.ndarray, present: np.ndarray) -> None:
+        """Refuse observations that are impossible, if the kernel's support does not show it."""
         return None

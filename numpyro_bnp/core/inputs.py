@@ -13,6 +13,8 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.core import checks
+from numpyro_bnp.core.frames import encode_like
+from numpyro_bnp.core.table import Table
 from numpyro_bnp.core.types import Input, PyTree, Shape
 
 
@@ -28,6 +30,8 @@ def as_array(name: str, x: Input) -> Any:
     """
     if isinstance(x, jax.Array):
         return x
+    if isinstance(x, Table):
+        return x.as_numbers(name)
     if hasattr(x, "toarray"):
         x = x.toarray()
     elif not isinstance(x, np.ndarray) and checks.is_traced(x):
@@ -70,7 +74,7 @@ def _objects_as_numbers(name: str, x: Input, array: np.ndarray) -> np.ndarray:
     raise NotNumbers(
         f"{name} must hold real numbers, but starts with {array.ravel()[:3].tolist()}. Leave it "
         "out, or number its levels with pd.Categorical(x, levels).codes. For a regression, "
-        "pd.get_dummies makes a column for each level."
+        "pd.get_dummies makes a column for each level. To cluster mixed columns, use as_table."
     )
 
 
@@ -199,6 +203,10 @@ def like(name: str, new: Input, fitted: Input) -> Input:
     """New rows, with their columns and their groups' names matched to those of the fitted ones."""
     if isinstance(new, dict) and isinstance(fitted, dict):
         return {key: like(f"{name}[{key!r}]", x, fitted.get(key)) for key, x in new.items()}
+    if isinstance(fitted, Table) and new is not None and not isinstance(new, np.ndarray | Array):
+        return encode_like(new, fitted.schema)
+    if isinstance(new, Table):
+        return new
     if hasattr(new, "columns") and hasattr(fitted, "columns"):
         ours, theirs = list(fitted.columns), list(new.columns)
         shared = [label for label in ours if label in theirs]

@@ -11,7 +11,8 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import checks
+from numpyro_bnp.core import censoring, checks
+from numpyro_bnp.core.product import Product
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Message, PyTree, Scalar, Shape
 from numpyro_bnp.ops import gaussian, linalg
@@ -75,6 +76,14 @@ def with_params(kernel: Kernel, atom: PyTree, covariates: PyTree) -> Kernel:
     return jax.tree_util.Partial(_call_with, kernel, params)
 
 
+def fixed_support(law: dist.Distribution) -> constraints.Constraint:
+    """The support, or a wider one if it depends on traced parameters."""
+    if not checks.is_traced(law.support):
+        return law.support
+    support = _INTEGERS if law.support.is_discrete else constraints.real
+    return constraints.independent(support, law.event_dim) if law.event_dim else support
+
+
 def signature(kernel: Kernel, atom: PyTree, covariates: PyTree) -> Signature:
     """Try the kernel on the shapes of one atom and one row of covariates."""
     found, sites = [], _NoSites()
@@ -89,14 +98,26 @@ def signature(kernel: Kernel, atom: PyTree, covariates: PyTree) -> Signature:
                 f"kernel must describe one observation, but has batch shape {d.batch_shape}. Use "
                 ".to_event(1) for a vector of features, and covariates= for what varies by row."
             )
-        support = d.support
-        if checks.is_traced(support):  # it depends on the atom, so the mixture's is wider
-            support = _INTEGERS if support.is_discrete else constraints.real
-            support = constraints.independent(support, d.event_dim) if d.event_dim else support
-        found.append(Signature(tuple(d.event_shape), support, sites.has_params))
+        found.append(Signature(tuple(d.event_shape), fixed_support(d), sites.has_params))
 
     jax.eval_shape(probe, atom, covariates)
     return found[0]
+
+
+def has_cdf(kernel: Kernel, atom: PyTree, covariates: PyTree) -> bool:
+    """Whether each feature has a CDF of its own. The arguments are as for :func:`signature`."""
+
+    def probe(atom: PyTree, covariates: PyTree) -> None:
+        law = censoring.by_feature(component(kernel, atom, covariates))
+        if law.event_shape:
+            raise NotImplementedError
+        censoring.log_tails(law, jnp.ones(law.batch_shape))
+
+    try:
+        jax.eval_shape(probe, atom, covariates)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def component(kernel: Kernel, atom: PyTree, covariates: PyTree) -> dist.Distribution:
@@ -115,12 +136,17 @@ def _log_prob(distribution: dist.Distribution, value: Array) -> Array:
 
 def _marginal_log_prob(distribution: dist.Distribution, value: Array, missing: Array) -> Array:
     """The log density of the features that are present."""
+    if isinstance(distribution, Product):
+        factors = distribution.items()
+        parts = (
+            _marginal_log_prob(d, block.take(value), block.take(missing)) for block, d in factors
+        )
+        return sum(parts, jnp.zeros(()))
     if type(distribution) is dist.MultivariateNormal:
         whiten = linalg.inverse_tril(distribution.scale_tril)
         loc, gaps = distribution.loc[None], Gaps.of(jnp.asarray(missing)[None])
         return gaussian.condition(whiten[None], loc, value[None], gaps).log_prob[0, 0]
-    while type(distribution) is dist.Independent:
-        distribution = distribution.base_dist
+    distribution = censoring.by_feature(distribution)
     if distribution.event_shape:
         raise ValueError(
             f"missing= cannot marginalise single features of a {type(distribution).__name__} "
@@ -133,6 +159,9 @@ def _marginal_log_prob(distribution: dist.Distribution, value: Array, missing: A
 def score(kernel: Kernel, atom: PyTree, row: Rows) -> Scalar:
     """The log density of one row under one atom."""
     distribution = component(kernel, atom, row.covariates)
+    if row.bounds is not None:
+        parts = censoring.log_prob_between(censoring.by_feature(distribution), *row.bounds)
+        return (parts if row.missing is None else jnp.where(row.missing, 0.0, parts)).sum()
     if row.missing is None:
         return _log_prob(distribution, row.value)
     return _marginal_log_prob(distribution, row.value, row.missing)

@@ -103,7 +103,9 @@ class Likelihood(Distribution):
 
     def convert(self, name: str, value: Input) -> Any:
         """Observations in the form that the other methods take."""
-        return inputs.as_array(name, value)
+        family = self.measure.family
+        table = None if family is None else family.as_table(name, value)
+        return inputs.as_array(name, value) if table is None else table.values
 
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> Term:
         """The term that the engines run. Rows where ``mask`` is false are left out.

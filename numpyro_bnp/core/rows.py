@@ -25,12 +25,19 @@ class Rows(NamedTuple):
     live: Array | None = None  #: for the steps of padded sequences, false beyond a sequence's end
     #: For nested data, the number of the subject, such as a school, that the row belongs to.
     owner: Array | None = None
-    #: A survey of ``missing``, if one was made. Read it through :attr:`surveyed_gaps`.
-    gaps: Gaps | None = None
+    #: The family's survey of ``missing``, if one was made. Read it through :attr:`surveyed_gaps`.
+    gaps: PyTree = None
+    weight: Any = None  #: how many copies the row stands for
+    #: Lower and upper bounds, each shaped as ``value``. They are equal where it is known exactly.
+    bounds: tuple[Array, Array] | None = None
 
     @property
     def size(self) -> int:
         return self.value.shape[0]
+
+    def weighted(self, x: Array) -> Array:
+        """``x``, whose last axis is the rows', times their weights."""
+        return x if self.weight is None else x * self.weight
 
     def columns(self, index: int | slice | np.ndarray) -> "Rows":
         """The same rows with some of their features."""

@@ -88,6 +88,13 @@ class Term(ABC, Generic[L]):
     def label_shapes(self) -> dict[str, Shape]:
         """The shape of each array that :meth:`report` gives."""
 
+    def with_copies(self, name: str) -> Self:
+        """The term that a sampler runs, in which a row with a weight is repeated that often.
+
+        :param name: how errors name the site.
+        """
+        return self
+
     @abstractmethod
     def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> L:
         """Draw the labels given the weights and atoms. ``keys()`` gives a fresh key.

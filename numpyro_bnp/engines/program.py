@@ -41,6 +41,8 @@ class Run:
     log_jacobians: Arrays = field(default_factory=dict)
     #: The params that took their initial values, as nothing gave them others.
     initial_params: set[str] = field(default_factory=set)
+    #: By observed site, its data before they were converted.
+    given: dict[str, object] = field(default_factory=dict)
     #: The messages of any other type.
     others: list[Message] = field(default_factory=list)
 
@@ -106,9 +108,9 @@ class Run:
     def clusters(
         self, structure: Structure, root: str, terms: Mapping[str, Term] | None = None
     ) -> Clusters:
-        """A hierarchy with these terms, or with all its terms on all their rows."""
+        """A hierarchy with these terms, or with all its terms as a sampler runs them."""
         node = structure.nodes[root]
-        terms = {site: self.term(site) for site in node.terms} if terms is None else terms
+        terms = {site: self.sampled_term(site) for site in node.terms} if terms is None else terms
         wanted = {name for site in terms for name in structure.other_measures[site]}
         roots = (n for n, other in structure.roots.items() if wanted.intersection(other.levels))
         others = {name: self.hierarchy(structure, name) for name in roots}
@@ -132,6 +134,10 @@ class Run:
         if self.has_label_site(name) and f"{name}_labels" in self.latents:
             likelihood = likelihood.given(None)
         return likelihood.bind(self.sites[name]["value"], mask, f"Site {name!r}")
+
+    def sampled_term(self, name: str) -> Any:
+        """The term with a label for each copy of a weighted row."""
+        return self.term(name).with_copies(f"site {name!r}")
 
     def log_prob(self, name: str) -> Array:
         """A site's scaled log densities, ``-inf`` outside its support."""
@@ -178,6 +184,7 @@ class _Driver(Messenger):
         elif msg["type"] == "sample" and msg["value"] is not None:
             fn = unwrap(msg["fn"])[0]
             convert = fn.convert if isinstance(fn, Likelihood) else inputs.as_array
+            self.run.given[msg["name"]] = msg["value"]
             msg["value"] = convert(f"Site {msg['name']!r}", msg["value"])
             if compat.from_control_flow(msg) and not msg["is_observed"]:
                 self.run.latents[msg["name"]] = msg["value"]

@@ -2,6 +2,7 @@
 
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.families.bernoulli import Bernoulli
+from numpyro_bnp.families.columns import Columns
 from numpyro_bnp.families.dirichlet import Categorical, Multinomial
 from numpyro_bnp.families.linear_regression import LinearRegression
 from numpyro_bnp.families.multivariate_normal import MultivariateNormal
@@ -12,6 +13,7 @@ from numpyro_bnp.families.poisson import Poisson
 __all__ = [
     "Bernoulli",
     "Categorical",
+    "Columns",
     "DiagonalNormal",
     "Family",
     "LinearRegression",

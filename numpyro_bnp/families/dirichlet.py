@@ -35,7 +35,7 @@ class _Dirichlet(Family):
             )
 
     @staticmethod
-    def _smoothed_concentration(totals: np.ndarray, strength: float) -> np.ndarray:
+    def smoothed_concentration(totals: np.ndarray, strength: float) -> np.ndarray:
         strength = inputs.positive("from_data: strength", strength)
         return strength * len(totals) * (totals + 1) / (totals + 1).sum()
 
@@ -79,7 +79,7 @@ class Categorical(_Dirichlet):
         data = data[~np.isnan(data)]
         checks.whole("Categorical.from_data: y", data, below=num_categories or np.inf)
         totals = np.bincount(data.astype(int), minlength=num_categories or 2)
-        return cls(cls._smoothed_concentration(totals, strength))
+        return cls(cls.smoothed_concentration(totals, strength))
 
     def kernel(self, atom: Atoms, *covariates: object) -> dist.Distribution:
         return dist.Categorical(atom["probs"])
@@ -149,7 +149,7 @@ class Multinomial(_Dirichlet):
         checks.whole("Multinomial.from_data: y", data)
         totals = np.unique(data.sum(1))
         return cls(
-            cls._smoothed_concentration(data.sum(0), strength),
+            cls.smoothed_concentration(data.sum(0), strength),
             int(totals[0]) if len(totals) == 1 else None,
         )
 

@@ -14,7 +14,7 @@ from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.types import Input, PerAtom
 from numpyro_bnp.families import summaries
 from numpyro_bnp.ops import linalg
-from numpyro_bnp.ops.special import gammaln
+from numpyro_bnp.ops.special import log_rising
 
 #: With more columns than this, ``from_data`` warns against a fixed width.
 MOST_COLUMNS = 9
@@ -76,8 +76,9 @@ class InverseWishartFamily(Family):
     def _covariance_log_marginal(self, after: Self, size: PerAtom) -> PerAtom:
         """The covariance's part of the log marginal of ``size`` rows with posterior ``after``."""
         log_det, dim = linalg.log_det(after.scale_tril), self.scale_tril.shape[-1]
+        growth = linalg.diagonal(after.scale_tril) / linalg.diagonal(self.scale_tril)
         return (
-            (gammaln(after._half_dfs) - gammaln(self._half_dfs)).sum(-1)
-            - self.df * (log_det - linalg.log_det(self.scale_tril))
+            log_rising(self._half_dfs, size[:, None] / 2).sum(-1)
+            - self.df * jnp.log(growth).sum(-1)
             - size * (log_det + dim / 2 * math.log(math.pi))
         )

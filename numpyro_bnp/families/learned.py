@@ -27,6 +27,9 @@ from numpyro_bnp.ops.slice import slice_step
 _BLOCK_SLOTS = 8
 # On the log scale, no slice step moves a parameter further than this.
 SLICE_WIDTH = 3.0
+# A shared variance counts for at most this many rows. Clusters then differ in width by about 1%,
+# and with more, rounding in float32 would swamp the marginal likelihood.
+_MOST_POOLING = 3000.0
 
 
 def log_logistic(median: float, tail: float, shape: Shape = ()) -> dist.Logistic:
@@ -120,6 +123,10 @@ class LearnedNormal(LearnedFamily):
             "mean_precision": log_logistic(0.1, 0.8, self.features),
         }
 
+    @staticmethod
+    def _df(least: int, pooling: Array) -> Array:
+        return least + pooling / (1 + pooling / _MOST_POOLING)
+
     def _variance(self, width: Array, df: Array) -> Array:
         """The harmonic mean of the clusters' variances, in units of the squared spread."""
         scales = Scales(1.0, self.step / self.spread, self.ties)  # type: ignore[arg-type]
@@ -132,7 +139,7 @@ class LearnedNormal(LearnedFamily):
 
 
 class LearnedVariance(LearnedNormal):
-    """Each feature's variance is inverse-gamma about a learned width, with ``2 + pooling``
+    """Each feature's variance is inverse-gamma about a learned width, with about ``2 + pooling``
     degrees of freedom."""
 
     directions = ("width",), ("pooling",), ("mean_precision",)
@@ -147,7 +154,7 @@ class LearnedVariance(LearnedNormal):
 
     def family(self, sample: Sample) -> Family:
         width, pooling, mean_precision = self._parameters(sample)
-        df = 2 + pooling
+        df = self._df(2, pooling)
         rate = df / 2 * self._variance(width, df) * self.spread**2
         return self._with_mean_precision(mean_precision).replace(concentration=df / 2, rate=rate)
 

@@ -22,7 +22,7 @@ def _lower_root(matrix: Array) -> Array:
 
 
 class LearnedCovariance(LearnedNormal):
-    """Each covariance is inverse-Wishart about a shared one, with ``features + 1 + pooling``
+    """Each covariance is inverse-Wishart about a shared one, with about ``features + 1 + pooling``
     degrees of freedom.
 
     The shared covariance is given by its Cholesky factor, in units of each feature's spread. The
@@ -43,7 +43,7 @@ class LearnedCovariance(LearnedNormal):
 
     def family(self, sample: Sample) -> Family:
         width, pooling, mean_precision, slant = self._parameters(sample)
-        df, below = self._dim + 1 + pooling, np.tril_indices(self._dim, -1)
+        df, below = self._df(self._dim + 1, pooling), np.tril_indices(self._dim, -1)
         factor = jnp.diag(jnp.sqrt(self._variance(width, df)))
         if self._dim > 1:
             standard = dist.Normal(np.zeros(len(below[0])), 1.0, validate_args=False)
@@ -65,12 +65,16 @@ class LearnedCovariance(LearnedNormal):
         return new | super().redraw(keys, values | new, statistics, occupied)
 
     def _redraw_shared(self, keys: Keys, values: Arrays, root: Array, count: Scalar) -> Arrays:
-        """The shared factor ``M``, given ``count`` precision matrices that sum to ``root.T @ root``.
+        """The shared factor ``M``, given ``count`` precisions that sum to ``root.T @ root``.
 
         Its likelihood is ``det(M) ** (count * df) * exp(-df * |root @ M| ** 2 / 2)``. The entries
         below the diagonal are then normal, so they are integrated out while the rest moves.
         """
-        laws, eye, df = self.log_laws, jnp.eye(self._dim), self._dim + 1 + values["pooling"]
+        laws, eye, df = (
+            self.log_laws,
+            jnp.eye(self._dim),
+            self._df(self._dim + 1, values["pooling"]),
+        )
 
         def with_prior(slant: Scalar) -> Array:
             return _lower_root(jnp.concatenate([jnp.sqrt(df) * root, eye / slant]))

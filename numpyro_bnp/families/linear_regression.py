@@ -5,9 +5,8 @@ from typing import Self
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import digamma
 
-from numpyro_bnp.core import inputs
+from numpyro_bnp.core import censoring, inputs
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
@@ -15,11 +14,11 @@ from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.learned import LearnedNormal, LearnedVariance
 from numpyro_bnp.families.multivariate_regression import MultivariateRegression
-from numpyro_bnp.families.normal import draw_scale, variance_log_marginal
+from numpyro_bnp.families.normal import draw_scale, log_peak_gap, variance_log_marginal
 from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.families.regression import RegressionFamily, design, fit_line, stack
 from numpyro_bnp.ops import linalg
-from numpyro_bnp.ops.special import LOG_2PI
+from numpyro_bnp.ops.special import safe_sqrt
 
 
 class LinearRegression(RegressionFamily):
@@ -31,6 +30,7 @@ class LinearRegression(RegressionFamily):
     """
 
     event_dims = {"loc": 1, "precision_tril": 2, "concentration": 0, "rate": 0}
+    censors = True
 
     def __init__(
         self, loc: Input, mean_precision: Input, concentration: Input, rate: Input
@@ -77,12 +77,28 @@ class LinearRegression(RegressionFamily):
     def kernel(self, atom: Atoms, *covariates: Array) -> dist.Distribution:
         return dist.Normal(self._mean(atom["coefficients"], covariates[0]), atom["scale"])
 
+    def _mean_kernel(self, rows: Rows) -> dist.Normal:
+        """The kernel at the mean coefficients and precision, shaped (atoms, rows)."""
+        scale = jnp.sqrt(self.rate / self.concentration)[:, None]
+        return dist.Normal(linalg.matmul(self.loc, design(rows).T), scale, validate_args=False)
+
     def expected_log_likelihood(self, rows: Rows) -> AtomsByRows:
-        x = design(rows)
-        squares = jnp.square(rows.value - linalg.matmul(self.loc, x.T))
-        log_peak = digamma(self.concentration) - jnp.log(self.rate) - LOG_2PI
-        precision = self.concentration / self.rate
-        return (log_peak[:, None] - precision[:, None] * squares - self._leverage(x)) / 2
+        kernel, gap = self._mean_kernel(rows), log_peak_gap(self, self._leverage(design(rows)).T).T
+        if rows.bounds is None:
+            return kernel.log_prob(rows.value) + gap
+        return censoring.log_prob_between(kernel, *rows.bounds) + gap
+
+    def expected_statistics(self, law: Self, rows: Rows, weights: AtomsByRows) -> dict[str, Array]:
+        """A censored response counts at its mean. One further row carries all their variances."""
+        if rows.bounds is None:
+            return self.statistics(rows, weights)
+        mean, variance = censoring.normal_moments_between(law._mean_kernel(rows), *rows.bounds)
+        x = jnp.broadcast_to(design(rows).T, (len(mean), self.loc.shape[-1], rows.size))
+        columns = safe_sqrt(weights)[:, None] * jnp.concatenate([x, mean[:, None]], 1)
+        further = jnp.zeros_like(columns[..., :1])
+        further = further.at[:, -1, 0].set(safe_sqrt((weights * variance).sum(1)))
+        factor = linalg.triangularize(jnp.concatenate([columns, further], -1))
+        return {"size": weights.sum(1), "factor": factor}
 
     def posterior(self, statistics: dict[str, Array]) -> Self:
         """Write the prior as extra rows of ``[x, y]``, and read the posterior off a QR factor."""

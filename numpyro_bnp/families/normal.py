@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import digamma
 
-from numpyro_bnp.core import checks, inputs, precision
+from numpyro_bnp.core import censoring, checks, inputs, precision
 from numpyro_bnp.core.coordinates import LogGamma, Sample
 from numpyro_bnp.core.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
@@ -18,8 +18,13 @@ from numpyro_bnp.families import summaries
 from numpyro_bnp.families.learned import LearnedVariance
 from numpyro_bnp.families.predictors import IndependentStudents
 from numpyro_bnp.ops.linalg import matmul
-from numpyro_bnp.ops.moments import Moments, diagonal_moments, moments_by_label
-from numpyro_bnp.ops.special import LOG_2PI, gammaln
+from numpyro_bnp.ops.moments import (
+    Moments,
+    diagonal_moments,
+    moments_by_label,
+    paired_diagonal_moments,
+)
+from numpyro_bnp.ops.special import LOG_2PI, log_rising
 from numpyro_bnp.ops.squares import scaled_squares
 
 # With more columns than this, ``from_data`` warns against a fixed width.
@@ -49,11 +54,18 @@ def draw_scale(
 def variance_log_marginal(prior: _VarianceLaw, posterior: _VarianceLaw, size: Array) -> Array:
     """The part of a normal marginal likelihood that the inverse-gamma variance contributes."""
     return (
-        gammaln(posterior.concentration)
-        - gammaln(prior.concentration)
+        log_rising(prior.concentration, size / 2)
         - prior.concentration * jnp.log(posterior.rate / prior.rate)
         - size / 2 * (jnp.log(posterior.rate) + LOG_2PI)
     )
+
+
+def log_peak_gap(law: _VarianceLaw, leverage: Array) -> Array:
+    """The mean of a normal log density, less its value at the mean location and precision.
+
+    :param leverage: the variance of the location, as a multiple of the kernel's.
+    """
+    return (digamma(law.concentration) - jnp.log(law.concentration) - leverage) / 2
 
 
 def _log_likelihoods(loc: Array, inverse_scale: Array, log_peak: Array, rows: Rows) -> AtomsByRows:
@@ -70,6 +82,7 @@ class Normal(Family):
 
     event_dims = dict.fromkeys(("loc", "mean_precision", "concentration", "rate"), 0)
     signed_statistics = ("mean",)
+    censors = True
 
     def __init__(
         self, loc: Input, mean_precision: Input, concentration: Input, rate: Input
@@ -122,10 +135,27 @@ class Normal(Family):
         scale = atoms["scale"]
         return _log_likelihoods(atoms["loc"], 1 / scale, -jnp.log(scale) - LOG_2PI / 2, rows)
 
+    @property
+    def _mean_kernel(self) -> dist.Normal:
+        """The kernel at the mean location and precision, with an axis for rows after the atoms'."""
+        scale = jnp.sqrt(self.rate / self.concentration)
+        return dist.Normal(self.loc[:, None], scale[:, None], validate_args=False)
+
     def expected_log_likelihood(self, rows: Rows) -> AtomsByRows:
-        log_precision = digamma(self.concentration) - jnp.log(self.rate)
-        log_peak = (log_precision - 1 / self.mean_precision - LOG_2PI) / 2
-        return _log_likelihoods(self.loc, jnp.sqrt(self.concentration / self.rate), log_peak, rows)
+        gap = log_peak_gap(self, 1 / self.mean_precision)
+        if rows.bounds is not None:
+            parts = censoring.log_prob_between(self._mean_kernel, *rows.bounds) + gap[:, None]
+            return (parts.reshape(len(parts), rows.size, -1) * rows.present).sum(-1)
+        root = jnp.sqrt(self.concentration / self.rate)
+        return _log_likelihoods(self.loc, root, gap + jnp.log(root) - LOG_2PI / 2, rows)
+
+    def expected_statistics(self, law: Self, rows: Rows, weights: AtomsByRows) -> Moments:
+        if rows.bounds is None:
+            return self.statistics(rows, weights)
+        found = censoring.normal_moments_between(law._mean_kernel, *rows.bounds)
+        mean, variance = (x.reshape(len(x), rows.size, -1) for x in found)
+        moments = paired_diagonal_moments(mean, variance, weights[..., None] * rows.present)
+        return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))
 
     def statistics(self, rows: Rows, weights: AtomsByRows) -> Moments:
         # The prior adds this to the scatter, so rounding errors far below it do no harm.

@@ -119,7 +119,7 @@ class _Run:
         chains.compile(self._require_room)
         progress.compile_seconds += now() - self.planned
         self.pace, self.fingerprint, self.written = math.inf, None, now()
-        self.warm_up_ends = now() + _WARM_UP_SHARE * (self.deadline - now())
+        self._allow_warm_up()
         if stored:
             if stored.chains.keys() != chains.arrays().keys():
                 raise ValueError(
@@ -140,6 +140,10 @@ class _Run:
         chains.set_warm_up(_WARM_UP)
         self._begin_stage(_WARM_UP)
         self.running = True
+
+    def _allow_warm_up(self) -> None:
+        self.warm_up_seconds = _WARM_UP_SHARE * (self.deadline - now())
+        self.warm_up_ends = now() + self.warm_up_seconds
 
     def _begin_stage(self, warm_up: int | None) -> None:
         """Begin a warm-up of this length, or else the sampling."""
@@ -196,7 +200,7 @@ class _Run:
         """Cut the warm-up short once it has used half of its time, if the rest would not fit."""
         progress, left = self.progress, self.warm_up_ends - now()
         affordable = progress.sweeps + max(int(left / self.pace), 2)
-        if affordable < progress.warm_up and left < 0.5 * (self.warm_up_ends - self.planned):
+        if affordable < progress.warm_up and left <= max(0.5 * self.warm_up_seconds, 0):
             with _uninterrupted():
                 progress.warm_up = progress.next_check = affordable
                 self.chains.set_warm_up(affordable)
@@ -228,7 +232,7 @@ class _Run:
                 progress.outcome = "converged"
             elif found.r_hat > _FAR_APART and longer <= min(progress.sweeps, _LONGEST_WARM_UP):
                 if longer * self.pace < 0.5 * _WARM_UP_SHARE * (self.deadline - now()):
-                    self.warm_up_ends = now() + _WARM_UP_SHARE * (self.deadline - now())
+                    self._allow_warm_up()
                     self.chains.set_warm_up(longer, anew=True)
                     self._begin_stage(longer)
         return False

@@ -83,6 +83,16 @@ def _centred_diagonal(x: Array, weights: Array, seen: Array) -> Moments:
     return Moments(size, rough + shift, jnp.maximum((weighted * gaps).sum(-1) - first * shift, 0))
 
 
+def paired_diagonal_moments(mean: Array, variance: Array, weights: Array) -> Moments:
+    """:func:`diagonal_moments` of rows that are uncertain, and differently so in each cluster.
+
+    Each argument is shaped (K, rows, D).
+    """
+    size = weights.sum(1)
+    centre = _ratio((weights * mean).sum(1), size)
+    return Moments(size, centre, (weights * (jnp.square(mean - centre[:, None]) + variance)).sum(1))
+
+
 def moments_by_label(x: Array, seen: Array, labels: Array, size: int) -> Moments:
     """:func:`diagonal_moments`, if each row is in one of ``size`` clusters, or has the label -1."""
 

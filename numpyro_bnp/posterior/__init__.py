@@ -4,6 +4,8 @@
 - ``assignments`` draws the rows' labels, and ``local`` the measures of new groups and documents.
 - ``partitions`` summarises drawn labels, by the optimiser in ``partition_search``. ``clustering``
   then follows each cluster through the draws.
+- ``profiles`` describes the clusters by the user's ``columns``, and ``imputation`` fills gaps.
+- ``curves`` gives the law of a new observation, and ``subjects`` integrates out random effects.
 - ``sequences``, ``topic_models``, ``haplotypes`` and ``lifetimes`` each serve one kind of model.
 - ``truncation`` checks the number of atoms, ``densities`` evaluates densities for plots, and
   ``inference_data`` converts a fit for ArviZ.
@@ -11,7 +13,9 @@
 
 from numpyro_bnp.posterior.assignments import sample_assignments
 from numpyro_bnp.posterior.clustering import Clustering, clusters
+from numpyro_bnp.posterior.curves import Curves, predictive
 from numpyro_bnp.posterior.haplotypes import Phasing, phase, phase_blocks
+from numpyro_bnp.posterior.imputation import CompletedTables, impute
 from numpyro_bnp.posterior.inference_data import to_arviz
 from numpyro_bnp.posterior.lifetimes import Lifetimes, lifetimes
 from numpyro_bnp.posterior.local import sample_local
@@ -32,7 +36,9 @@ from numpyro_bnp.posterior.truncation import TruncationCheck, check_truncation
 
 __all__ = [
     "Clustering",
+    "CompletedTables",
     "CredibleBall",
+    "Curves",
     "Lifetimes",
     "Phasing",
     "Topics",
@@ -42,11 +48,13 @@ __all__ = [
     "clusters",
     "credible_ball",
     "forecast",
+    "impute",
     "lifetimes",
     "perplexity",
     "phase",
     "phase_blocks",
     "point_partition",
+    "predictive",
     "sample_assignments",
     "sample_local",
     "similarity",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import jax
@@ -31,6 +32,7 @@ from numpyro_bnp.posterior.assignments import (
 from numpyro_bnp.posterior.draws import Draws, Health, choose_site, require_scored, root_of
 from numpyro_bnp.posterior.partition_search import overlaps
 from numpyro_bnp.posterior.partitions import point_partition
+from numpyro_bnp.posterior.profiles import Profiles, estimates
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -110,6 +112,7 @@ class Clustering:
     # last column is 1 for atoms with no rows.
     _shares: np.ndarray = field(repr=False)
     _fit: tuple[Program, Mapping[str, Input], str | None] = field(repr=False)
+    _atom_weights: np.ndarray = field(repr=False, default=None)  # type: ignore[assignment]
 
     def __len__(self) -> int:
         return self.weights.shape[1]
@@ -125,14 +128,38 @@ class Clustering:
 
         checks.require("summary: prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
         fields: PyTree = self.atoms if isinstance(self.atoms, dict) else {"atom": self.atoms}
-        rows, levels = {}, [(1 - prob) / 2, (1 + prob) / 2]
+        rows = {}
         for k in range(len(self)):
             for name, draws in ({"weight": self.weights} | fields).items():
                 for index in np.ndindex(draws.shape[2:]):
-                    x = draws[:, k, *index].astype(float)
-                    rows[k, f"{name}{list(index) or ''}"] = x.mean(), *np.quantile(x, levels)
+                    rows[k, f"{name}{list(index) or ''}"] = estimates(draws[:, k, *index], prob)
         names = pd.MultiIndex.from_tuples(rows, names=["cluster", "parameter"])
-        return pd.DataFrame(rows.values(), names, ["mean", *(f"{100 * q:.3g}%" for q in levels)])
+        return pd.DataFrame(list(rows.values()), names, dtype=float)
+
+    @cached_property
+    def _profiles(self) -> Profiles:
+        program, samples, site = self._fit
+        return Profiles.of(Draws(program, samples), site, self._atom_weights, self._shares)
+
+    def describe(self, prob: float = 0.9) -> "pd.DataFrame":
+        """A data frame of the clusters by the columns of the data, in the data's own units.
+
+        It has each cluster's size, the mean and standard deviation of each number, and the share of
+        each level. Each cluster has three rows: the posterior mean, and the ends of the central
+        interval of probability ``prob``. The columns are in order of :meth:`separation`.
+        """
+        return self._profiles.describe(self.sizes, prob)
+
+    def separation(self, prob: float = 0.9) -> "pd.DataFrame":
+        """The columns of the data, ranked by the share of their variance between the clusters.
+
+        For categories that is the tau of Goodman and Kruskal (1954).
+        """
+        import pandas as pd
+
+        found = self._profiles.separation()
+        names = pd.Index([column.name for column in found], name="column")
+        return pd.DataFrame([estimates(x, prob) for x in found.values()], names, dtype=float)
 
     def memberships(self, *args: object, **kwargs: object) -> np.ndarray:
         """The probability of each cluster for the rows in these arguments of the model.
@@ -221,4 +248,5 @@ def clusters(
     shares = (overlap_counts / overlap_counts.sum(1, keepdims=True)).swapaxes(1, 2)
     weights = np.einsum("sa,sak->sk", found.weights, shares)[:, :-1]
     atoms = jax.tree.map(lambda x: x[picks], found.atoms)
-    return Clustering(labels, weights, atoms, found.labels, shares, (program, samples, site))
+    fitted = program, samples, site
+    return Clustering(labels, weights, atoms, found.labels, shares, fitted, found.weights)

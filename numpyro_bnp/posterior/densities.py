@@ -108,7 +108,7 @@ def densities(
         group_key, key = threefry.split(key)
         term = bound_term(group_key, run, static["site"])
         weights, measure = safe_log(_weights(key, term, jnp.asarray(counted, int))), term.measure
-        kernel = term.kernel or measure.family.kernel  # type: ignore[union-attr]
+        kernel = term.any_kernel
         inside = run.fn(static["site"]).row_support(points)
         safe = jnp.where(
             inside.reshape(-1, *(1,) * integrated_out.ndim), points, rows.value[chosen][0]

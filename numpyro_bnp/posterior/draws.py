@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -41,6 +42,11 @@ def absent_documents(run: Run, samples: Mapping[str, Input]) -> set[str]:
     """The measures of documents that the draws leave out, as they do by default."""
     measures = [run.fn(name).measure for name in run.sites_of(BagOfWords)]
     return {m.name for m in measures if m.parent and f"{m.name}_raw_weights" not in samples}
+
+
+def _unobserved(run: Run, samples: Mapping[str, Input]) -> list[str]:
+    """The sites that lack both data and draws, and come after the last site that has draws."""
+    return list(takewhile(lambda name: name not in samples, reversed(run.latents)))
 
 
 def choose_site(owner: str, site: str | None, sites: list[str], argument: str = "site") -> str:
@@ -114,7 +120,14 @@ class Health(NamedTuple):
 class Draws:
     """Any engine's draws, with any leading axes, checked against the model that is to read them."""
 
-    def __init__(self, program: Program, samples: Mapping[str, Input], learns: bool = True) -> None:
+    def __init__(
+        self,
+        program: Program,
+        samples: Mapping[str, Input],
+        learns: bool = True,
+        needs_data: bool = True,
+    ) -> None:
+        """:param needs_data: if false, the last sites may lack both draws and data."""
         self.program = as_fitted(program, samples, learns)
         shapes: dict[str, Shape] = {}
         # The latent sites of weights and atoms. Labels switch, so their R-hat means nothing.
@@ -124,6 +137,9 @@ class Draws:
             run = self.program.run(draw=placeholder)
             latents = (n for n in run.latents if not isinstance(run.fn(n), Labels))
             shapes.update({name: run.latents[name].shape for name in latents})
+            if not needs_data:
+                for name in _unobserved(run, samples):
+                    shapes.pop(name)
             for measure in absent_documents(run, samples):
                 shapes.pop(f"{measure}_raw_weights", None)
             for msg in run.messages.values():
@@ -154,10 +170,13 @@ class Draws:
             require_reproduced(self.program, self.values, samples, lead)
             warn_if_frozen(self.values, lead)
 
+    def evenly_spaced(self, most: int) -> np.ndarray:
+        """The numbers of about ``most`` of the draws, evenly spaced within each chain."""
+        return np.arange(self.size).reshape(self.lead or (1,))[..., :: -(-self.size // most)]
+
     def thinned(self, most: int) -> "Draws":
-        """About ``most`` of the draws, evenly spaced within each chain."""
-        new, step, lead = copy.copy(self), -(-self.size // most), self.lead or (1,)
-        kept = np.arange(self.size).reshape(lead)[..., ::step]
+        """The draws that :meth:`evenly_spaced` picks."""
+        new, kept = copy.copy(self), self.evenly_spaced(most)
         new.values = {name: np.asarray(x)[kept.ravel()] for name, x in self.values.items()}
         new.size, new.lead = kept.size, kept.shape
         return new

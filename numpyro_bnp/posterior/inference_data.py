@@ -18,6 +18,7 @@ from numpyro_bnp.core.counts import Counts
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.pytree import is_outdated
+from numpyro_bnp.core.table import Table
 from numpyro_bnp.core.types import Arrays, Input, Key, Message
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Program, Run, flat_params, placeholder
@@ -32,8 +33,10 @@ from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels
+from numpyro_bnp.posterior.columns import given_table
 from numpyro_bnp.posterior.draws import Draws, absent_documents, root_of
 from numpyro_bnp.posterior.prediction import replicate
+from numpyro_bnp.posterior.subjects import Subjects
 from numpyro_bnp.posterior.topic_models import MIN_SHARE
 
 # By default, the draws from a variational fit hold no more numbers than this.
@@ -242,6 +245,7 @@ def to_arviz(
     dims: Mapping[str, Sequence[str]] | None = None,
     num_samples: int | None = None,
     rng_key: Key | None = None,
+    integrate_out: str | Sequence[str] | None = None,
     **kwargs: object,
 ) -> Any:
     """Convert a fit to ArviZ's format. ``args`` and ``kwargs`` go to the model; the default is
@@ -270,6 +274,9 @@ def to_arviz(
     :param num_samples: how many draws to take from a variational fit, as one chain. The
         default is 1000, or fewer if they are large.
     :param rng_key: for those draws and the labels behind the cluster counts; fixed by default.
+    :param integrate_out: the site or sites of random effects, in a plate of subjects. The log
+        likelihood then has one entry for each subject, with its effects integrated out, so that
+        ArviZ's ``loo`` leaves out whole subjects. Several observed sites share one, as ``y+z``.
     """
     import arviz  # imported late: it is slow to load, and accelerator images often lack it
 
@@ -280,7 +287,8 @@ def to_arviz(
     # These are filled in while the function below is traced: each variable's dimension names, the
     # sites to leave out of the posterior, and the nested mixtures.
     names: dict[str, Sequence[str]] = {}
-    hidden, nested = set[str](), set[str]()
+    hidden, nested, columns = set[str](), set[str](), dict[str, Input]()
+    subjects = Subjects.of(draws, integrate_out) if integrate_out else None
 
     def one(key: Key, run: Run) -> tuple[dict, ...]:
         found, numbered = _layout(run)
@@ -309,7 +317,14 @@ def to_arviz(
                 numbered.add(name)
         pointwise = {name: _pointwise(run, name) for name in run.observed if name not in numbered}
         summaries |= {f"{name}_log_likelihood": value.sum() for name, value in pointwise.items()}
+        if subjects:
+            pointwise = {name: x for name, x in pointwise.items() if name not in subjects.owners}
+            pointwise["+".join(subjects.owners)] = subjects.log_likelihood(keys(), run)
         pointwise = pointwise if log_likelihood else {}
+        for name in run.observed:
+            if isinstance(run.given.get(name), Table) and (table := given_table(run, name)):
+                names[name] = [*names[name][:-1], f"{name}_column"]
+                columns[_portable(f"{name}_column")] = list(map(str, table.columns))
         return summaries, pointwise, replicates, truncation_binds(run, sizes)
 
     summaries, pointwise, replicates, binding = draws.map(key, one)
@@ -326,11 +341,14 @@ def to_arviz(
 
     first = jax.tree.map(lambda x: np.asarray(x)[0], draws.values)
     likelihood_dims = {site: [f"{_portable(site)}_group"] for site in nested}
+    if subjects:
+        likelihood_dims["+".join(subjects.owners)] = [_portable(subjects.dimension)]
+    coords = {**columns, **(coords or {})}
     for site, values in pointwise.items():
         pointwise[site], rows = _seen_rows(values)
         if rows is not None:
             likelihood_dims[site] = [f"{_portable(site)}_seen"]
-            coords = {**(coords or {}), likelihood_dims[site][0]: rows}
+            coords = {**coords, likelihood_dims[site][0]: rows}
     groups = {
         "posterior": summaries | {n: v for n, v in samples.items() if n not in hidden},
         "sample_stats": stats,

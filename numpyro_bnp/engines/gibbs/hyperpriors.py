@@ -7,7 +7,7 @@ from numpyro_bnp.ops.keys import Keys
 
 
 class RedrawBase(Move):
-    """Lets a :class:`~numpyro_bnp.core.hyperprior.Hyperprior` update its sites, in place of NUTS."""
+    """Lets a base that is a ``Hyperprior`` update its own sites, in place of NUTS."""
 
     name, stage, site = "drawn with the atoms integrated out", Stage.LAST, "the base"
 

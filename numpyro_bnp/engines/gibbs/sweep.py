@@ -140,7 +140,9 @@ class Sweep:
             # The terms of other hierarchies that draw from this one have their labels already.
             for site in (s for s in self.structure.nodes[name].guests if s not in labels):
                 theirs = self.partitions[self.structure.root_of(site)].labels[site]
-                own[name] += devices.total(self.run.term(site).counts(theirs, hierarchy)[name])
+                own[name] += devices.total(
+                    self.run.sampled_term(site).counts(theirs, hierarchy)[name]
+                )
 
         def seat(child: str, counts: AtomCounts) -> Array:
             parent = hierarchy.parent_log_weights(child, hierarchy.log_weights)
@@ -207,7 +209,7 @@ class Sweep:
         labels, parts = self.partitions[name].labels, []
         if node.conjugate and node.terms:
             parts.append(run.measure(name).flat_family.log_marginal(self._statistics(run, name)))
-        terms = ((run.term(site), labels[site]) for site in node.terms)
+        terms = ((run.sampled_term(site), labels[site]) for site in node.terms)
         return parts + [num_devices * term.log_prob_given(x, node.conjugate) for term, x in terms]
 
     def _log_prob_counts(self, run: Run, name: str) -> Array:

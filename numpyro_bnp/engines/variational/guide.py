@@ -45,7 +45,8 @@ def natural_params(summaries: dict[str, Summary], concentrations: Normals) -> Ar
 
 def to_params(layout: Layout, state: State) -> dict[str, PyTree]:
     natural = natural_params(state.summaries, state.concentrations)
-    return natural | _normal_params(state.learned.normals) | layout.constrain(state.learned.params)
+    others = _normal_params(state.learned.normals) | layout.constrain(state.learned.params)
+    return natural | others | {f"{site}_auto_loc": x for site, x in state.learned.bases.items()}
 
 
 def from_params(layout: Layout, like: State, params: dict[str, PyTree]) -> State:
@@ -70,7 +71,8 @@ def from_params(layout: Layout, like: State, params: dict[str, PyTree]) -> State
 
         return jax.tree_util.tree_map_with_path(read, like.summaries[name])
 
-    learned = Learned(normals(like.learned.normals), layout.unconstrain(params))
+    bases = {site: params[f"{site}_auto_loc"] for site in like.learned.bases}
+    learned = Learned(normals(like.learned.normals), layout.unconstrain(params), bases)
     return State(
         {name: summary(name) for name in like.summaries},
         normals(like.concentrations),
@@ -81,7 +83,8 @@ def from_params(layout: Layout, like: State, params: dict[str, PyTree]) -> State
 
 def draw_sites(key: Key, layout: Layout, state: State, program: Program) -> tuple[Run, Arrays]:
     """Run the model at one draw from q. Also returns the log density of q at each of its sites."""
-    keys, position, log_densities = Keys(key), Arrays(), Arrays()
+    keys, position = Keys(key), lax.stop_gradient(dict(state.learned.bases))
+    log_densities = dict.fromkeys(position, jnp.zeros(()))
     for normals in state.concentrations, state.learned.normals:
         noise = normals.noise(keys)
         position |= normals.at(noise)
@@ -98,7 +101,7 @@ def draw_sites(key: Key, layout: Layout, state: State, program: Program) -> tupl
         return value
 
     structure, params = layout.structure, layout.constrain(state.learned.params)
-    means = state.concentrations.loc | state.learned.normals.loc
+    means = state.concentrations.loc | state.learned.normals.loc | state.learned.bases
     centre = program.run({}, means, draw=placeholder, params=params)
     evidence = levels.evidence(structure, centre, state.summaries)
     run = program.run({}, position, draw=draw, params=params, evidence=evidence)

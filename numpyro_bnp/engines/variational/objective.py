@@ -24,7 +24,7 @@ from numpyro_bnp.core.summaries import Summary, combine, log_prob_local
 from numpyro_bnp.core.terms import Means
 from numpyro_bnp.core.types import Arrays, Key, PyTree, Scalar
 from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.engines.variational import concentrations, levels
+from numpyro_bnp.engines.variational import concentrations, hyperpriors, levels
 from numpyro_bnp.engines.variational.batches import NO_ROWS, Batch
 from numpyro_bnp.engines.variational.state import Layout, Learned, Normals, State
 from numpyro_bnp.ops import devices, threefry
@@ -103,6 +103,7 @@ class Objective:
     def run(self, batch: Batch, learned: Learned, position: Arrays) -> Run:
         """Run the model. The conjugate sites get stand-ins, which nothing reads."""
         params = self.layout.constrain(learned.params)
+        position = lax.stop_gradient(learned.bases) | position
         return self.program(batch.arrays).run({}, position, draw=placeholder, params=params)
 
     def centre(self, state: State, batch: Batch = NO_ROWS) -> Run:
@@ -223,7 +224,7 @@ class Objective:
                 parts[name] = batch.scales.get(name, 1.0) * run.log_prob(name).sum()
                 if name in structure.row_sites:
                     parts[name] = devices.total(parts[name])
-        for name in position:
+        for name in position | learned.bases:
             parts[name] = parts.get(name, 0.0) + run.log_jacobians[name].sum()
         summaries, surveys = jax.tree.map(jnp.zeros_like, state.summaries), dict[str, PyTree]()
         for name, counts in seating.counts.items():
@@ -298,9 +299,18 @@ class Objective:
             name: combine(families[name], old, targets[name], (1 - rate, rate))
             for name, old in state.summaries.items()
         }
+        learned = learned._replace(bases=self._improved_bases(state, batch, summaries))
         normals = {n: (loc, learned.normals.log_scale[n]) for n, loc in learned.normals.loc.items()}
         finite = _finite(parts), _finite(summaries | normals | learned.params)
         return Outcome(State(summaries, q, learned, optimizer), -value, finite, surveys)
+
+    def _improved_bases(self, state: State, batch: Batch, summaries: dict[str, Summary]) -> Arrays:
+        structure, bases = self.layout.structure, dict(state.learned.bases)
+        for root in filter(structure.learned_base_sites, structure.roots):
+            old = {site: bases[site] for site in structure.learned_base_sites(root)}
+            base = self.centre(state, batch).base(root)
+            bases |= hyperpriors.improve(root, base, old, summaries[root].statistics)
+        return bases
 
 
 def _finite(trees: dict[str, PyTree]) -> Arrays:

@@ -43,9 +43,8 @@ def start(objective: Objective, key: Key, batch: Batch) -> tuple[State, Arrays, 
         )
 
     params = layout.unconstrain({name: site["value"] for name, site in run.params.items()})
-    learned = Learned(
-        normals(layout.sampled), jax.tree.map(lambda x: jnp.asarray(x, float), params)
-    )
+    params = jax.tree.map(lambda x: jnp.asarray(x, float), params)
+    learned = Learned(normals(layout.sampled), params, normals(tuple(layout.estimated)).loc)
     summaries, labels = dict[str, Summary](), Arrays()
     for root in structure.roots:
         clusters = batch.clusters(run, structure, root)

@@ -55,6 +55,8 @@ class Learned(NamedTuple):
 
     normals: Normals
     params: dict[str, PyTree]  #: the model's own, unconstrained
+    #: The unconstrained sites of bases that learn. They are point estimates, and get no gradient.
+    bases: Arrays = {}
 
 
 class State(NamedTuple):
@@ -85,7 +87,10 @@ class Layout:
         param_constraints: dict[str, Constraint],
         moves: bool | Sequence[Proposer],
     ) -> "Layout":
-        free = structure.free_sites
+        estimated = {
+            site for root in structure.roots for site in structure.learned_base_sites(root)
+        }
+        free = [name for name in structure.free_sites if name not in estimated]
         for name in structure.discrete.intersection(free):
             raise ValueError(
                 f"NaturalSVI has no update for the discrete latent site {name!r}. Observe it, or "
@@ -115,6 +120,12 @@ class Layout:
         )
 
     @property
+    def estimated(self) -> list[str]:
+        """The sites of bases that get point estimates."""
+        structure = self.structure
+        return [site for root in structure.roots for site in structure.learned_base_sites(root)]
+
+    @property
     def has_gradients(self) -> bool:
         return bool(self.sampled or self.constraints)
 
@@ -132,6 +143,7 @@ class Layout:
         updates = dict.fromkeys(structure.conjugate_sites, "closed form")
         updates |= dict.fromkeys(self.integrated, "quadrature, with the weights integrated out")
         updates |= dict.fromkeys([*self.sampled, *self.constraints], "gradients")
+        updates |= dict.fromkeys(self.estimated, "point estimate, with the atoms integrated out")
         reasons = plans.reasons(structure, self.sampled)
         for name in filter(structure.is_concentration, self.sampled):
             reasons[name] = (

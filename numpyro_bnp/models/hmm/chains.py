@@ -200,3 +200,16 @@ def log_prob(chain: Chain, parallel: bool) -> Array:
 def _slope(parallel: bool, primals: tuple[Chain], tangents: tuple[Chain]) -> tuple[Array, Array]:
     smoothed = smooth(primals[0], parallel)
     return smoothed.steps.sum(1), expectation(smoothed, tangents[0])
+
+
+def predicted(chain: Chain) -> Annotated[Array, "sequences steps states"]:
+    """The log probability of each state at each step, given the steps before it."""
+
+    def one(chain: Chain) -> Array:
+        def step(before: Array, emission: Array) -> tuple[Array, Array]:
+            filtered = jax.nn.log_softmax(before + emission)
+            return jax.nn.logsumexp(filtered[:, None] + chain.transitions, 0), before
+
+        return lax.scan(step, chain.initial, chain.emissions)[1]
+
+    return _each(one, chain)

@@ -153,7 +153,7 @@ class HiddenMarkov(Likelihood):
 
     def _rows(self, name: str, value: Input) -> tuple[Shape, _HostOrDevice]:
         """The shape of the sequences and their steps, and the observations as rows."""
-        value = inputs.as_array(name, value)
+        value = self.convert(name, value)
         cut = value.ndim - self.event_dim
         if cut < 0 or value.shape[cut:] != self.event_shape:
             raise ValueError(

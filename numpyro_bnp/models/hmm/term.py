@@ -123,6 +123,10 @@ class ChainTerm(MixtureTerm):
     def marginals(self) -> Array:
         return chains.smooth(self.chain(), self.in_blocks).marginals.reshape(*self.shape, -1)
 
+    def predictive_log_weights(self, observed: bool) -> Annotated[Array, "rows states"]:
+        predicted = chains.predicted(self.chain() if observed else self.known_chain())
+        return predicted.reshape(self.rows.size, -1)
+
     def best_labels(self) -> PerRow:
         return chains.best_path(self.chain(), self.in_blocks).reshape(-1)
 

@@ -69,6 +69,8 @@ def bisect(
     valid_before = numbers if len(samples) == 1 else jnp.cumsum(valid) - 1
     valid_before += devices.before(valid.sum())
 
+    copies = jnp.concatenate([rows.weighted(jnp.ones(rows.size)) for rows, _ in samples])
+
     def sum_over_runs(x: Array) -> Array:
         if run is None:
             return x
@@ -76,13 +78,15 @@ def bisect(
         return jax.ops.segment_sum(jnp.where(valid, x, 0.0).T, runs, len(runs))[runs].T
 
     def refine(carry: tuple, _: None) -> tuple[tuple, None]:
-        weights, _, law = carry
+        (shares, _, law), weights = carry, carry[0] * copies
         parts = zip(samples, jnp.split(weights, cuts, 1), strict=True)
         statistics = reduce(
             family.merge, [family.expected_statistics(law, rows, w) for (rows, _), w in parts]
         )
         statistics = family.merge_devices(statistics)
-        halves = Bisection(statistics, *devices.total((weights.sum(1), entr(weights).sum())))
+        halves = Bisection(
+            statistics, *devices.total((weights.sum(1), (entr(shares) * copies).sum()))
+        )
         law = family.posterior(statistics)
         logits = jnp.concatenate([law.expected_log_likelihood(rows) for rows, _ in samples], 1)
         logits = sum_over_runs(logits) + jnp.log1p(halves.sizes)[:, None]

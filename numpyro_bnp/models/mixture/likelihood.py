@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, biject_to, constraints
 
-from numpyro_bnp.core import checks, compat, inputs, kernels, precision
+from numpyro_bnp.core import checks, compat, inputs, kernels
 from numpyro_bnp.core.binary import Binary
-from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.labels import RowLabels, read_labels
 from numpyro_bnp.core.likelihood import Likelihood
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows, as_rows
 from numpyro_bnp.core.types import Input, Key, PerRow, PyTree, Scalar, Shape
+from numpyro_bnp.models.mixture import arguments
 from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import map_rows
@@ -39,9 +39,22 @@ class Mixture(Likelihood):
         The kernel is then called as ``kernel(atom, row)``.
     :param missing: booleans, shaped as the data or with one for each row, that mark what is to be
         marginalised. The data may hold anything there.
+    :param weights: a row of weight w stands for w copies, each with its own label. Gibbs needs
+        whole numbers.
+    :param bounds: ``(lower, upper)``, for censored data. An observation is known only to lie
+        between them, and either may be infinite. Where they are equal it is known exactly, and
+        must equal them. Elsewhere the data may hold anything. The kernel needs a CDF.
     """
 
-    pytree_data_fields = ("kernel", "covariates", "missing", "labels", "_support")
+    pytree_data_fields = (
+        "kernel",
+        "covariates",
+        "missing",
+        "labels",
+        "_support",
+        "weights",
+        "bounds",
+    )
     labels_each_row = True
 
     def __init__(
@@ -51,6 +64,8 @@ class Mixture(Likelihood):
         *,
         covariates: Input = None,
         missing: Input = None,
+        weights: Input = None,
+        bounds: tuple[Input, Input] | None = None,
         validate_args: bool | None = None,
     ) -> None:
         self.set_measure(measure)
@@ -59,10 +74,13 @@ class Mixture(Likelihood):
             None if kernel is None else jax.tree_util.Partial(kernel)
         )
         self.missing = inputs.missing(self._title, missing)
+        self.weights = arguments.read_weights(self._title, weights)
+        self.bounds = arguments.read_bounds(self._title, bounds)
         self.labels: Array | None = None
         self._check_arguments()
-        if self.kernel is None and measure.family is not None and not measure.family.is_conjugate:
-            self.kernel = jax.tree_util.Partial(type(measure.family).kernel, measure.family)
+        if self.kernel is None and (family := measure.family) is not None:
+            if not family.is_conjugate or not (self.bounds is None or family.censors):
+                self.kernel = jax.tree_util.Partial(type(family).kernel, family)
 
         def shapes_of_one(tree: PyTree, axes: int) -> PyTree:
             return jax.tree.map(
@@ -80,6 +98,17 @@ class Mixture(Likelihood):
             shapes["covariates" + "'" * i] = leaf.shape[:1]
         if self.missing is not None:
             shapes["missing"] = self.missing.shape[: self.missing.ndim - self._missing_dims]
+        if self.weights is not None:
+            shapes["weights"] = self.weights.shape
+        if self.bounds is not None:
+            if not kernels.has_cdf(self._kernel, atom, row):
+                raise ValueError(
+                    f"{self._title}: bounds= needs a kernel with a cdf, of scalars or of "
+                    "independent features. Use another, such as that of families.DiagonalNormal."
+                )
+            what = f"{self._title}: bounds and one observation"
+            whole = checks.broadcast(what, bounds=self.bounds[0].shape, observation=event_shape)
+            shapes["bounds"] = whole[: len(whole) - len(event_shape)]
         batch_shape = checks.broadcast(f"The rows of {self._title}", **shapes)
         super().__init__(batch_shape, event_shape, validate_args=validate_args)
 
@@ -121,9 +150,14 @@ class Mixture(Likelihood):
 
     def label_prior(self, name: str, value: Input) -> Distribution:
         """The law of the labels of these observations, or of simulated ones if they are None."""
+        if self.weights is not None:
+            raise ValueError(
+                f"{name} has weights, so a row has a label for each of its copies. To make the "
+                "labels a site, repeat the rows instead."
+            )
         shape, logits = self.batch_shape, self.measure.log_weights
         if value is not None:
-            shape = self.row_shape(name, inputs.as_array(name, value))
+            shape = self.row_shape(name, self.convert(name, value))
         return RowLabels(jnp.maximum(logits, jnp.finfo(logits.dtype).min)).expand(shape)
 
     def _layout(self, shape: Shape) -> tuple[PyTree, PerRow | None, PerRow | None]:
@@ -141,7 +175,10 @@ class Mixture(Likelihood):
                 f"{name} has shape {value.shape}, but one observation has shape "
                 f"{self.event_shape}. Put the rows first, and match the base to their features."
             )
-        shape, others = value.shape[:cut], "plates, covariates, index, mask, labels or missing="
+        shape, others = (
+            value.shape[:cut],
+            "plates, covariates, index, mask, labels, weights, bounds or missing=",
+        )
         if self.labels is not None and np.shape(self.labels)[:1] == (self.measure.truncation,):
             # NumPyro enumerates the labels along an axis of their own, which is no mistake.
             shape = checks.broadcast(f"The rows of {name}", rows=shape, expected=self.batch_shape)
@@ -150,48 +187,79 @@ class Mixture(Likelihood):
             raise ValueError(f"{name} has no rows. Pass some data, or obs=None to simulate.")
         return shape
 
-    def _missing_rows(
-        self, shape: Shape, flat: Shape
-    ) -> tuple[Array | None, Gaps | None, PerRow | None]:
+    def gaps_in(self, value: Array | np.ndarray) -> Any:
+        """Flags that broadcast against ``value``, and are true where it is missing; or ``None``."""
+        flags, family = self.missing, self.measure.family
+        if flags is not None:
+            rule, cut = (
+                f"{self._title}: missing= and one observation",
+                flags.ndim - self._missing_dims,
+            )
+            checks.broadcast(rule, missing=flags.shape[cut:], observation=self.event_shape)
+            flags = flags if checks.is_traced(flags) else np.asarray(flags)
+            flags = flags.reshape(flags.shape + (1,) * (self.event_dim - self._missing_dims))
+        if family is not None and family.nan_is_missing:
+            unknown = (jnp if checks.is_traced(value) else np).isnan(value)
+            flags = unknown if flags is None else unknown | flags
+        return flags
+
+    def _missing_rows(self, flags: Any, shape: Shape) -> tuple[Array | None, PyTree, PerRow | None]:
         """The missing features of the flattened rows, their survey, and which rows have a value.
 
         If each row is whole or wholly missing, the first two are ``None``.
         """
-        traced = checks.is_traced(self.missing)
-        if self.missing is None or not (traced or np.any(self.missing)):
+        traced = checks.is_traced(flags)
+        if flags is None or not (traced or flags.any()):
             return None, None, None
         xp = jnp if traced else np
-        flags = as_rows(xp.asarray(self.missing), shape, self._missing_dims, xp)
+        flags = as_rows(flags, shape, self.event_dim, xp)
         seen = ~flags.reshape(len(flags), -1).all(1)
-        if self._missing_dims:
-            rule = f"{self._title}: missing= and one observation"
-            checks.broadcast(rule, missing=flags.shape[1:], observation=self.event_shape)
-        if not self._missing_dims or not (traced or flags[seen].any()):
+        if flags.size == seen.size or not (traced or flags[seen].any()):
             return None, None, jnp.asarray(seen)
-        flags = xp.broadcast_to(flags, flat)
-        gaps = None if traced else Gaps.of(flags.reshape(len(flags), -1) & seen[:, None])
+        flags = xp.broadcast_to(flags, (len(flags), *self.event_shape))
+        family = self.measure.family if self.kernel is None else None
+        survey = Gaps.of if family is None else family.survey
+        gaps = None if traced else survey(flags.reshape(len(flags), -1) & seen[:, None])
         return jnp.asarray(flags), gaps, jnp.asarray(seen)
+
+    def _censored_rows(self, shape: Shape) -> tuple[Array, tuple[Array, Array]]:
+        """A point for each row, from which a fit starts, and the bounds of the flattened rows."""
+        assert self.bounds is not None
+        flat = (-1, *self.event_shape)
+        lower, upper = (jnp.broadcast_to(x, shape + flat[1:]).reshape(flat) for x in self.bounds)
+        point = arguments.point_between(lower, upper)
+        point = jnp.floor(point) if self.support.is_discrete else point
+        possible = _where_rows(self.support(point), point, self.support.feasible_like(point))
+        return jnp.where(lower < upper, possible, lower), (lower, upper)
 
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> MixtureTerm:
         """Pair the mixture with observations. Rows where ``mask`` is false are left out."""
         name = name or f"obs= of {self._title}"
-        value = inputs.as_array(name, value)
+        value = self.convert(name, value)
         shape = self.row_shape(name, value)
         covariates, groups, known = self._layout(shape)
+        missing, gaps, seen = self._missing_rows(self.gaps_in(value), shape)
         integers = self.support.is_discrete and not jnp.issubdtype(value.dtype, jnp.floating)
         value = as_rows(value, shape, self.event_dim).astype(int if integers else float)
-        missing, gaps, seen = self._missing_rows(shape, value.shape)
+        value, bounds = (value, None) if self.bounds is None else self._censored_rows(shape)
         active = None if mask is None else as_rows(mask, shape)
         if seen is not None:
             active = seen if active is None else active & seen
         if active is not None:
             stand_in = self.support.feasible_like(value).astype(value.dtype)
-            value = value if missing is None else jnp.where(missing, stand_in, value)
-            value = _where_rows(active, value, stand_in)
+
+            def harmless(x: Array) -> Array:
+                x = x if missing is None else jnp.where(missing, stand_in, x)
+                return _where_rows(active, x, stand_in)
+
+            value, bounds = jax.tree.map(harmless, (value, bounds))
             covariates = jax.tree.map(
                 lambda x: _where_rows(active | _finite_rows(x), x, jnp.ones_like(x)), covariates
             )
-        rows = Rows(value, covariates, missing, active, groups, known, gaps=gaps)
+        rows = Rows(value, covariates, missing, active, groups, known, gaps=gaps, bounds=bounds)
+        if self.weights is not None:
+            xp = jnp if checks.is_traced(self.weights) else np
+            rows = rows._replace(weight=as_rows(self.weights, shape, xp=xp))
         return MixtureTerm(self.measure, self.kernel, rows, shape)
 
     def over(self, rows: Rows) -> MixtureTerm:
@@ -203,55 +271,12 @@ class Mixture(Likelihood):
 
         Unless ``strict``, a continuous value may lie outside the support, as on a plotting grid.
         """
-        value = inputs.as_array(name, value)
-        shape = self.row_shape(name, value)
-        checks.whole(f"The index into measure {self.measure.name!r}", self.measure.groups)
-        if checks.is_traced((value, self.missing, mask)):
-            return
-        value, used = np.asarray(value), np.asarray(True if mask is None else mask)
-        used = used.reshape(used.shape + (1,) * self.event_dim)
-        if self.missing is not None:
-            gaps = np.asarray(self.missing)
-            used = used & ~gaps.reshape(gaps.shape + (1,) * (self.event_dim - self._missing_dims))
-        value, used = np.broadcast_arrays(value, used)
-        cure = "Mark missing entries with missing=np.isnan(y), or drop those rows."
-        checks.require(name, value, lambda x: np.isfinite(x) | ~used, "finite", cure)
-        features = tuple(range(value.ndim - self.event_dim, value.ndim))
-        used_rows = np.broadcast_to(used.any(features), shape)
-        unused_rows = ~used_rows.any(tuple(range(len(shape) - 1)))
-        family = self.measure.family if self.kernel is None else None
-        for leaf in jax.tree.leaves(self.covariates):
-            if not checks.is_traced(leaf):
-                steps = precision.COVARIATE_STEPS if family else precision.STEPS
-                exact = family is None and leaf.dtype.kind != "f"  # integers may be indices
-                _check_covariates(
-                    name, np.asarray(leaf), unused_rows, steps * (strict and not exact)
-                )
-        if strict or self.support.is_discrete:
-            checks.in_support(name, value, self.support, used)
-        if strict:
-            flat = (-1, *self.event_shape)
-            self._check_precision(name, value.reshape(flat), used.reshape(flat), family)
-        if family is not None:
-            family.check(name, used)
+        arguments.check_rows(self, name, value, mask, strict)
 
-    def _check_precision(
-        self, name: str, data: np.ndarray, used: np.ndarray, family: Family | None
-    ) -> None:
-        """Refuse data, shaped (rows, *features), that need more bits than JAX is using."""
-        if not used.any():
-            return
-        extremes = np.array([extreme(data, where=used, initial=0) for extreme in (np.min, np.max)])
-        if self.support.is_discrete:
-            if family is None:  # a kernel gets integers
-                limit, cure = np.iinfo(jnp.result_type(int)).max, "Call numpyro.enable_x64()."
-                checks.require(name, extremes[1], lambda x: x <= limit, f"at most {limit}", cure)
-            return
-        precision.require_representable(name, abs(extremes.astype(float)).max(), 2 if family else 1)
-        precision.require_spread(name, data, used)
-        concrete = family is not None and not checks.is_traced(family)
-        least = family.least_spread(len(data)) if family and concrete else None
-        precision.require_clusters(name, data, used, least)
+    def obstacle(self, observed: bool) -> str:
+        if self.bounds is not None and not observed:
+            raise ValueError(f"{self._title} has bounds=, so it is data. Pass obs=, too.")
+        return ""
 
     def log_prob(self, value: Input) -> Array:
         self.check(f"obs= of {self._title}", value, strict=self._plated)
@@ -333,18 +358,6 @@ def _family_log_prob(term: MixtureTerm, support: constraints.Constraint) -> Arra
     family's own log likelihood ignores the support, so that is tested here.
     """
     return jnp.where(support(term.rows.value), term.log_prob(), -jnp.inf)
-
-
-def _check_covariates(site: str, x: np.ndarray, unused_rows: np.ndarray, steps: int) -> None:
-    """Refuse covariates that are not finite or, unless ``steps`` is 0, are rounded too coarsely."""
-    name, used = (
-        f"covariates of {site}",
-        ~unused_rows.reshape(unused_rows.shape + (1,) * (x.ndim - 1)),
-    )
-    cure = "Fill it in, or mark that row with missing=."
-    checks.require(name, x, lambda x: np.isfinite(x) | ~used, "finite", cure)
-    if steps and len(x) == unused_rows.size:
-        precision.require_spread(name, x, used, steps)
 
 
 def _finite_rows(x: Array) -> PerRow:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax, random
 from jax.scipy.special import logsumexp
 
-from numpyro_bnp.core import kernels
+from numpyro_bnp.core import censoring, kernels
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows
@@ -97,6 +97,11 @@ class MixtureRows:
     def conjugate(self) -> bool:
         return self.kernel is None
 
+    @property
+    def any_kernel(self) -> kernels.Kernel:
+        """The kernel, even if it is the family's own."""
+        return self.kernel or self.measure.family.kernel  # type: ignore[union-attr]
+
     def take(self, numbers: Array) -> Self:
         return replace(self, rows=take_rows(self.rows, numbers))
 
@@ -144,10 +149,10 @@ class MixtureRows:
         return jax.vmap(one, out_axes=1)(chunk)
 
     def _log_likelihoods_of(self, atoms: PyTree, chunk: Rows) -> AtomsByRows:
-        if self.kernel is None:
+        if self.kernel is None and chunk.bounds is None:
             assert self.measure.family is not None
             return self.measure.family.log_likelihood(atoms, chunk)
-        return kernels.log_likelihood(self.kernel, atoms, chunk)
+        return kernels.log_likelihood(self.any_kernel, atoms, chunk)
 
     def log_likelihood(self, chunk: Rows, law: Family | None = None) -> AtomsByRows:
         """Each row's log likelihood under each label, averaged over ``law`` if that is given."""
@@ -187,14 +192,13 @@ class MixtureRows:
             if chunk.known is not None:
                 given = self._score(chunk, jnp.maximum(chunk.known, 0))
                 log_prob = jnp.where(chunk.known < 0, log_prob, given)
-            return jnp.where(self.active(chunk), log_prob, 0.0)
+            return chunk.weighted(jnp.where(self.active(chunk), log_prob, 0.0))
 
         return map_rows(step, self.rows, self.width)
 
     def _score(self, chunk: Rows, labels: PerRow) -> PerRow:
-        kernel = self.kernel or self.measure.family.kernel  # type: ignore[union-attr]
         atoms = self.measure.atoms_of(chunk.group, labels)
-        return jax.vmap(partial(kernels.score, kernel))(atoms, chunk)
+        return jax.vmap(partial(kernels.score, self.any_kernel))(atoms, chunk)
 
     def marginals(self) -> Array:
         """The probability of each label, shaped (*shape, atoms), if the rows are independent."""
@@ -207,7 +211,7 @@ class MixtureRows:
     def log_prob_rows(self, labels: PerRow) -> PerRow:
         """Each row's log density under the atom that its label picks."""
         scores = map_rows(lambda pair: self._score(*pair), (self.rows, labels), self.width)
-        return jnp.where(self.active(self.rows), scores, 0.0)
+        return self.rows.weighted(jnp.where(self.active(self.rows), scores, 0.0))
 
     def draw_labels(self, key: Key, order: PerAtom | slice = slice(None)) -> PerRow:
         """Draw every row's label given the weights and atoms.
@@ -224,8 +228,10 @@ class MixtureRows:
         return ranks if isinstance(order, slice) else order[ranks]
 
     def impute(self, key: Key, labels: PerRow) -> Array | None:
-        """The observations with their gaps drawn, if the family needs them to be conjugate."""
+        """The observations with gaps and censored values drawn, if conjugacy needs them."""
         family = self.measure.family
+        if self.rows.bounds is not None:
+            return self.uncensored(key, labels)
         if self.rows.missing is None or family is None or not family.imputes:
             return None
 
@@ -236,16 +242,28 @@ class MixtureRows:
             drawn = family.impute(noise, self.measure.atoms_of(rows.group, labels), rows)
             return values.at[numbers].set(drawn, mode="drop")
 
-        incomplete = self.rows.surveyed_gaps.incomplete
+        incomplete = self.rows.missing.reshape(self.rows.size, -1).any(1) & self.active(self.rows)
         return fold_incomplete(fill, self.rows.value, (self.rows, labels), incomplete)
+
+    def uncensored(self, key: Key, labels: PerRow) -> Array:
+        """Draw each observation given its label and its bounds."""
+
+        def draw(u: Array, atom: PyTree, row: Rows) -> Array:
+            law = censoring.by_feature(kernels.component(self.any_kernel, atom, row.covariates))
+            return censoring.draw_between(u, law, *row.bounds)  # type: ignore[misc]
+
+        atoms = self.measure.atoms_of(self.rows.group, labels)
+        return jax.vmap(draw)(open_uniform(key, self.rows.value.shape), atoms, self.rows)
 
     def completed(self, drawn: Assignment) -> "MixtureRows":
         """The plain mixture that is left once all of ``drawn`` but the rows' labels is fixed."""
         if drawn.imputed is None:
             return self
-        assert self.rows.missing is not None
+        if self.rows.bounds is not None:
+            return replace(self, rows=self.rows._replace(value=drawn.imputed, bounds=None))
+        assert self.rows.missing is not None and self.measure.family is not None
         value = jnp.where(self.rows.missing, drawn.imputed, self.rows.value)
-        return replace(self, rows=self.rows._replace(value=value).whole)
+        return replace(self, rows=self.measure.family.filled(self.rows._replace(value=value)))
 
     def row_counts(self, labels: PerRow) -> AtomCounts:
         """How many rows have each label. They are counted as integers, which never saturate."""
@@ -286,14 +304,14 @@ class MixtureRows:
         return fold_rows(step, no_statistics(family, self.rows), (self.rows, labels), self.width)
 
     def responsibilities(self, chunk: Rows, law: Family | None) -> tuple[AtomsByRows, PerRow]:
-        """The best q(label) of each row, and each row's part of the ELBO."""
+        """The best q(label) of each row, and its part of the ELBO, both times its weight."""
         logits = self._log_joint(chunk, law)
         peak = lax.stop_gradient(logits.max(0))
         # Flushing the far tail to zero keeps slow subnormal numbers out of the later products.
         mass = jnp.where(logits - peak < -40.0, 0.0, jnp.exp(logits - peak))
         total, active = mass.sum(0), self.active(chunk)
-        weights = lax.stop_gradient(mass * (active / total))
-        return weights, jnp.where(active, peak + jnp.log(total), 0.0)
+        weights = lax.stop_gradient(mass * chunk.weighted(active / total))
+        return weights, chunk.weighted(jnp.where(active, peak + jnp.log(total), 0.0))
 
     def summarize(self, chunk: Rows, weights: AtomsByRows, law: Family | None) -> Summary:
         """The expected counts and statistics of a chunk whose q(label) is ``weights``."""
@@ -308,6 +326,11 @@ class MixtureRows:
         return Summary(counts, family.expected_statistics(law, chunk, self.spread(chunk, weights)))
 
     # Models whose rows depend on one another override the methods below.
+
+    def predictive_log_weights(self, observed: bool) -> Annotated[Array, "rows atoms"]:
+        """The law of each row's label, given any ``observed`` rows that come before it in time."""
+        group = jnp.zeros(self.rows.size, int) if self.rows.group is None else self.rows.group
+        return self.measure.log_weights_of(group)
 
     def dealing_order(self, u: Annotated[Array, "2"]) -> PerRow:
         """The order in which a split deals the rows. It must not depend on their labels."""

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from numpyro_bnp.core import checks, memory
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.moves import Move
@@ -27,11 +28,14 @@ from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
 from numpyro_bnp.models.mixture.short import ShortSweeps
 from numpyro_bnp.models.mixture.split_merge import SplitMerge, can_deal_in_turn
 from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.keys import Keys
 
 # A variational fit starts atoms that have no closed form by maximising the density of at most this
 # many rows under their starting labels.
 _SEEDED_ROWS = 4096
+# About what the chains of a sampler need for each number in the data.
+_BYTES_FOR_A_NUMBER = 256
 
 
 @jax.tree_util.register_dataclass
@@ -54,7 +58,32 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
     def label_shapes(self) -> dict[str, Shape]:
         return {"": self.shape}
 
+    @property
+    def num_labels(self) -> int:
+        weight = self.rows.weight
+        return (
+            super().num_labels if weight is None or checks.is_traced(weight) else int(weight.sum())
+        )
+
     # What AutoGibbs asks.
+
+    def with_copies(self, name: str) -> Self:
+        if (weight := self.rows.weight) is None:
+            return self
+        cure = "Round them, or use NaturalSVI or NUTS, which take any weights."
+        if checks.is_traced(weight):
+            raise ValueError(
+                f"The weights of {name} are traced or sharded, but Gibbs gives each copy of a row "
+                "a label, and must count them. Pass them as plain data, or use NaturalSVI or NUTS."
+            )
+        checks.whole(
+            f"For Gibbs, which gives each copy a label, a weight of {name}", weight, cure=cure
+        )
+        what = f"Giving a label to each of the {weight.sum():,.0f} copies in {name}"
+        memory.require(what, _BYTES_FOR_A_NUMBER * self.depth * weight.sum(), "Use NaturalSVI.")
+        numbers = np.repeat(np.arange(len(weight)), weight.astype(int))
+        rows = take_rows(self.rows._replace(weight=None), numbers)
+        return replace(self, rows=rows, shape=numbers.shape)
 
     def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Assignment:
         labels = keep_held(held.get(""), self.draw_labels(devices.own(keys())))

@@ -89,7 +89,7 @@ class NestedMixture(Likelihood):
         return self
 
     def _rows(self, name: str, value: Input) -> Array | np.ndarray:
-        value = inputs.as_array(name, value)
+        value = self.convert(name, value)
         if value.shape != self.event_shape:
             raise ValueError(
                 f"{name} has shape {value.shape}, but needs {self.event_shape}: one observation "
@@ -116,7 +116,7 @@ class NestedMixture(Likelihood):
         return jnp.where(self.row_support(term.rows.value).all(), term.log_prob(), -jnp.inf)
 
     def log_prob(self, value: Input) -> Array:
-        value = inputs.as_array(f"obs= of {self._title}", value)
+        value = self.convert(f"obs= of {self._title}", value)
         if value.ndim > self.event_dim:
             return jnp.stack([self.log_prob(one) for one in value])
         return self.log_prob_pointwise(value).sum()

@@ -1,0 +1,209 @@
+"""Reading a data frame: what kind each column is, and its cells as numbers."""
+
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from numpyro_bnp.core import checks
+from numpyro_bnp.core.table import CATEGORY, COUNT, NUMBER, Column, Schema, Table
+from numpyro_bnp.core.types import Input
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_IGNORE = "ignore"
+# Integers are counts if they start at or below the first number, and end at or below the second.
+# Others, such as years and weights in grams, are far from any mixture of a few Poisson laws.
+_LOWEST_COUNT, _HIGHEST_COUNT = 5, 100
+# A column is taken for an identifier only if it has more distinct values than this.
+_FEW_VALUES, _MOST_LEVELS = 20, 1000
+# A number is centred if its median is this many times its distance to most other cells.
+_FAR_FROM_ZERO = 1000
+_INFERRED = {
+    "integer": "Int64",
+    "floating": float,
+    "mixed-integer-float": float,
+    "decimal": float,
+}
+
+
+def _as_frame(frame: Input) -> "pd.DataFrame":
+    import narwhals
+    import pandas as pd  # ArviZ brings it, but accelerator images may lack both
+
+    if isinstance(frame, Table):
+        return frame.to_frame()
+    if not isinstance(frame, pd.DataFrame):
+        frame = narwhals.from_native(frame, eager_only=True, pass_through=True)
+    if isinstance(frame, narwhals.DataFrame):
+        frame = {name: pd.array(x) for name, x in frame.to_dict(as_series=False).items()}
+    frame = pd.DataFrame(frame.toarray() if hasattr(frame, "toarray") else frame)
+    if frame.empty:
+        raise ValueError(f"as_table needs rows and columns, but got the shape {frame.shape}.")
+    for name in frame.columns[frame.columns.duplicated()]:
+        raise ValueError(f"as_table: two columns are named {name!r}. Rename one.")
+    return frame
+
+
+def _typed(cells: "pd.Series") -> "pd.Series":
+    """Give a column of Python numbers a numeric type."""
+    import pandas as pd
+
+    if cells.dtype == object and (found := pd.api.types.infer_dtype(cells)) in _INFERRED:
+        return cells.where(cells.notna(), np.nan).astype(_INFERRED[found])
+    return cells
+
+
+def _numbers(name: Hashable, cells: "pd.Series") -> np.ndarray:
+    import pandas as pd
+
+    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+    bad = np.isinf(numbers) | (np.isnan(numbers) & cells.notna().to_numpy())
+    if bad.any():
+        raise ValueError(
+            f"Column {name!r} must hold finite numbers, but has {cells.iloc[bad.argmax()]!r} in "
+            f"row {cells.index[bad.argmax()]}. Correct it, or make it missing."
+        )
+    return numbers
+
+
+def _refuse(name: Hashable, fault: str, otherwise: str) -> ValueError:
+    cure = f"Drop it, or pass types={{{name!r}: 'ignore'}}. {otherwise}"
+    return ValueError(f"Column {name!r} {fault}. {cure.strip()}")
+
+
+def _guess_kind(name: Hashable, cells: "pd.Series") -> str:
+    if cells.dtype.kind not in "iuf":
+        distinct = cells.nunique()
+        if distinct > max(_FEW_VALUES, cells.count() / 2):
+            otherwise = "If they are numbers or categories, give that as its type."
+            raise _refuse(name, f"looks like an identifier, with {distinct} values", otherwise)
+        return CATEGORY
+    present = cells.dropna()
+    if present.isin([0, 1]).all():
+        return CATEGORY
+    if cells.dtype.kind == "f":
+        return NUMBER
+    low, high = int(present.min()), int(present.max())
+    if _FEW_VALUES < len(present) == high - low + 1 and present.is_unique:
+        otherwise = "If it is a measurement, give its type as 'number'."
+        raise _refuse(name, "looks like an identifier, as it numbers the rows", otherwise)
+    return COUNT if 0 <= low <= _LOWEST_COUNT and high <= _HIGHEST_COUNT else NUMBER
+
+
+def _levels(name: Hashable, cells: "pd.Series") -> tuple[Hashable, ...]:
+    if cells.dtype == "category":
+        levels = cells.cat.categories.tolist()
+    else:
+        levels = sorted(cells.dropna().unique().tolist(), key=lambda x: (isinstance(x, str), x))
+        if cells.dtype.kind in "biuf" and set(levels) <= {0, 1}:
+            levels = [type(levels[0])(level) for level in (0, 1)]
+    if len(levels) > _MOST_LEVELS:
+        otherwise = "Or else join its rare levels."
+        raise _refuse(
+            name, f"has {len(levels)} levels, over the limit of {_MOST_LEVELS}", otherwise
+        )
+    return tuple(levels)
+
+
+def _describe(name: Hashable, cells: "pd.Series", kind: str | None) -> Column:
+    if not cells.count():
+        raise _refuse(name, "has no values", "")
+    if cells.dtype.kind in "Mmc" or not isinstance(cells.dropna().iloc[0], Hashable):
+        otherwise = "Or else turn it into numbers, as (t - t.min()).dt.days does for dates."
+        raise _refuse(name, f"has the type {cells.dtype}, which cannot be modelled", otherwise)
+    kind = kind or _guess_kind(name, cells)
+    if kind == CATEGORY:
+        return Column(name, kind, _levels(name, cells), dtype=cells.dtype)
+    low, middle, high = np.nanquantile(_numbers(name, cells), [0.1, 0.5, 0.9], method="nearest")
+    far = kind == NUMBER and abs(middle) > _FAR_FROM_ZERO * (high - low)
+    return Column(name, kind, (), float(middle) * far, cells.dtype)
+
+
+def _encode(column: Column, cells: "pd.Series") -> np.ndarray:
+    if column.kind != CATEGORY:
+        numbers = _numbers(column.name, cells)
+        if column.kind == COUNT:
+            cure = "Correct it, or give its type as 'number'."
+            checks.whole(f"Column {column.name!r}, a count,", np.nan_to_num(numbers), cure=cure)
+        return numbers - column.origin
+    codes, found = cells.factorize()
+    places = {level: place for place, level in enumerate(column.levels)}
+    for level in (level for level in found.tolist() if level not in places):
+        raise ValueError(
+            f"Column {column.name!r} has the level {level!r}, which the fitted table did not have "
+            f"({column}). Make those cells missing, or fit with a pd.Categorical that lists it."
+        )
+    return np.array([*map(places.get, found.tolist()), np.nan], float)[codes]
+
+
+def _choose_schema(frame: "pd.DataFrame", types: Mapping[Hashable, str]) -> Schema:
+    kinds = NUMBER, COUNT, CATEGORY, _IGNORE
+    for name, kind in types.items():
+        if name not in frame.columns:
+            raise ValueError(f"types= names {name!r}, but the columns are {list(frame.columns)}.")
+        if kind not in kinds:
+            raise ValueError(f"types[{name!r}] must be one of {kinds}, but is {kind!r}.")
+    kept = [name for name in frame.columns if types.get(name) != _IGNORE]
+    if not kept:
+        raise ValueError("types= ignores every column. Keep one or more.")
+    return tuple(_describe(name, _typed(frame[name]), types.get(name)) for name in kept)
+
+
+def encode_like(frame: Input, schema: Schema) -> Table:
+    """The rows of a frame or a table, with the columns and the levels of ``schema``."""
+    if isinstance(frame, Table) and frame.schema == schema:
+        return frame
+    if isinstance(frame, Table) and (checks.is_traced(frame) or frame.ndim != 2):
+        raise ValueError(
+            "This table has other columns, levels or types than the one that was fitted. Make it "
+            "with as_table(frame, like=fitted_table)."
+        )
+    frame, names = _as_frame(frame), [column.name for column in schema]
+    if list(frame.columns) == list(range(len(names))) and 0 not in names:  # they have no names
+        frame = frame.set_axis(names, axis=1)
+    if absent := [name for name in names if name not in frame.columns]:
+        raise ValueError(
+            f"The new rows lack the columns {absent} of the fitted table. Rename theirs, "
+            f"{list(frame.columns)}, or add those with every cell missing."
+        )
+    values = np.empty((len(frame), len(schema)))
+    for j, column in enumerate(schema):
+        values[:, j] = _encode(column, frame[column.name])
+    return Table(values, schema, frame.index)
+
+
+def as_table(
+    frame: Input,
+    like: Table | None = None,
+    *,
+    types: Mapping[Hashable, str] | None = None,
+    verbose: bool = True,
+) -> Table:
+    """Encode a data frame of mixed columns, with any cell missing, for ``families.Columns``.
+
+    Floats are numbers. Booleans, strings, categoricals and columns of only 0 and 1 are categories.
+    Integers are counts if their least is from 0 to 5 and their greatest at most 100, and else
+    numbers. Identifiers and dates are refused.
+
+    :param frame: a data frame of pandas, Polars, PyArrow or any other library that Narwhals reads;
+        or a dict of columns, or an array.
+    :param like: a table whose encoding to use, for new rows. Columns are matched by name, and any
+        others are left out.
+    :param types: by column, ``"number"``, ``"count"``, ``"category"`` or ``"ignore"``.
+    :param verbose: whether to print the type that each column was given.
+    """
+    if like is not None:
+        if not isinstance(like, Table) or types:
+            raise ValueError(
+                "like= takes a result of as_table, whose types then hold. Omit types=."
+            )
+        return encode_like(frame, like.schema)
+    if isinstance(frame, Table) and not types:
+        return frame
+    frame = _as_frame(frame)
+    table = encode_like(frame, _choose_schema(frame, types or {}))
+    if verbose:
+        print(table)
+    return table

@@ -1,0 +1,142 @@
+"""A table of mixed columns as one matrix of numbers, and the way back to a data frame."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_bnp.core.pytree import Parametric
+from numpyro_bnp.core.types import Input, Shape
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+NUMBER, COUNT, CATEGORY = "number", "count", "category"
+_MOST_LEVELS_SHOWN = 6
+
+
+class Column(NamedTuple):
+    """How one column is encoded."""
+
+    name: Hashable
+    kind: str = NUMBER
+    levels: tuple[Hashable, ...] = ()  #: of a category, whose cells hold their places in this
+    #: What is subtracted from a number. It is 0 unless float32 could not resolve the column.
+    origin: float = 0.0
+    dtype: Any = np.dtype(float)  #: that of the data frame's column
+
+    def __str__(self) -> str:
+        shown = ", ".join(map(str, self.levels[:_MOST_LEVELS_SHOWN]))
+        if more := len(self.levels[_MOST_LEVELS_SHOWN:]):
+            shown += f" and {more} more"
+        origin = f", held as the distance from {self.origin:.15g}" * bool(self.origin)
+        return self.kind + (f": {shown}" if self.levels else origin)
+
+    def decode(self, cells: np.ndarray) -> "pd.Series":
+        import pandas as pd  # ArviZ brings it, but accelerator images may lack both
+
+        whole = not np.isnan(cells).any()
+        if self.kind == CATEGORY:
+            codes = np.nan_to_num(cells, nan=-1).astype(int)
+            column = pd.Series(pd.Categorical.from_codes(codes, self.levels))
+            return column.astype(self.dtype) if whole or self.dtype == "category" else column
+        column = pd.Series(cells.astype(float) + self.origin)
+        if self.dtype.kind in "iu":
+            return column.round().astype("int64" if whole else "Int64")
+        return column
+
+
+Schema = tuple[Column, ...]
+
+
+@dataclass(frozen=True)
+class RowNames:
+    """A data frame's index. All compare equal, so that it never decides what JAX compiles."""
+
+    index: Any = field(default=None, compare=False)
+
+
+class Table(Parametric):
+    """Encoded columns, as :func:`as_table` returns them. It is a pytree. Print it for the types.
+
+    ``values`` is shaped (rows, columns), with NaN in the gaps. Indexing picks rows, and an index
+    shaped (sequences, steps) gives the data of a ``HiddenMarkov`` with several sequences.
+    """
+
+    event_dims = {"values": 1}
+
+    def __init__(self, values: Array | np.ndarray, schema: Schema, index: Any = None) -> None:
+        self.values, self.schema, self.row_names = values, schema, RowNames(index)
+
+    @property
+    def columns(self) -> list[Hashable]:
+        return [column.name for column in self.schema]
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Input) -> Self:
+        rows = rows if isinstance(rows, slice | Array | tuple) else np.asarray(rows)
+        if isinstance(rows, tuple) or (isinstance(rows, np.ndarray) and rows.dtype.kind in "UO"):
+            raise IndexError("A table is indexed by rows. Pick its columns before as_table.")
+        values = (jnp.asarray(self.values) if isinstance(rows, Array) else self.values)[rows]
+        index = self._index()
+        keeps = index is not None and isinstance(values, np.ndarray) and values.ndim == 2
+        return self.replace(values=values, row_names=RowNames(index[rows] if keeps else None))
+
+    def _index(self) -> Any:
+        """The names of the rows, unless a transformation has changed how many there are."""
+        index = self.row_names.index
+        return index if index is not None and (len(index),) == self.shape[:-1] else None
+
+    def as_numbers(self, name: str) -> Any:
+        """The columns in their own units, for a family that takes only numbers."""
+        for column in (column for column in self.schema if column.kind == CATEGORY):
+            raise ValueError(
+                f"{name} has the categories {column.name!r}, but must hold only numbers. Use the "
+                "base families.Columns, or leave that column out."
+            )
+        origins = np.array([column.origin for column in self.schema])
+        return self.values + origins if origins.any() else self.values
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype, copy=copy)
+
+    def to_frame(self, values: Input = None) -> "pd.DataFrame":
+        """The data frame of this table, or of other encoded rows, such as predictions."""
+        import pandas as pd
+
+        cells = np.asarray(self.values if values is None else values)
+        if cells.shape[-1:] != self.shape[-1:]:
+            raise ValueError(f"to_frame needs {self.shape[-1]} columns last, not {cells.shape}.")
+        columns = zip(self.schema, cells.reshape(-1, len(self.schema)).T, strict=True)
+        frame = pd.DataFrame({column.name: column.decode(x) for column, x in columns})
+        index = self._index() if cells.shape == self.shape else None
+        return frame if index is None else frame.set_axis(index)
+
+    def __repr__(self) -> str:
+        names = [str(name) for name in self.columns]
+        gaps = np.zeros(len(names), int)
+        if isinstance(self.values, np.ndarray):
+            gaps = np.isnan(self.values).reshape(-1, len(names)).sum(0)
+        lines = (
+            f"  {name:<{max(map(len, names))}}  {column}" + f" ({count:,} missing)" * bool(count)
+            for name, column, count in zip(names, self.schema, gaps, strict=True)
+        )
+        rows = " x ".join(f"{size:,}" for size in self.shape[:-1]) or "1"
+        return "\n".join([f"Table of {rows} rows:", *lines])

@@ -1,0 +1,197 @@
+"""A scikit-learn estimator over the mixture of a table. Importing it needs scikit-learn."""
+
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from narwhals.dependencies import is_into_dataframe
+from scipy.special import logsumexp
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import numpyro_bnp as bnp
+from numpyro_bnp.core import checks
+from numpyro_bnp.core.table import NUMBER, Table
+from numpyro_bnp.core.types import Input, Key
+from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.ops import threefry
+from numpyro_bnp.posterior.draws import Draws
+
+__all__ = ["DirichletProcessMixture"]
+
+_ENGINES = "auto", "gibbs", "variational"
+# By default Gibbs takes a table up to this many rows, and up to this many rows times the square of
+# its number of columns.
+_MOST_GIBBS_ROWS, _MOST_GIBBS_WORK = 3000, 500_000
+# The chains run until they meet these goals, which suit a clustering. ``bnp.fit`` asks for more.
+_CHAINS, _ESS, _R_HAT = 4, 100, 1.05
+# A variational fit takes this many steps, and minibatches if it has more rows than this.
+_STEPS, _BATCH_SIZE, _MOST_ROWS_IN_A_STEP = 300, 4096, 50_000
+
+
+def _model(base: Any, concentration: float | None, truncation: int | None, table: Table) -> None:
+    if concentration is None:
+        concentration = numpyro.sample("concentration", dist.Gamma(2.0, 4.0))
+    G = bnp.measure("G", bnp.DirichletProcess(concentration, base), truncation)
+    with numpyro.plate("rows", len(table)):
+        numpyro.sample("y", bnp.Mixture(G), obs=table)
+
+
+def _padded(table: Table) -> Table:
+    """Add wholly missing rows, which change nothing, so that similar sizes share one program."""
+    step = max(32, 2 ** len(table).bit_length() // 16)
+    blank = np.full((step - len(table) % step, table.shape[1]), np.nan)
+    return table.replace(values=np.concatenate([table.values, blank]))
+
+
+class DirichletProcessMixture(DensityMixin, BaseEstimator):
+    """Clusters a table of mixed columns with gaps, and finds the number of clusters.
+
+    The model is a Dirichlet process mixture whose base is ``families.Columns.from_data``. A data
+    frame's columns get the types that ``as_table`` gives them. An array's are all numbers.
+
+    :param concentration: of the process. By default it is learned, under a Gamma(2, rate 4) prior.
+    :param truncation: the most clusters. By default it is 50, and Gibbs raises that as needed.
+    :param covariance: as for ``Columns.from_data``.
+    :param types: as for ``as_table``.
+    :param engine: ``"gibbs"`` for ``bnp.fit``, ``"variational"`` for ``NaturalSVI``, or ``"auto"``
+        for Gibbs on up to 3,000 rows, and fewer if there are more than 12 columns.
+    :param num_samples: how many posterior draws to keep.
+    :param max_seconds: for Gibbs, which warns if its chains do not agree by then. Only a run that
+        ends sooner is the same for the same ``random_state``.
+    :param verbose: whether to print the types of the columns and the progress.
+
+    :ivar labels_: the cluster of each fitted row, as :meth:`predict` gives it.
+    :ivar n_components_: the number of clusters, and ``weights_`` their mean weights.
+    :ivar clustering_: the :class:`~numpyro_bnp.Clustering`, whose ``describe()`` says what each is.
+    :ivar converged_: whether the chains agreed; for a variational fit it is ``True``.
+    :ivar engine_: the engine that ran. ``model_``, ``samples_`` and ``table_`` are the arguments
+        for the package's other calls, such as ``impute``.
+    """
+
+    def __init__(
+        self,
+        *,
+        concentration: float | None = None,
+        truncation: int | None = None,
+        covariance: str = "auto",
+        types: Mapping[Hashable, str] | None = None,
+        engine: str = "auto",
+        num_samples: int = 1000,
+        max_seconds: float = 45.0,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.concentration, self.truncation, self.covariance = concentration, truncation, covariance
+        self.types, self.engine, self.num_samples = types, engine, num_samples
+        self.max_seconds, self.random_state, self.verbose = max_seconds, random_state, verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+    def _key(self) -> Key:
+        return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
+
+    def _read(self, X: Input, like: Table | None) -> Table:
+        if is_into_dataframe(X):
+            if like is None:
+                validate_data(self, X, skip_check_array=True)
+            return bnp.as_table(X, like, types=None if like else self.types, verbose=self.verbose)
+        options = {"accept_sparse": "csr", "dtype": float, "ensure_all_finite": "allow-nan"}
+        X = validate_data(self, X, reset=like is None, **options)
+        types = None if like else dict.fromkeys(range(X.shape[1]), NUMBER) | dict(self.types or {})
+        return bnp.as_table(X, like, types=types, verbose=self.verbose)
+
+    def _draw_by_gibbs(self, key: Key, table: Table) -> dict[str, np.ndarray]:
+        size = max(-(-self.num_samples // _CHAINS), 4)
+        goals = {"ess": min(_ESS, size), "r_hat": _R_HAT, "max_seconds": self.max_seconds}
+        fit = bnp.fit(key, self.model_, table, num_samples=size, progress_bar=self.verbose, **goals)
+        self.converged_ = fit.converged
+        return fit.get_samples()
+
+    def _draw_by_variational_fit(self, key: Key, table: Table) -> dict[str, np.ndarray]:
+        batch_size = _BATCH_SIZE if len(table) > _MOST_ROWS_IN_A_STEP else None
+        engine, (key, draw_key) = (
+            bnp.NaturalSVI(self.model_, batch_size, verbose=False),
+            threefry.split(key),
+        )
+        fit, self.converged_ = engine.run(key, _STEPS, table, progress_bar=self.verbose), True
+        return jax.device_get(fit.sample_posterior(draw_key, self.num_samples))
+
+    def fit(self, X: Input, y: object = None) -> Self:
+        """Fit the rows of ``X``, which is a data frame or an array. ``y`` is ignored."""
+        if self.engine not in _ENGINES:
+            raise ValueError(f"engine must be one of {_ENGINES}, but is {self.engine!r}.")
+        checks.size("num_samples", self.num_samples)
+        self.table_ = table = self._read(X, None)
+        self._is_frame, (rows, columns) = is_into_dataframe(X), table.shape
+        base = bnp.families.Columns.from_data(table, covariance=self.covariance)
+        self.model_ = partial(_model, base, self.concentration, self.truncation)
+        small = rows <= _MOST_GIBBS_ROWS and rows * columns**2 <= _MOST_GIBBS_WORK
+        by_size = "gibbs" if small else "variational"
+        self.engine_ = by_size if self.engine == "auto" else self.engine
+        draw = self._draw_by_gibbs if self.engine_ == "gibbs" else self._draw_by_variational_fit
+        key, cluster_key = threefry.split(self._key())
+        self.samples_ = draw(key, _padded(table))
+        self.clustering_ = bnp.clusters(cluster_key, self.model_, self.samples_, table)
+        self.n_components_, self.weights_ = len(self.clustering_), self.clustering_.weights.mean(0)
+        self.weights_ = self.weights_ / self.weights_.sum()
+        self.labels_ = self._memberships(table).argmax(1)
+        return self
+
+    def fit_predict(self, X: Input, y: object = None) -> np.ndarray:
+        return self.fit(X).labels_
+
+    def _new_rows(self, X: Input) -> Table:
+        check_is_fitted(self)
+        return self._read(X, self.table_)
+
+    def _memberships(self, table: Table) -> np.ndarray:
+        seen = self.clustering_.memberships(_padded(table))[: len(table), :-1].astype(float)
+        seen += 1e-300 * self.weights_  # for a row that is far from every cluster
+        return seen / seen.sum(1, keepdims=True)
+
+    def predict_proba(self, X: Input) -> np.ndarray:
+        """The probability of each cluster for each row, given that it is in one of them."""
+        return self._memberships(self._new_rows(X))
+
+    def predict(self, X: Input) -> np.ndarray:
+        """The most probable cluster of each row."""
+        return self.predict_proba(X).argmax(1)
+
+    def score_samples(self, X: Input) -> np.ndarray:
+        """The log posterior predictive density of each row's cells that are not missing."""
+        table = self._new_rows(X)
+        draws = Draws(Program(self.model_, (_padded(table),)), self.samples_)
+
+        def score(key: Key, run: Run) -> jax.Array:
+            return run.log_prob("y")
+
+        scores = np.asarray(draws.map(jax.random.key(0), score), float)[:, : len(table)]
+        return logsumexp(scores, 0, 1 / len(scores))
+
+    def score(self, X: Input, y: object = None) -> float:
+        """The mean of :meth:`score_samples`."""
+        return float(self.score_samples(X).mean())
+
+    def sample(self, n_samples: int = 1) -> tuple[pd.DataFrame | np.ndarray, np.ndarray]:
+        """New rows from the posterior predictive law, and the cluster that each is predicted in."""
+        check_is_fitted(self)
+        size, samples = checks.size("n_samples", n_samples), self.samples_
+        count = min(size, total := len(samples["G_weights"]))
+        picks = check_random_state(self.random_state).permutation(total)[:count]
+        blank = np.full((-(-size // count), self.table_.shape[1]), np.nan)
+        some = {name: x[picks] for name, x in samples.items()}
+        drawn = bnp.impute(self._key(), self.model_, some, self.table_.replace(values=blank))["y"]
+        values = drawn.values.swapaxes(0, 1).reshape(-1, blank.shape[1])[:size]
+        frame = self.table_.replace(values=values[:0]).to_frame(values)
+        labels = self._memberships(self.table_.replace(values=values)).argmax(1)
+        return frame if self._is_frame else frame.to_numpy(float), labels

@@ -1,0 +1,177 @@
+"""The family of a table: a product of families over named columns."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from jax import Array
+
+from numpyro_bnp.core import checks, precision
+from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.frames import as_table, encode_like
+from numpyro_bnp.core.hyperprior import Hyperprior
+from numpyro_bnp.core.product import Block
+from numpyro_bnp.core.table import CATEGORY, COUNT, NUMBER, Column, Schema, Table
+from numpyro_bnp.core.types import Input
+from numpyro_bnp.families.bernoulli import Bernoulli
+from numpyro_bnp.families.dirichlet import Categorical
+from numpyro_bnp.families.learned import LearnedLevels
+from numpyro_bnp.families.levels import IndependentCategoricals
+from numpyro_bnp.families.multivariate_normal import MultivariateNormal
+from numpyro_bnp.families.normal import DiagonalNormal
+from numpyro_bnp.families.poisson import Poisson
+from numpyro_bnp.families.product import ProductFamily
+
+# By default, up to this many columns of numbers share a full covariance.
+_MOST_CORRELATED = 100
+
+
+def _learned_levels(codes: np.ndarray, schema: Schema) -> LearnedLevels:
+    sizes = tuple(len(column.levels) for column in schema)
+    priors = [
+        Categorical.smoothed_concentration(np.bincount(x[x >= 0].astype(int), minlength=size), 1.0)
+        for x, size in zip(codes.T, sizes, strict=True)
+    ]
+    return LearnedLevels(IndependentCategoricals(np.concatenate(priors), sizes))
+
+
+def _num_levels(family: Family) -> int | None:
+    if isinstance(family, Categorical):
+        return family.concentration.shape[-1]
+    return 2 if isinstance(family, Bernoulli) else None
+
+
+class Columns(ProductFamily):
+    """A family for each column of a table, or set of columns. One label explains the whole row.
+
+    The data are what :func:`numpyro_bnp.as_table` returns, or a data frame. Any cell may be
+    missing, with no need for ``missing=``. An atom has the fields of each family after the names
+    of its columns, such as ``age_loc`` and ``x_y_scale_tril``.
+
+    :param families: a family of scalars for a name, and a family of vectors for a tuple of names.
+    """
+
+    nan_is_missing = True
+
+    def __init__(self, families: Mapping[Hashable, Family | Hyperprior]) -> None:
+        if not isinstance(families, Mapping) or not families:
+            raise ValueError(
+                "Columns needs a dict from names of columns to families, or from_data."
+            )
+        names: list[Hashable] = []
+        blocks: list[Block] = []
+        for key, family in families.items():
+            if not isinstance(family, Family | Hyperprior) or isinstance(family, Columns):
+                raise ValueError(f"Columns: {key!r} needs one conjugate family, not {family!r}.")
+            own = key if isinstance(key, tuple) else (key,)
+            for name in (name for name in own if [*names, *own].count(name) > 1):
+                raise ValueError(f"Columns: {name!r} is given twice. Give each column one family.")
+            title, places = "_".join(map(str, own)), range(len(names), len(names) + len(own))
+            blocks.append(Block(title.replace("/", "."), tuple(places), own is not key))
+            names += own
+        if len({block.name for block in blocks}) < len(blocks):
+            raise ValueError(f"Columns: two of {list(families)} would name the same sites. Rename.")
+        super().__init__(tuple(blocks), tuple(families.values()))
+        self.names = tuple(names)
+        #: How the table that the priors came from was encoded, if they came from one.
+        self.schema: Schema | None = None
+
+    @classmethod
+    def from_data(cls, table: Input, *, covariance: str = "auto") -> Self:
+        """Priors that learn their widths, for every column of a table.
+
+        The numbers are jointly normal, each count is Poisson and each category is categorical.
+        Their sites begin with ``numbers``, ``counts`` and ``levels``.
+
+        :param covariance: ``"full"`` lets the numbers be correlated within a cluster, and
+            ``"diagonal"`` does not. ``"auto"`` is full for up to 100 of them.
+        """
+        if covariance not in (choices := ("auto", "full", "diagonal")):
+            raise ValueError(f"covariance must be one of {choices}, but is {covariance!r}.")
+        table = as_table(table)
+        if checks.is_traced(table):
+            raise ValueError("Columns.from_data: the table is traced. Call it outside the model.")
+        data, schema = np.asarray(table.values).reshape(-1, table.shape[-1]), table.schema
+        places: dict[str, list[int]] = {}
+        for j, (column, cells) in enumerate(zip(schema, data.T, strict=True)):
+            places.setdefault(_block_name(column, cells), []).append(j)
+        size = len(places.get("numbers", ()))
+        full = size > 1 and covariance != "diagonal"
+        full &= covariance == "full" or size <= _MOST_CORRELATED
+        kinds: dict[str, Any] = {
+            "numbers": MultivariateNormal if full else DiagonalNormal,
+            "constants": DiagonalNormal,
+            "counts": Poisson,
+        }
+        parts = (
+            kinds[name].from_data(data[:, own], width="learn")
+            if name in kinds
+            else _learned_levels(data[:, own], tuple(schema[j] for j in own))
+            for name, own in places.items()
+        )
+        blocks = tuple(Block(name, tuple(own), False) for name, own in places.items())
+        new = object.__new__(cls)
+        return new.replace(
+            blocks=blocks, parts=tuple(parts), names=(*table.columns,), schema=schema
+        )
+
+    def as_table(self, name: str, value: Input) -> Table | None:
+        if isinstance(value, np.ndarray | Array):  # it is encoded already
+            return None
+        if self.schema is not None:
+            table = encode_like(value, self.schema)
+            self._require_columns(name, value if isinstance(value, Table) else table)
+            return table
+        if not isinstance(value, Table):
+            value = as_table(value, types=self._numbers(), verbose=False)
+        self._require_columns(name, value)
+        order = [value.columns.index(column) for column in self.names]
+        schema = tuple(value.schema[j] for j in order)
+        self._require_levels(schema)
+        values = value.values[..., np.array(order)] + np.array([x.origin for x in schema])
+        return value.replace(values=values, schema=tuple(x._replace(origin=0.0) for x in schema))
+
+    def _numbers(self) -> dict[Hashable, str]:
+        """The columns that these families take as they stand, whatever their types suggest."""
+        blocks = (block for block, part in self._items() if _num_levels(part) is None)
+        return {self.names[j]: NUMBER for block in blocks for j in block.places}
+
+    def _require_columns(self, name: str, table: Table) -> None:
+        if odd := [
+            n for n in (*table.columns, *self.names) if (n in self.names) != (n in table.columns)
+        ]:
+            raise ValueError(
+                f"{name} has the columns {table.columns}, but the base has {list(self.names)}. "
+                f"Give both {odd}, or neither."
+            )
+
+    def _require_levels(self, schema: Schema) -> None:
+        for block, part in self._items():
+            for column in (schema[j] for j in block.places if schema[j].kind == CATEGORY):
+                size = _num_levels(part)
+                if size != len(column.levels) and (size or column.levels != (0, 1)):
+                    raise ValueError(
+                        f"Column {column.name!r} ({column}) needs a Categorical family of "
+                        f"{len(column.levels)} levels. For new rows, pass like= to as_table."
+                    )
+
+    def check_values(self, name: str, value: np.ndarray, present: np.ndarray) -> None:
+        for block, part in self._items():
+            sizes = getattr(part, "sizes", [_num_levels(part)] * len(block.places))
+            for j, size in zip(block.places, sizes, strict=True):
+                if size or isinstance(part, Poisson):
+                    cells = np.where(present[..., j], value[..., j], 0)
+                    checks.whole(f"Column {self.names[j]!r} of {name}", cells, size or np.inf)
+
+
+def _block_name(column: Column, cells: np.ndarray) -> str:
+    """Constants stay out of the covariance, since they would make all the clusters' look alike."""
+    title, present = f"Column {column.name!r}", cells[~np.isnan(cells)]
+    if not len(present):
+        raise ValueError(f"{title} has no values in these rows. Leave it out.")
+    if column.kind != NUMBER:
+        return "counts" if column.kind == COUNT else "levels"
+    if not np.ptp(present):
+        return "constants"
+    precision.require_scale(f"{title}: the standard deviation", present.std())
+    return "numbers"

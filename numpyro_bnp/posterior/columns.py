@@ -1,0 +1,39 @@
+"""The names and types of a site's columns, as the user gave them."""
+
+from typing import Any
+
+import numpy as np
+
+from numpyro_bnp.core.table import Column, Table
+from numpyro_bnp.engines.program import Run
+
+
+def given_table(run: Run, site: str) -> Table | None:
+    """A site's data as a table, if they were a table or a data frame."""
+    given: Any = run.given.get(site)
+    family = getattr(getattr(run.fn(site), "measure", None), "family", None)
+    if given is None:
+        return None
+    if family is not None and (table := family.as_table(f"Site {site!r}", given)) is not None:
+        return table
+    value = run.sites[site]["value"]
+    if isinstance(given, Table):
+        schema = tuple(column._replace(origin=0.0) for column in given.schema)
+        return given.replace(values=value, schema=schema)
+    if hasattr(given, "columns") and np.shape(value)[1:] == (len(given.columns),):
+        return Table(value, tuple(map(Column, given.columns)), getattr(given, "index", None))
+    return None
+
+
+def as_any_table(run: Run, site: str) -> Table:
+    """A site's data as a table, with a row for each label. Unnamed columns are named after it."""
+    if (table := given_table(run, site)) is not None:
+        return table
+    fn, value = run.fn(site), run.sites[site]["value"]
+    shape = run.term(site).rows.value.shape[1:]
+    schema = getattr(fn.measure.family, "schema", None)
+    names = getattr(
+        fn.measure.family, "names", [f"{site}{list(i) or ''}" for i in np.ndindex(shape)]
+    )
+    values = value.reshape(*value.shape[: value.ndim - len(shape)], len(names))
+    return Table(values, schema or tuple(map(Column, names)))

@@ -1,0 +1,196 @@
+"""The law of a new scalar observation: its density, CDF, survival, hazard, quantiles and mean."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+from jax.scipy.special import logsumexp
+from numpyro.distributions import Distribution, biject_to
+from numpyro.distributions.constraints import Constraint
+
+from numpyro_bnp.core import censoring, checks, inputs, kernels
+from numpyro_bnp.core.labels import Labels
+from numpyro_bnp.core.likelihood import Likelihood
+from numpyro_bnp.core.types import Input, Key, PyTree, Shape
+from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.models.haplotypes.term import GenotypeTerm
+from numpyro_bnp.models.nested.term import NestedTerm
+from numpyro_bnp.ops.chunks import map_rows
+from numpyro_bnp.ops.quantiles import invert_cdf
+from numpyro_bnp.posterior.assignments import bound_term, mixture_sites
+from numpyro_bnp.posterior.draws import Draws
+
+#: Takes one distribution, and gives a vector.
+Function = Callable[[Distribution], Array]
+
+
+class _Law(NamedTuple):
+    """One row's law at one draw, as a mixture. ``each(fn)`` is shaped (components, points)."""
+
+    log_weights: Array
+    each: Callable[[Function], Array]
+
+    def log_mean(self, log_fn: Function) -> Array:
+        return logsumexp(self.log_weights[:, None] + self.each(log_fn), 0)
+
+    def log_density(self, x: Array) -> Array:
+        return self.log_mean(lambda law: censoring.log_density(law, x))
+
+    def log_tail(self, x: Array, upper: bool) -> Array:
+        return jnp.minimum(self.log_mean(lambda law: censoring.log_tails(law, x)[upper]), 0.0)
+
+
+def _row_shape(run: Run, site: str) -> Shape:
+    if isinstance(run.fn(site), Likelihood):
+        return run.term(site).shape
+    return np.broadcast_shapes(run.sites[site]["fn"].shape(), np.shape(run.sites[site]["value"]))
+
+
+def _for_rows(
+    key: Key, run: Run, site: str, observed: bool, fn: Callable[[_Law], Array], points: int
+) -> Array:
+    """``fn`` of each row's law, shaped (rows, points), or (1, points) if all have the same."""
+    if not isinstance(run.fn(site), Likelihood):
+        shape, plain = _row_shape(run, site), run.fn(site)
+
+        def of_entry(parameters: PyTree) -> Array:
+            return fn(_Law(jnp.zeros(1), lambda f: f(type(plain)(**parameters))[None]))
+
+        given = {
+            n: jnp.broadcast_to(getattr(plain, n), shape).ravel() for n in plain.arg_constraints
+        }
+        return jax.vmap(of_entry)(given)
+    term = run.term(site)
+    if isinstance(term, NestedTerm) and not observed:
+        raise ValueError(f"predictive needs the data of site {site!r}, to place its groups.")
+    term = bound_term(key, run, site)
+    measure = term.measure
+    rows = term.predictive_log_weights(observed), term.rows.group, term.rows.covariates
+    if rows[1] is None and rows[2] is None and measure.initial is None:
+        rows = rows[0][:1], None, None
+
+    def of_row(log_weights: Array, group: Array | None, covariates: PyTree) -> Array:
+        atoms = measure.atoms_of(group, jnp.arange(measure.truncation))
+
+        def each(f: Function) -> Array:
+            return jax.vmap(lambda atom: f(kernels.component(term.any_kernel, atom, covariates)))(
+                atoms
+            )
+
+        return fn(_Law(log_weights, each))
+
+    return map_rows(lambda chunk: jax.vmap(of_row)(*chunk), rows, measure.truncation * points)
+
+
+class Curves:
+    """The law of a new observation at one site, for each draw and each row of the arguments.
+
+    Each method gives an array shaped as the draws, then as the rows, and then as its argument.
+    """
+
+    def __init__(self, draws: Draws, site: str, shape: Shape, support: Constraint) -> None:
+        self._draws, self._site, self._shape, self._support = draws, site, shape, support
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self._support.is_discrete
+
+    def _at(self, name: str, points: Input, fn: Callable[[_Law, Array], Array]) -> np.ndarray:
+        points, site = inputs.as_float(f"{name}: the points", points), self._site
+        checks.require(f"{name}: each point", points, lambda x: ~np.isnan(x), "a number")
+
+        def one(key: Key, run: Run) -> Array:
+            x, observed = jnp.ravel(points), site in run.observed
+            return _for_rows(key, run, site, observed, lambda law: fn(law, x), x.size)
+
+        try:
+            found = np.asarray(self._draws.map(random.key(0), one))
+        except NotImplementedError:
+            raise ValueError(
+                f"The distribution of site {site!r} does not have what {name} needs. Take it from "
+                "draws of new observations instead, as fit.predict gives."
+            ) from None
+        lead = self._draws.lead
+        found = np.broadcast_to(found, (*lead, self.num_rows, points.size))
+        return found.reshape(*lead, *self._shape, *points.shape)
+
+    def pdf(self, grid: Input) -> np.ndarray:
+        """The density, or for whole numbers the probability."""
+        return self._at("pdf", grid, lambda law, x: jnp.exp(law.log_density(x)))
+
+    def cdf(self, grid: Input) -> np.ndarray:
+        return self._at("cdf", grid, lambda law, x: jnp.exp(law.log_tail(x, upper=False)))
+
+    def survival(self, grid: Input) -> np.ndarray:
+        """The probability of a greater value."""
+        return self._at("survival", grid, lambda law, x: jnp.exp(law.log_tail(x, upper=True)))
+
+    def hazard(self, grid: Input) -> np.ndarray:
+        """The density over the probability of a value at least as great."""
+
+        def hazard(law: _Law, x: Array) -> Array:
+            density, at_risk = law.log_density(x), law.log_tail(x - self.is_discrete, upper=True)
+            return jnp.where(density > -jnp.inf, jnp.exp(density - at_risk), 0.0)
+
+        return self._at("hazard", grid, hazard)
+
+    def quantile(self, probs: Input) -> np.ndarray:
+        """The least value whose CDF reaches each of ``probs``."""
+        checks.require("quantile: probs", probs, lambda q: (q > 0) & (q < 1), "between 0 and 1")
+
+        def quantile(law: _Law, q: Array) -> Array:
+            to_support = (lambda x: x) if self.is_discrete else biject_to(self._support)
+            x = invert_cdf(lambda x: jnp.exp(law.log_tail(x, False)), jnp.zeros_like, to_support, q)
+            return jnp.round(x) if self.is_discrete else x
+
+        return self._at("quantile", probs, quantile)
+
+    def mean(self) -> np.ndarray:
+        def mean(law: _Law, _: Array) -> Array:
+            weights = jnp.exp(law.log_weights)[:, None]
+            return jnp.where(weights > 0, weights * law.each(lambda d: jnp.ravel(d.mean)), 0).sum(0)
+
+        return self._at("mean", 0.0, mean)
+
+    def __repr__(self) -> str:
+        return f"<Curves of site {self._site!r}: {self._draws.size} draws, rows {self._shape}>"
+
+
+def predictive(
+    model: Callable[..., object], samples: Mapping[str, Input], /, *args: object, **kwargs: object
+) -> dict[str, Curves]:
+    """By site, the law of a new scalar observation at each row of the model's arguments.
+
+    Pass the covariates and groups that you want, with ``None`` for the data and for any bounds. It
+    covers the scalar sites that are data, and mixtures that are latent, as random effects are. A
+    step of a sequence is given the steps before it, and a row of a nested mixture its group's rows.
+    """
+    draws, found = Draws(Program(model, args, kwargs), samples, needs_data=False), {}
+
+    def survey() -> None:
+        run = draws.program.run(draw=placeholder)
+        mixtures = [n for n in mixture_sites(run) if not isinstance(run.term(n), GenotypeTerm)]
+        for name in mixtures:
+            if run.term(name).rows.value.ndim == 1:
+                found[name] = Curves(draws, name, _row_shape(run, name), run.fn(name).row_support)
+        for name in (name for name in run.sites if name not in samples):
+            fn, auxiliary = run.fn(name), run.sites[name]["infer"].get("is_auxiliary")
+            if not (isinstance(fn, Likelihood | Labels) or fn.event_shape or auxiliary):
+                support = kernels.fixed_support(fn)
+                found[name] = Curves(draws, name, _row_shape(run, name), support)
+
+    jax.eval_shape(survey)
+    if not found:
+        raise ValueError(
+            "predictive needs a site of scalar observations. For vectors, use plots.density or "
+            "draws from fit.predict."
+        )
+    return found

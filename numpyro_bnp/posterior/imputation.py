@@ -1,0 +1,154 @@
+"""Completed data: the gaps and the censored values drawn from their conditional law."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array, random
+
+from numpyro_bnp.core import checks, kernels
+from numpyro_bnp.core.product import Product, join
+from numpyro_bnp.core.rows import Rows
+from numpyro_bnp.core.table import CATEGORY, Table
+from numpyro_bnp.core.types import Arrays, Input, Key, PerRow
+from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.models.haplotypes.term import GenotypeTerm
+from numpyro_bnp.models.mixture.likelihood import Mixture
+from numpyro_bnp.models.mixture.term import MixtureTerm
+from numpyro_bnp.ops import gaussian, linalg, threefry
+from numpyro_bnp.ops.chunks import map_rows
+from numpyro_bnp.ops.gaps import Gaps
+from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.posterior.assignments import bound_term, draw_blind, health, mixture_sites
+from numpyro_bnp.posterior.columns import given_table
+from numpyro_bnp.posterior.draws import Draws, Health
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class CompletedTables(Sequence):
+    """A data frame with no gaps for each draw. Each is made when it is asked for."""
+
+    def __init__(self, table: Table, values: np.ndarray) -> None:
+        self._table = table
+        #: The encoded cells, shaped (draws, rows, columns).
+        self.values = values.reshape(-1, *table.shape)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, draw: Any) -> Any:
+        if isinstance(draw, slice):
+            return CompletedTables(self._table, self.values[draw])
+        return self._filled(self.values[draw])
+
+    def _filled(self, values: np.ndarray) -> "pd.DataFrame":
+        """The cells that were given keep all their digits."""
+        given = np.asarray(self._table.values, float)
+        kept = np.isclose(given, values, rtol=1e-6, atol=0)
+        return self._table.to_frame(np.where(kept, given, values))
+
+    def point_estimate(self) -> "pd.DataFrame":
+        """One table, with the mean of each number and the most frequent of each category."""
+        values = self.values.mean(0, dtype=float)
+        for j, column in enumerate(self._table.schema):
+            if column.kind == CATEGORY:
+                counts = [
+                    (self.values[..., j] == level).sum(0) for level in range(len(column.levels))
+                ]
+                values[..., j] = np.argmax(counts, 0)
+        return self._filled(values)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} completed tables of the columns {self._table.columns}>"
+
+
+def _conditional(key: Key, law: dist.Distribution, value: Array, missing: Array) -> Array:
+    """One row, with its missing features drawn given the others."""
+    if isinstance(law, Product):
+        keys = Keys(key)
+        parts = [_conditional(keys(), d, b.take(value), b.take(missing)) for b, d in law.items()]
+        return join(law.blocks, parts)
+    if type(law) is not dist.MultivariateNormal:  # its features are independent, or all missing
+        return jnp.where(missing, law.sample(key), value)
+    whiten, gaps = linalg.inverse_tril(law.scale_tril)[None], Gaps.of(missing[None])
+    _, mean, factor = gaussian.condition(whiten, law.loc[None], value[None], gaps)
+    return mean[0, :, 0] + linalg.matvec(factor[0, ..., 0], random.normal(key, value.shape))
+
+
+def _completed(keys: Keys, term: MixtureTerm, labels: PerRow) -> Array:
+    rows = term.rows._replace(gaps=None)
+    if rows.bounds is not None:
+        rows = rows._replace(value=term.uncensored(keys(), labels))
+    if rows.active is None:
+        return rows.value
+
+    def fill(key: Key, row: Rows, label: Array) -> Array:
+        law = kernels.component(
+            term.any_kernel, term.measure.atoms_of(row.group, label), row.covariates
+        )
+        missing = jnp.broadcast_to(~row.active, row.value.shape)  # type: ignore[operator]
+        missing = missing if row.missing is None else missing | row.missing
+        return _conditional(key, law, row.value, missing)
+
+    each = threefry.split(keys(), rows.size), rows, labels
+    return map_rows(lambda chunk: jax.vmap(fill)(*chunk), each, term.depth**2)
+
+
+def _sites(run: Run) -> list[str]:
+    sites = (name for name in mixture_sites(run) if name in run.observed)
+    return [name for name in sites if not isinstance(run.term(name), GenotypeTerm)]
+
+
+def impute(
+    rng_key: Key,
+    model: Callable[..., object],
+    samples: Mapping[str, Input],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> dict[str, Any]:
+    """Complete the data of each mixture or sequence, once for each posterior draw.
+
+    Each row's label is drawn given what is known of it. Its missing cells, or its censored value,
+    are then drawn given that label and its other cells. A masked row counts as wholly missing.
+    ``args`` and ``kwargs`` go to the model, and may hold new rows.
+
+    :return: by site, an array shaped as the draws' leading axes and then as the data. For a table
+        or a data frame it is a :class:`CompletedTables`, which is a sequence of data frames.
+    """
+    draws, tables = Draws(Program(model, args, kwargs), samples), dict[str, Table | None]()
+
+    def survey() -> None:
+        run = draws.program.run(draw=placeholder)
+        tables.update({name: given_table(run, name) for name in _sites(run)})
+        for name in (name for name in tables if isinstance(run.fn(name), Mixture)):
+            require = partial(checks.require, f"To impute site {name!r}, each covariate")
+            for x in jax.tree.leaves(run.fn(name).covariates):
+                require(x, np.isfinite, "finite", "Drop that row, or fill it in.")
+
+    def one(key: Key, run: Run) -> tuple[Arrays, Health]:
+        keys, completed = Keys(key), {}
+        for name in tables:
+            term, given = bound_term(keys(), run, name), jnp.asarray(run.sites[name]["value"])
+            values = _completed(keys, term, draw_blind(keys(), term))
+            values = values.reshape(*term.shape, *values.shape[1:])
+            live = term.labelled if term.rows.live is not None else jnp.ones(term.rows.size, bool)
+            live = live.reshape(term.shape + (1,) * (values.ndim - len(term.shape)))
+            completed[name] = jnp.where(live, values, given)
+        return completed, health(run, tables, {})
+
+    jax.eval_shape(survey)
+    if not tables:
+        raise ValueError("impute needs an observed Mixture, HiddenMarkov or NestedMixture site.")
+    completed, found = jax.device_get(draws.map(rng_key, one))
+    draws.report(found)
+    return {
+        name: completed[name] if table is None else CompletedTables(table, completed[name])
+        for name, table in tables.items()
+    }
