@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import Annotated
 
+import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.pytree import Parametric
-from numpyro_bnp.core.types import Arrays, PyTree
+from numpyro_bnp.core.types import Arrays, PyTree, Scalar
 from numpyro_bnp.ops.keys import Keys
 
 
@@ -31,6 +32,14 @@ class Hyperprior(Parametric, ABC):
         The update must preserve their posterior given the statistics of each slot, with the atoms
         integrated out.
         """
+
+    def log_volume(self, values: Arrays, statistics: PyTree) -> Scalar:
+        """The log of the share of the prior's volume that the posterior keeps, roughly.
+
+        A variational fit adds it to the density that it maximises. Without it, point estimates of
+        many parameters would overfit few rows. It may ignore whatever parameters are few.
+        """
+        return jnp.zeros(())
 
     def at(self, values: Arrays) -> Family:
         """The family at these values of the sites."""

@@ -16,7 +16,7 @@ from numpyro_bnp.core.product import Product
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Message, PyTree, Scalar, Shape
 from numpyro_bnp.ops import gaussian, linalg
-from numpyro_bnp.ops.gaps import Gaps, fold_incomplete
+from numpyro_bnp.ops.gaps import Gaps, fold_by_gaps
 from numpyro_bnp.ops.squares import whitened_squares
 
 Kernel = Callable[..., dist.Distribution]
@@ -174,11 +174,11 @@ def normal_log_likelihoods(whiten: Array, loc: Array, rows: Rows) -> AtomsByRows
     if rows.missing is None:
         return whole
 
-    def mend(scores: AtomsByRows, block: Rows, numbers: Array) -> AtomsByRows:
-        found = gaussian.condition(whiten, loc, block.features, block.surveyed_gaps).log_prob
+    def mend(scores: AtomsByRows, x: Array, gaps: Gaps, numbers: Array) -> AtomsByRows:
+        found = gaussian.condition(whiten, loc, x, gaps).log_prob
         return scores.at[:, numbers].set(found, mode="drop")
 
-    return fold_incomplete(mend, whole, rows, rows.surveyed_gaps.incomplete)
+    return fold_by_gaps(mend, whole, rows.features, rows.surveyed_gaps)
 
 
 def log_likelihood(kernel: Kernel, atoms: PyTree, rows: Rows) -> AtomsByRows:

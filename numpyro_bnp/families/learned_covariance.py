@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array, random
+from jax import Array, lax, random
 
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Family
@@ -52,6 +53,14 @@ class LearnedCovariance(LearnedNormal):
             factor += jnp.tril(slant * sample("raw_slants", standard.to_event())[position], -1)
         scale_tril = jnp.sqrt(df) * self.spread[:, None] * factor
         return self._with_mean_precision(mean_precision).replace(df=df, scale_tril=scale_tril)
+
+    def log_volume(self, values: Arrays, statistics: PyTree) -> Scalar:
+        """Laplace's approximation for the entries below the diagonal, taken as independent."""
+        family = self.at(values).expand((), jax.tree.leaves(statistics)[0].shape[:1])
+        df = self._df(self._dim + 1, values["pooling"])
+        sizes = lax.stop_gradient(family.posterior(statistics).df - family.df)  # type: ignore[attr-defined]
+        information = (sizes * df / (sizes + df)).sum() / self._variance(values["width"], df)
+        return -(np.arange(self._dim) * jnp.log1p(values["slant"] ** 2 * information)).sum() / 2
 
     def redraw(
         self, keys: Keys, values: Arrays, statistics: PyTree, occupied: Annotated[Array, "slots"]

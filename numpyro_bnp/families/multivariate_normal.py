@@ -19,7 +19,7 @@ from numpyro_bnp.families.inverse_wishart import MOST_COLUMNS, InverseWishartFam
 from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.ops import gaussian, linalg
-from numpyro_bnp.ops.gaps import fold_incomplete
+from numpyro_bnp.ops.gaps import Gaps, fold_by_gaps
 from numpyro_bnp.ops.moments import Moments, full_moments, paired_moments
 from numpyro_bnp.ops.special import safe_sqrt
 
@@ -84,20 +84,18 @@ class MultivariateNormal(InverseWishartFamily):
     def expected_statistics(self, law: Self, rows: Rows, weights: AtomsByRows) -> Moments:
         if rows.missing is None:
             return self.statistics(rows, weights)
-        whiten, incomplete = law._whiten, rows.surveyed_gaps.incomplete
+        whiten, gaps = law._whiten, rows.surveyed_gaps
 
-        def add(total: Moments, block: Rows, numbers: Array) -> Moments:
-            _, mean, factor = gaussian.condition(
-                whiten, law.loc, block.features, block.surveyed_gaps
-            )
+        def add(total: Moments, x: Array, gaps: Gaps, numbers: Array) -> Moments:
+            _, mean, factor = gaussian.condition(whiten, law.loc, x, gaps)
             shares = weights.at[:, numbers].get(mode="fill", fill_value=0)
             moments = paired_moments(mean, shares)
             spread = linalg.einsum("kn,kimn,kjmn->kij", shares, factor, factor)
             return total.merge(moments._replace(scatter=moments.scatter + spread))
 
         filled = rows._replace(value=jnp.where(rows.missing, 0.0, rows.features)).whole
-        return fold_incomplete(
-            add, self.statistics(filled, weights * ~incomplete), rows, incomplete
+        return fold_by_gaps(
+            add, self.statistics(filled, weights * ~gaps.incomplete), rows.features, gaps
         )
 
     def impute(self, noise: Array, atoms: Atoms, rows: Rows) -> Annotated[Array, "rows features"]:

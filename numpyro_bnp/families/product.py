@@ -90,13 +90,20 @@ class ProductFamily(Family, Hyperprior):
         )
         return self.replace(parts=tuple(parts))
 
-    def redraw(self, keys: Keys, values: Arrays, statistics: PyTree, occupied: Array) -> Arrays:
-        new = Arrays()
+    def _learners(self, values: Arrays, statistics: PyTree) -> Iterator[tuple[Block, Any, tuple]]:
         for block, part in self._items():
             if isinstance(part, Hyperprior):
-                own = part.redraw(keys, _own(block, values), statistics[block.name], occupied)
-                new |= _prefixed(block, own)
+                yield block, part, (_own(block, values), statistics[block.name])
+
+    def redraw(self, keys: Keys, values: Arrays, statistics: PyTree, occupied: Array) -> Arrays:
+        new = Arrays()
+        for block, part, own in self._learners(values, statistics):
+            new |= _prefixed(block, part.redraw(keys, *own, occupied))
         return new
+
+    def log_volume(self, values: Arrays, statistics: PyTree) -> Scalar:
+        parts = (part.log_volume(*own) for _, part, own in self._learners(values, statistics))
+        return sum(parts, jnp.zeros(()))
 
     # As a family.
 

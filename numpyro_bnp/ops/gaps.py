@@ -1,7 +1,7 @@
 """Which features each row lacks, and work that only the incomplete rows need."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, TypeVar
 
 import jax
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # A CPU takes the incomplete rows in blocks of this many.
 _BLOCK_ROWS = 64
+# If there are this many, this share of them are worked on apart from those with more gaps.
+_MANY_ROWS, _USUAL_SHARE = 2000, 0.85
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +30,8 @@ class Gaps:
     #: Rows that lack the same features have the same pattern, if the patterns could be counted.
     pattern: Annotated[Array, "rows"] | None = None
     num_patterns: int = field(default=0, metadata={"static": True})
+    #: If it is not 0, there are many incomplete rows, and most lack at most this many features.
+    usual: int = field(default=0, metadata={"static": True})
 
     @classmethod
     def of(cls, missing: Annotated[Array | np.ndarray, "rows features"]) -> "Gaps":
@@ -39,7 +43,10 @@ class Gaps:
         patterns, pattern = missing[first], pattern.ravel().astype(np.int32)
         order = np.argsort(~patterns, 1, kind="stable")[:, : max(patterns.sum(1).max(), 1)]
         places = np.where(np.take_along_axis(patterns, order, 1), order, -1).astype(np.int32)
-        return cls(jnp.asarray(places[pattern]), jnp.asarray(pattern), len(patterns))
+        counts = patterns.sum(1)[pattern]
+        counts = counts[counts > 0]
+        usual = int(np.quantile(counts, _USUAL_SHARE)) if len(counts) >= _MANY_ROWS else 0
+        return cls(jnp.asarray(places[pattern]), jnp.asarray(pattern), len(patterns), usual)
 
     @property
     def incomplete(self) -> Annotated[Array, "rows"]:
@@ -74,3 +81,18 @@ def fold_incomplete(
         return lax.cond(numbers[0] < size, work, lambda carry: carry, carry), None
 
     return lax.scan(step, start, blocks.reshape(-1, _BLOCK_ROWS))[0]
+
+
+def fold_by_gaps(fn: Callable[[T, Array, Gaps, Array], T], start: T, x: Array, gaps: Gaps) -> T:
+    """As :func:`fold_incomplete`, but ``fn`` takes a block of ``x`` and then its gaps.
+
+    A row's work grows as the square of the most gaps that any has. So the rows with few go first.
+    """
+
+    def fold(carry: T, gaps: Gaps, chosen: Array) -> T:
+        return fold_incomplete(lambda c, block, n: fn(c, *block, n), carry, (x, gaps), chosen)
+
+    if not 0 < gaps.usual < gaps.places.shape[1] or jax.default_backend() != "cpu":
+        return fold(start, gaps, gaps.incomplete)
+    many, few = gaps.places[:, gaps.usual] >= 0, replace(gaps, places=gaps.places[:, : gaps.usual])
+    return fold(fold(start, few, gaps.incomplete & ~many), gaps, many)

@@ -191,6 +191,8 @@ class Objective:
         structure, bounded = self.layout.structure, self.layout.bounds_evidence(root)
         if means.statistics is not None and (bounded or structure.parents["atoms", root]):
             bound = _atoms_bound(run.measure(root).flat_family, means.statistics)
+            if sites := structure.learned_base_sites(root):
+                bound += hyperpriors.log_volume(run, root, sites, means.statistics)
             parts = parts | {f"{root}_atoms": bound}
         if bounded:
             return parts

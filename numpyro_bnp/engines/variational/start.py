@@ -10,6 +10,7 @@ from numpyro_bnp.core.summaries import Summary, no_statistics
 from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.engines.variational.batches import Batch
+from numpyro_bnp.engines.variational.hyperpriors import first_estimates
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Learned, Normals, State
 from numpyro_bnp.ops import devices
@@ -44,7 +45,7 @@ def start(objective: Objective, key: Key, batch: Batch) -> tuple[State, Arrays, 
 
     params = layout.unconstrain({name: site["value"] for name, site in run.params.items()})
     params = jax.tree.map(lambda x: jnp.asarray(x, float), params)
-    learned = Learned(normals(layout.sampled), params, normals(tuple(layout.estimated)).loc)
+    learned = Learned(normals(layout.sampled), params, first_estimates(run, layout.estimated))
     summaries, labels = dict[str, Summary](), Arrays()
     for root in structure.roots:
         clusters = batch.clusters(run, structure, root)
