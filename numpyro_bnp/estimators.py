@@ -84,7 +84,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         types: Mapping[Hashable, str] | None = None,
         engine: str = "auto",
         num_samples: int = 1000,
-        max_seconds: float = 45.0,
+        max_seconds: float = 40.0,
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:

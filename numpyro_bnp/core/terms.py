@@ -205,6 +205,11 @@ class Expecting(Term[L]):
     def rows_per_unit(self) -> int:
         return 1
 
+    @property
+    def row_cost(self) -> int:
+        """How many ordinary rows cost as much as one of these. Starts take fewer costly rows."""
+        return 1
+
     @abstractmethod
     def take_units(self, units: Array) -> Self:
         """The term of a minibatch, given the numbers of its units."""

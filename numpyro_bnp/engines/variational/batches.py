@@ -88,7 +88,7 @@ class Source:
     Sizes count units, each of which has up to ``rows_per_unit`` rows.
     """
 
-    rows_per_unit = 1
+    rows_per_unit = row_cost = 1
     mesh: Mesh | None = None  #: of sharded data
     arrays: PyTree = None  #: the sharded arguments
 
@@ -105,6 +105,7 @@ class Source:
             terms = {name: run.term(name) for name in structure.terms}
             self.sizes = {name: term.num_units for name, term in terms.items()}
             self.rows_per_unit = max((term.rows_per_unit for term in terms.values()), default=1)
+            self.row_cost = max((term.row_cost for term in terms.values()), default=1)
             return {n: terms[n].rows for n in terms if n not in structure.moving}
 
         spread = devices.spread(bind, self.mesh, (BY_ROW,), BY_ROW)
@@ -128,7 +129,7 @@ class Source:
     @property
     def sample_size(self) -> int:
         """The size of the samples that starts and proposals work on."""
-        return min(max(SAMPLE_ROWS // self.rows_per_unit, 1), self.size)
+        return min(max(SAMPLE_ROWS // (self.rows_per_unit * self.row_cost), 1), self.size)
 
     def program(self, arrays: PyTree = None) -> Program:
         return self.sharded.program(arrays) if self.sharded else self.original

@@ -127,6 +127,11 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
     def num_units(self) -> int:
         return self.rows.size // self.rows_per_unit
 
+    @property
+    def row_cost(self) -> int:
+        """Conditioning on the rest of a row takes a factorisation for each atom."""
+        return 4 if self.rows.missing is not None and self.depth > 4 and self.imputes else 1
+
     def take_units(self, units: Array) -> Self:
         if self.rows_per_unit == 1 and not self.run_lengths:
             return self.take(units)
