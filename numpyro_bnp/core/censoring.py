@@ -13,7 +13,7 @@ from numpyro.distributions import biject_to
 from numpyro_bnp.ops.quantiles import invert_cdf
 from numpyro_bnp.ops.special import LOG_2PI, floored, log_ndtr, ndtri_exp
 
-_SYMMETRIC = dist.Cauchy, dist.Laplace, dist.Logistic, dist.StudentT
+_SYMMETRIC = dist.Cauchy, dist.Laplace, dist.Logistic
 # If the tail beyond an interval is within this share of the tail that includes it, their difference
 # would be mostly rounding. The density at the middle, times the length, is used instead.
 _NARROW = 3e-3
@@ -39,6 +39,15 @@ def _log_tails_within(law: dist.Distribution, x: Array) -> tuple[Array, Array]:
         below, above = (tail(law.concentration, law.rate * x) for tail in (gammainc, gammaincc))
     elif type(law) is dist.Poisson:
         below, above = (tail(x + 1, law.rate) for tail in (gammaincc, gammainc))
+    elif type(law) is dist.StudentT:  # its CDF has no gradient at the centre, where it is straight
+        near = jnp.abs(x - law.loc) < 0.02 * law.scale
+        gap, rise = (
+            jnp.where(near, law.scale, x - law.loc),
+            jnp.exp(law.log_prob(law.loc)) * (x - law.loc),
+        )
+        below, above = (
+            jnp.where(near, 0.5 + s * rise, law.cdf(law.loc + s * gap)) for s in (1, -1)
+        )
     else:
         below = law.cdf(x)
         above = law.cdf(2 * law.loc - x) if type(law) in _SYMMETRIC else 1 - below
@@ -71,6 +80,7 @@ def log_density(law: dist.Distribution, x: Array) -> Array:
 
 def log_prob_between(law: dist.Distribution, lower: Array, upper: Array) -> Array:
     """The log probability of the interval, or the log density where its bounds are equal."""
+    lower, upper = jnp.asarray(lower), jnp.asarray(upper)
     start = jnp.ceil(lower) - 1 if law.support.is_discrete else lower
     low, high = log_tails(law, start), log_tails(law, upper)
     from_above = low[1] < high[0]

@@ -123,9 +123,9 @@ class Scales(NamedTuple):
         """The least sum of squares that a prior worth ``df`` rows may add to a cluster's.
 
         A cluster of equal values could otherwise have any density, and win over the true ones. With
-        this much, its density stays below about one over the step, however many rows it has.
+        this much, its density stays below one over the step, however many rows it has.
         """
-        return self.step**2 * (df / 4 + self.ties / (2 * np.pi * np.e))
+        return self.step**2 * (df / 4 + self.ties / 16)
 
 
 def _functions_of_earlier(data: np.ndarray) -> np.ndarray:

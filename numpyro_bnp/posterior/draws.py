@@ -132,6 +132,7 @@ class Draws:
         shapes: dict[str, Shape] = {}
         # The latent sites of weights and atoms. Labels switch, so their R-hat means nothing.
         self._of_measures: set[str] = set()
+        of_bases: set[str] = set()  # a variational fit holds these at point estimates
 
         def survey() -> None:
             run = self.program.run(draw=placeholder)
@@ -144,6 +145,7 @@ class Draws:
                 shapes.pop(f"{measure}_raw_weights", None)
             for msg in run.messages.values():
                 self._of_measures.update(msg["weights"].sites, msg["atoms"].sites)
+                of_bases.update(msg["base"].sites)
 
         jax.eval_shape(survey)
         if absent := [name for name in shapes if name not in samples]:
@@ -168,7 +170,7 @@ class Draws:
         self.values = {name: x.reshape(self.size, *shapes[name]) for name, x in draws.items()}
         if not compat.is_tracing():
             require_reproduced(self.program, self.values, samples, lead)
-            warn_if_frozen(self.values, lead)
+            warn_if_frozen({n: x for n, x in self.values.items() if n not in of_bases}, lead)
 
     def evenly_spaced(self, most: int) -> np.ndarray:
         """The numbers of about ``most`` of the draws, evenly spaced within each chain."""

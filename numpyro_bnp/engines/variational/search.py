@@ -127,8 +127,11 @@ class Search:
         :param rival: from the number of a pass to the loss that the trial must beat there.
         """
         gaps: list[float] = []
+        # Point estimates stall within some rounding errors of their best, so that a trial which
+        # comes back to the present clusters could win again and again.
+        steps = 64 if self.objective.layout.estimated else 2
         for i, (loss, state) in enumerate(self._passes(key, trial, batch)):
-            rounding = 1e-3 + 2 * float(jnp.finfo(jnp.result_type(float)).eps) * abs(loss)
+            rounding = 1e-3 + steps * float(jnp.finfo(jnp.result_type(float)).eps) * abs(loss)
             gaps.append(loss - rival(i) + rounding)
             if not np.isfinite(loss):
                 return None

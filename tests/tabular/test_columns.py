@@ -1,0 +1,232 @@
+"""The family of a table, and the answers that come in its words."""
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import pandas as pd
+import pytest
+from helpers import KEY, assert_mean, fit, mixture_model, plan_of, prior_draws, trace, vi
+from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.infer import NUTS
+from scipy import stats
+from scipy.special import logsumexp
+from sklearn.metrics import adjusted_rand_score
+
+import numpyro_bnp as bnp
+from numpyro_bnp import families
+
+pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+
+FRAME = pd.DataFrame(
+    {
+        "x": [0.3, np.nan, np.nan, 2.0, 1.1],
+        "city": ["Lima", "Oslo", None, "Pune", "Lima"],
+        "n": pd.array([0, None, 3, 7, 2]),
+        "y": [1.0, 2.5, np.nan, np.nan, 0.2],
+    }
+)
+PARTS = {
+    ("x", "y"): families.MultivariateNormal(np.zeros(2), 0.5, 5.0, 3 * np.eye(2)),
+    "n": families.Poisson(2.0, 1.0),
+    "city": families.Categorical(np.ones(3)),
+}
+
+
+def expected_scores(weights, loc, tril, rates, probs):
+    """The log density of each row of ``FRAME``, with its gaps integrated out."""
+    scores = np.tile(np.log(weights), (len(FRAME), 1))
+    for i, row in FRAME.iterrows():
+        xy = row[["x", "y"]].to_numpy(float)
+        seen, covariances = ~np.isnan(xy), tril @ tril.swapaxes(1, 2)
+        for k in range(len(weights) * seen.any()):
+            part = covariances[k][np.ix_(seen, seen)]
+            scores[i, k] += stats.multivariate_normal(loc[k, seen], part).logpdf(xy[seen])
+        if pd.notna(row["n"]):
+            scores[i] += stats.poisson(rates).logpmf(row["n"])
+        if pd.notna(row["city"]):
+            scores[i] += np.log(probs[:, ["Lima", "Oslo", "Pune"].index(row["city"])])
+    return logsumexp(scores, 1)
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_the_density_of_rows_with_gaps(learned):
+    table = bnp.as_table(FRAME)
+    base = families.Columns.from_data(table) if learned else families.Columns(PARTS)
+    names = ["numbers", "numbers", "counts", "levels"] if learned else ["x_y", "x_y", "n", "city"]
+    fields = map("G_{}_{}".format, names, ["loc", "scale_tril", "rate", "probs"])
+
+    @jax.jit
+    def scores(traced):
+        sites = trace(mixture_model(base, 3, 1.0), n=1)
+        G = bnp.Mixture(sites["y"]["fn"].measure)
+        own = bnp.Mixture(G.measure, base.kernel)
+        found = [G.log_prob(x) for x in (table, traced, FRAME.iloc[:, ::-1])]
+        return [sites[n]["value"] for n in ["G_weights", *fields]], [*found, own.log_prob(table)]
+
+    (weights, loc, tril, rates, probs), found = jax.device_get(scores(table))
+    expected = expected_scores(weights, loc, tril, rates.ravel(), probs)
+    assert_allclose(found, np.tile(expected, (4, 1)), rtol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "parts, frame, message",
+    [
+        (PARTS, FRAME.assign(z=1.5), r"Give both \['z'\], or neither"),
+        (PARTS, FRAME.drop(columns="city"), r"Give both \['city'\]"),
+        (PARTS, FRAME.drop(columns="x"), r"'x'"),
+        (PARTS, FRAME.assign(city="Lima"), "'city'.*needs a Categorical family of 1 levels"),
+        (PARTS, FRAME.assign(n=-2), "Column 'n' of Site 'y' must be a whole number"),
+        (PARTS | {"n": PARTS["x", "y"]}, FRAME, "columns 'n' describes the shape"),
+        (PARTS | {"x": PARTS["n"]}, FRAME, "'x' is given twice"),
+        (PARTS | {"n": "Poisson"}, FRAME, "'n' needs one conjugate family"),
+    ],
+)
+def test_a_table_that_does_not_match_is_refused(parts, frame, message):
+    with pytest.raises(ValueError, match=message):
+        plan_of(mixture_model(families.Columns(parts)), frame)
+
+
+def test_a_family_of_numbers_refuses_categories():
+    with pytest.raises(ValueError, match="has the categories 'city'.*families.Columns"):
+        families.MultivariateNormal.from_data(bnp.as_table(FRAME))
+
+
+def two_groups(n=300):
+    rng, group = np.random.default_rng(0), np.arange(n) % 3 == 0
+    x = rng.normal(size=n)
+    columns = {
+        "noise": rng.normal(size=n),
+        "weight": 1e7 + 8 * group + x,
+        "length": 0.9 * x + 0.436 * rng.normal(size=n),
+        "colour": np.where(rng.random(n) < np.where(group, 0.9, 0.2), "red", "blue"),
+        "visits": rng.poisson(2, n),
+    }
+    return pd.DataFrame(columns, np.arange(n) + 100), group
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    whole, group = two_groups()
+    frame = whole.assign(length=whole["length"].mask(np.arange(300) % 10 > 6))
+    table = bnp.as_table(frame)
+    model = mixture_model(families.Columns.from_data(table), 5, 1.0)
+    result = vi(model, table)
+    assert (np.diff(result.losses) < 0.02).all(), "every step must raise the bound"
+    samples = result.sample_posterior(KEY, 200)
+    return frame, group, model, samples, bnp.clusters(KEY, model, samples, table)
+
+
+def test_answers_come_in_the_words_of_the_table(fitted):
+    frame, group, model, samples, found = fitted
+    assert_array_equal(found.labels, group)
+    about, by_group = found.describe(), frame.groupby(group)
+    mean, low, high = (about.xs(name, level="estimate") for name in ("mean", "5%", "95%"))
+    assert mean["size", "rows"].tolist() == [200, 100]
+    for column in "weight", "visits":
+        assert (low[column, "mean"].values < by_group[column].mean().values).all()
+        assert (high[column, "mean"].values > by_group[column].mean().values).all()
+    assert_allclose(mean["weight", "sd"], by_group["weight"].std(), rtol=0.1)
+    assert_allclose(
+        mean["colour", "red"], (frame["colour"] == "red").groupby(group).mean(), atol=0.02
+    )
+    ranked = found.separation()["mean"]
+    assert list(ranked.index[:2]) == ["weight", "colour"]
+    between = 1 - by_group["weight"].transform("var").mean() / frame["weight"].var()
+    assert_allclose(ranked["weight"], between, atol=0.01)
+
+    _, (left, right) = plt.subplots(2)
+    labels = bnp.plots.profiles(found, ax=left).get_yticklabels()
+    assert [label.get_text() for label in labels[:2]] == ["weight", "colour = red"]
+    assert bnp.plots.scatter(found, ["weight", "colour"], ax=right).get_xlim()[0] > 1e7 - 10
+    with pytest.raises(ValueError, match="Column 'colour' has the level 'green'"):
+        found.memberships(frame.assign(colour="green"))
+
+    completed, gaps = bnp.impute(KEY, model, samples, frame)["y"], frame["length"].isna()
+    assert len(completed) == 200 and completed[3].notna().all(axis=None)
+    pd.testing.assert_frame_equal(completed[3][~gaps], frame[~gaps])
+    x = (frame["weight"] - 1e7 - 8 * group)[gaps]
+    drawn = np.array([table["length"][gaps] for table in completed[:50]])
+    assert_allclose(np.polyfit(x, completed.point_estimate()["length"][gaps], 1)[0], 0.9, atol=0.08)
+    assert_allclose(drawn.std(0).mean(), 0.436, atol=0.06)
+
+
+def test_imputation_has_the_conditional_law():
+    """One draw of the atoms, repeated. Row 2 has only its count."""
+    model = mixture_model(families.Columns(PARTS), 3, 1.0)
+    one = jax.jit(lambda: prior_draws(model, n=1, size=1))()
+    samples = {name: np.repeat(x, 4000, 0) for name, x in one.items()}
+    with pytest.warns(UserWarning, match="never move"):
+        drawn = bnp.impute(KEY, model, samples, FRAME)["y"].values[:, 2]
+    atom = {name: np.asarray(x[0]) for name, x in one.items()}
+    shares = atom["G_weights"] * stats.poisson(atom["G_n_rate"]).pmf(3)
+    assert (drawn[:, 2] == 3).all()
+    assert_mean(drawn[:, :2], shares @ atom["G_x_y_loc"] / shares.sum())
+    assert_mean(drawn[:, 3:] == np.arange(3), shares @ atom["G_city_probs"] / shares.sum())
+
+
+def four_classes():
+    rng, truth = np.random.default_rng(0), np.arange(300) % 4
+    answers = rng.random((300, 6)) < np.where(truth % 2, 0.95, 0.05)[:, None]
+    frame = pd.DataFrame(answers).add_prefix("q").assign(x=rng.normal(6.0 * (truth // 2)))
+    return bnp.as_table(frame), truth
+
+
+def draws_by(engine, model, table):
+    if engine == "variational":
+        return vi(model, table).sample_posterior(KEY, 200)
+    kernel = bnp.AutoGibbs(model) if engine == "gibbs" else NUTS(model, max_tree_depth=6)
+    return fit(kernel, table, warmup=300).get_samples()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["gibbs", "variational", "nuts"])
+def test_numbers_and_answers_are_clustered_together(engine):
+    table, truth = four_classes()
+    model = mixture_model(families.Columns.from_data(table), 12, 1.0)
+    labels = bnp.clusters(KEY, model, draws_by(engine, model, table), table).labels
+    assert adjusted_rand_score(truth, labels) > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["gibbs", "variational"])
+@pytest.mark.parametrize("kind", ["hierarchy", "sequences", "nested"])
+def test_tables_in_other_models(kind, engine):
+    frame, truth = two_groups()
+    table = bnp.as_table(frame.mask(np.random.default_rng(0).random(frame.shape) < 0.01))
+    base, group = families.Columns.from_data(table), np.arange(300) // 100
+    data = table[np.arange(300).reshape(3, 100)] if kind == "sequences" else table
+
+    def model(y):
+        process = bnp.DirichletProcess(1.0, base)
+        if kind == "nested":
+            Q = bnp.measure("Q", bnp.DirichletProcess(1.0, process), (3, 5))
+            return numpyro.sample("y", bnp.NestedMixture(Q, group), obs=y)
+        G0 = bnp.measure("G0", process, 8)
+        if kind == "sequences":
+            P = bnp.measure("P", bnp.MarkovTransitions(3.0, G0))
+            return numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=100), obs=y)
+        with numpyro.plate("groups", 3):
+            G = bnp.measure("G", bnp.DirichletProcess(3.0, G0))
+        return numpyro.sample("y", bnp.Mixture(G[group]), obs=y)
+
+    samples = draws_by(engine, model, data)
+    found = bnp.clusters(KEY, model, samples, data, site="y")
+    if kind != "sequences":  # their states also count the steps, so some emit alike
+        assert adjusted_rand_score(truth, found.labels) > 0.9
+    assert found.separation().index[0] == "weight"
+    completed = bnp.impute(KEY, model, samples, data)["y"].point_estimate()
+    assert np.abs(completed["weight"].to_numpy() - frame["weight"].to_numpy()).mean() < 0.1
+
+
+def test_an_unnamed_array_is_described_too():
+    y = np.random.default_rng(0).normal(size=(6, 2))
+    atoms = {"loc": jnp.array([[0.0, 0.0], [50.0, 1.0]]), "scale": jnp.full((2, 2), 2.0)}
+    base = families.DiagonalNormal(np.zeros(2), 1, 1, 1)
+    model = bnp.handlers.fix(mixture_model(base, 2, 1.0), "G", atoms=atoms)
+    y[:2, 0] += 50
+    samples = {"G_sticks": np.zeros((3, 1))}
+    for data, name in (y, "y[0]"), (pd.DataFrame(y, columns=["u", "v"]), "u"):
+        about = bnp.clusters(KEY, model, samples, data).describe().xs("mean", level="estimate")
+        assert_allclose(about[name], [[0, 2], [50, 2]], atol=1e-5)
