@@ -21,6 +21,8 @@ from models.spatial import test_spatial_inference as spatial
 from models.sticks import test_inverse_gaussian as inverse_gaussian
 from models.topics import test_topics as topics
 from numpyro.infer import NUTS
+from tabular import test_censoring as censored
+from tabular import test_learned as learned
 
 import numpyro_bnp as bnp
 
@@ -31,6 +33,22 @@ pytestmark = [
 
 #: What to replace within ``numpyro_bnp``, and a stand-in that takes the right function first.
 BUGS = {
+    "a shared covariance that is too narrow": (
+        "families.learned_covariance:_lower_root",
+        lambda right, matrix: 1.05 * right(matrix),
+    ),
+    "a base that overlooks one cluster": (
+        "families.learned:compact",
+        lambda right, occupied: (right(occupied)[0], right(occupied)[1] - 1),
+    ),
+    "a level that counts itself": (
+        "families.levels:_Levels.score",
+        lambda right, predictor, row, own: right(predictor, row, 0 * own),
+    ),
+    "censored values that lean to one side": (
+        "core.censoring:draw_between",
+        lambda right, u, *rest: right(u**1.5, *rest),
+    ),
     "half the concentration": (
         "ops.sticks:pitman_yor",
         lambda right, concentration, *rest: right(concentration / 2, *rest),
@@ -223,6 +241,22 @@ CASES = [
     ("imputation with too little noise", alone.test_imputation),
     ("a bracket in a fixed place", alone.test_the_slice_step, 0.3),
     ("no Jacobian", mixtures.test_a_latent_concentration),
+    (
+        "a shared covariance that is too narrow",
+        learned.test_the_update_alone_has_the_posterior,
+        "multivariate",
+    ),
+    (
+        "a base that overlooks one cluster",
+        learned.test_the_update_alone_has_the_posterior,
+        "normal",
+    ),
+    ("a level that counts itself", learned.test_gibbs_on_a_table_with_gaps_matches_enumeration),
+    (
+        "censored values that lean to one side",
+        censored.test_gibbs_on_weighted_censored_rows_matches_enumeration,
+        False,
+    ),
     ("the wrong kinetic energy", alone.test_the_nuts_step),
     ("half the concentration", far, "dirichlet"),
     ("sticks that do not shorten", far, "pitman_yor"),

@@ -38,6 +38,8 @@ class Family(Parametric, ABC):
     #: Whether the kernel is a normal with independent features, and :meth:`expected_statistics`
     #: and :meth:`expected_log_likelihood` read ``rows.bounds``, so that censoring keeps conjugacy.
     censors = False
+    #: For a prior that was learned from data, the most copies of one value that it allows for.
+    most_ties: float = np.inf
     #: Whether NaN marks a missing entry, with no need for ``missing=``.
     nan_is_missing = False
     #: The names of the statistics that may be negative, if that is known. The guide of a

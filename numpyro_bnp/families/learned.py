@@ -114,7 +114,8 @@ class LearnedNormal(LearnedFamily):
     event_dims = {"template": 0, "spread": 1, "step": 1, "ties": 1}
 
     def __init__(self, template: Any, scales: Scales) -> None:
-        self.template, (self.spread, self.step, self.ties) = template, scales
+        self.template = template.replace(most_ties=float(scales.ties.min()))
+        self.spread, self.step, self.ties = scales
 
     def _log_laws(self, pooling: float) -> dict[str, dist.Logistic]:
         return {

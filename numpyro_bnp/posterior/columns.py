@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from numpyro_bnp.core import checks
 from numpyro_bnp.core.table import Column, Table
 from numpyro_bnp.engines.program import Run
 
@@ -35,5 +36,6 @@ def as_any_table(run: Run, site: str) -> Table:
     names = getattr(
         fn.measure.family, "names", [f"{site}{list(i) or ''}" for i in np.ndindex(shape)]
     )
+    value = value if checks.is_traced(value) else np.asarray(value)
     values = value.reshape(*value.shape[: value.ndim - len(shape)], len(names))
     return Table(values, schema or tuple(map(Column, names)))

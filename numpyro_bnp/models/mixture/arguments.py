@@ -1,5 +1,6 @@
 """Reads and checks the weights, bounds and observations of a mixture. What is traced passes."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,6 +13,10 @@ from numpyro_bnp.core.types import Input
 
 if TYPE_CHECKING:
     from numpyro_bnp.models.mixture.likelihood import Mixture
+
+
+# A learned prior is trusted with this many times the copies of one value that it has seen.
+_MORE_COPIES = 5
 
 
 def read_weights(owner: str, weights: Input) -> Any:
@@ -118,3 +123,11 @@ def check_rows(mixture: "Mixture", name: str, value: Input, mask: Input, strict:
     if family is not None:
         family.check(name, used)
         family.check_values(name, value, used)
+        weights = mixture.weights
+        if isinstance(weights, np.ndarray) and weights.max() > _MORE_COPIES * family.most_ties:
+            warnings.warn(
+                f"{name} has weights of up to {weights.max():g}, but its learned prior saw the rows "
+                "without them, so each row may become a cluster. Give from_data the repeated rows, "
+                "as np.repeat(y, weights, axis=0).",
+                stacklevel=2,
+            )
