@@ -112,7 +112,11 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
 
     def _draw_by_gibbs(self, key: Key, table: Table) -> dict[str, np.ndarray]:
         size = max(-(-self.num_samples // _CHAINS), 4)
-        goals = {"ess": min(_ESS, size), "r_hat": _R_HAT, "max_seconds": self.max_seconds}
+        goals: dict[str, Any] = {
+            "ess": min(_ESS, size),
+            "r_hat": _R_HAT,
+            "max_seconds": self.max_seconds,
+        }
         fit = bnp.fit(key, self.model_, table, num_samples=size, progress_bar=self.verbose, **goals)
         self.converged_ = fit.converged
         return fit.get_samples()

@@ -163,7 +163,7 @@ def profiles(
 
     The unit is the column's standard deviation, and the columns that separate most come first.
     """
-    about, scores = found._profiles, {}
+    about, scores = found._profiles, dict[str, np.ndarray]()
     for column in about.separation():
         mean, variance = (x[:, None] for x in about.overall(column))
         gaps = (about.moments[column][0] - mean) / np.sqrt(variance + 1e-300)

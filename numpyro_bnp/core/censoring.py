@@ -4,6 +4,8 @@ Each function takes a distribution of scalars, and works entry by entry. A bound
 outside the support. A discrete observation may equal either bound.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array, lax
@@ -13,7 +15,14 @@ from numpyro.distributions import biject_to
 from numpyro_bnp.ops.quantiles import invert_cdf
 from numpyro_bnp.ops.special import LOG_2PI, floored, log_ndtr, ndtri_exp
 
-_SYMMETRIC = dist.Cauchy, dist.Laplace, dist.Logistic
+#: The standard log CDF below zero, where NumPyro's own lose their digits.
+_SYMMETRIC: dict[type, Callable[[Array], Array]] = {
+    dist.Cauchy: lambda z: jnp.log(jnp.arctan2(1.0, -z) / jnp.pi),
+    dist.Laplace: lambda z: z - jnp.log(2.0),
+    dist.Logistic: lambda z: -jnp.logaddexp(0.0, -z),
+}
+# Beyond this many standard deviations, the normal's tail is taken as exponential.
+_FAR = 10.0
 # If the tail beyond an interval is within this share of the tail that includes it, their difference
 # would be mostly rounding. The density at the middle, times the length, is used instead.
 _NARROW = 3e-3
@@ -26,11 +35,20 @@ def by_feature(law: dist.Distribution) -> dist.Distribution:
     return law
 
 
+def _from_nearer_tail(z: Array, log_cdf: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """Both tails of a law that is symmetric about zero."""
+    small = log_cdf(jnp.where(z < 0, z, -z))
+    large = jnp.log1p(-jnp.exp(small))
+    return jnp.where(z < 0, small, large), jnp.where(z < 0, large, small)
+
+
 def _log_tails_within(law: dist.Distribution, x: Array) -> tuple[Array, Array]:
     """``1 - cdf`` is zero in float32 beyond five standard deviations, so common laws avoid it."""
     if type(law) in (dist.Normal, dist.LogNormal):
         z = ((x if type(law) is dist.Normal else jnp.log(x)) - law.loc) / law.scale
-        return log_ndtr(z), log_ndtr(-z)
+        return _from_nearer_tail(z, log_ndtr)
+    if type(law) in _SYMMETRIC:
+        return _from_nearer_tail((x - law.loc) / law.scale, _SYMMETRIC[type(law)])
     if type(law) in (dist.Weibull, dist.Exponential):
         weibull = type(law) is dist.Weibull
         hazard = (x / law.scale) ** law.concentration if weibull else x * law.rate
@@ -49,8 +67,7 @@ def _log_tails_within(law: dist.Distribution, x: Array) -> tuple[Array, Array]:
             jnp.where(near, 0.5 + s * rise, law.cdf(law.loc + s * gap)) for s in (1, -1)
         )
     else:
-        below = law.cdf(x)
-        above = law.cdf(2 * law.loc - x) if type(law) in _SYMMETRIC else 1 - below
+        above = 1 - (below := law.cdf(x))
     return jnp.log(floored(below)), jnp.log(floored(above))
 
 
@@ -127,6 +144,8 @@ def normal_moments_between(law: dist.Normal, lower: Array, upper: Array) -> tupl
     at_a, at_b = (jnp.exp(-(x * x + LOG_2PI) / 2 - log_mass) for x in (a, b))
     mean = jnp.clip(jnp.nan_to_num(at_a - at_b), a, b)
     variance = 1 + jnp.nan_to_num((a - mean) * at_a) - jnp.nan_to_num((b - mean) * at_b)
+    far = (b < -_FAR) & ((b - a) * -b > _FAR)
+    mean, variance = jnp.where(far, b + 1 / b, mean), jnp.where(far, b**-2, variance)
     # A narrow interval loses that sum to rounding, but no interval is wider than a uniform one.
     most = jnp.minimum((b - a) ** 2 / 12, 1.0)
     narrow = (b - a) * (1 - jnp.minimum(b, 0)) < 0.1

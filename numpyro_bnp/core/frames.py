@@ -20,7 +20,9 @@ _LOWEST_COUNT, _HIGHEST_COUNT = 5, 100
 _FEW_VALUES, _MOST_LEVELS = 20, 1000
 # A number is centred if its median is this many times its distance to most other cells.
 _FAR_FROM_ZERO = 1000
+_TIMES = "date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period"
 _INFERRED = {
+    "boolean": "boolean",
     "integer": "Int64",
     "floating": float,
     "mixed-integer-float": float,
@@ -28,7 +30,7 @@ _INFERRED = {
 }
 
 
-def _as_frame(frame: Input) -> "pd.DataFrame":
+def as_frame(frame: Input) -> "pd.DataFrame":
     import narwhals
     import pandas as pd  # ArviZ brings it, but accelerator images may lack both
 
@@ -37,7 +39,11 @@ def _as_frame(frame: Input) -> "pd.DataFrame":
     if not isinstance(frame, pd.DataFrame):
         frame = narwhals.from_native(frame, eager_only=True, pass_through=True)
     if isinstance(frame, narwhals.DataFrame):
-        frame = {name: pd.array(x) for name, x in frame.to_dict(as_series=False).items()}
+        columns = frame.to_dict(as_series=False).items()
+        levels = {name: getattr(kind, "categories", None) for name, kind in frame.schema.items()}
+        frame = {n: pd.Categorical(x, levels[n]) if levels[n] else pd.array(x) for n, x in columns}
+    if isinstance(frame, Mapping) and not any(map(np.ndim, frame.values())):  # a single row
+        frame = [frame]
     frame = pd.DataFrame(frame.toarray() if hasattr(frame, "toarray") else frame)
     if frame.empty:
         raise ValueError(f"as_table needs rows and columns, but got the shape {frame.shape}.")
@@ -47,7 +53,7 @@ def _as_frame(frame: Input) -> "pd.DataFrame":
 
 
 def _typed(cells: "pd.Series") -> "pd.Series":
-    """Give a column of Python numbers a numeric type."""
+    """Give a column of Python numbers or booleans its own type."""
     import pandas as pd
 
     if cells.dtype == object and (found := pd.api.types.infer_dtype(cells)) in _INFERRED:
@@ -74,6 +80,8 @@ def _refuse(name: Hashable, fault: str, otherwise: str) -> ValueError:
 
 
 def _guess_kind(name: Hashable, cells: "pd.Series") -> str:
+    if cells.dtype == "category":
+        return CATEGORY
     if cells.dtype.kind not in "iuf":
         distinct = cells.nunique()
         if distinct > max(_FEW_VALUES, cells.count() / 2):
@@ -83,10 +91,11 @@ def _guess_kind(name: Hashable, cells: "pd.Series") -> str:
     present = cells.dropna()
     if present.isin([0, 1]).all():
         return CATEGORY
-    if cells.dtype.kind == "f":
+    # pandas makes floats of integers that have gaps.
+    if cells.dtype.kind == "f" and not (cells.hasnans and (present % 1 == 0).all()):
         return NUMBER
     low, high = int(present.min()), int(present.max())
-    if _FEW_VALUES < len(present) == high - low + 1 and present.is_unique:
+    if _FEW_VALUES < len(cells) == high - low + 1 and cells.nunique() == len(cells):
         otherwise = "If it is a measurement, give its type as 'number'."
         raise _refuse(name, "looks like an identifier, as it numbers the rows", otherwise)
     return COUNT if 0 <= low <= _LOWEST_COUNT and high <= _HIGHEST_COUNT else NUMBER
@@ -108,9 +117,12 @@ def _levels(name: Hashable, cells: "pd.Series") -> tuple[Hashable, ...]:
 
 
 def _describe(name: Hashable, cells: "pd.Series", kind: str | None) -> Column:
+    import pandas as pd
+
     if not cells.count():
         raise _refuse(name, "has no values", "")
-    if cells.dtype.kind in "Mmc" or not isinstance(cells.dropna().iloc[0], Hashable):
+    timed = pd.api.types.infer_dtype(cells) in _TIMES and kind != CATEGORY
+    if timed or cells.dtype.kind == "c" or not isinstance(cells.dropna().iloc[0], Hashable):
         otherwise = "Or else turn it into numbers, as (t - t.min()).dt.days does for dates."
         raise _refuse(name, f"has the type {cells.dtype}, which cannot be modelled", otherwise)
     kind = kind or _guess_kind(name, cells)
@@ -160,7 +172,7 @@ def encode_like(frame: Input, schema: Schema) -> Table:
             "This table has other columns, levels or types than the one that was fitted. Make it "
             "with as_table(frame, like=fitted_table)."
         )
-    frame, names = _as_frame(frame), [column.name for column in schema]
+    frame, names = as_frame(frame), [column.name for column in schema]
     if list(frame.columns) == list(range(len(names))) and 0 not in names:  # they have no names
         frame = frame.set_axis(names, axis=1)
     if absent := [name for name in names if name not in frame.columns]:
@@ -185,7 +197,7 @@ def as_table(
 
     Floats are numbers. Booleans, strings, categoricals and columns of only 0 and 1 are categories.
     Integers are counts if their least is from 0 to 5 and their greatest at most 100, and else
-    numbers. Identifiers and dates are refused.
+    numbers. Whole floats with gaps count as integers. Identifiers and dates are refused.
 
     :param frame: a data frame of pandas, Polars, PyArrow or any other library that Narwhals reads;
         or a dict of columns, or an array.
@@ -202,7 +214,7 @@ def as_table(
         return encode_like(frame, like.schema)
     if isinstance(frame, Table) and not types:
         return frame
-    frame = _as_frame(frame)
+    frame = as_frame(frame)
     table = encode_like(frame, _choose_schema(frame, types or {}))
     if verbose:
         print(table)

@@ -203,7 +203,7 @@ def like(name: str, new: Input, fitted: Input) -> Input:
     """New rows, with their columns and their groups' names matched to those of the fitted ones."""
     if isinstance(new, dict) and isinstance(fitted, dict):
         return {key: like(f"{name}[{key!r}]", x, fitted.get(key)) for key, x in new.items()}
-    if isinstance(fitted, Table) and new is not None and not isinstance(new, np.ndarray | Array):
+    if isinstance(fitted, Table) and new is not None:
         return encode_like(new, fitted.schema)
     if isinstance(new, Table):
         return new

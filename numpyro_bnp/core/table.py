@@ -111,8 +111,13 @@ class Table(Parametric):
                 f"{name} has the categories {column.name!r}, but must hold only numbers. Use the "
                 "base families.Columns, or leave that column out."
             )
+        return self.uncentred().values
+
+    def uncentred(self) -> Self:
+        """The table with every number in its own units."""
         origins = np.array([column.origin for column in self.schema])
-        return self.values + origins if origins.any() else self.values
+        schema = tuple(column._replace(origin=0.0) for column in self.schema)
+        return self.replace(values=self.values + origins, schema=schema) if origins.any() else self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype, copy=copy)

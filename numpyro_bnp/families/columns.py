@@ -8,7 +8,7 @@ from jax import Array
 
 from numpyro_bnp.core import checks, precision
 from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.frames import as_table, encode_like
+from numpyro_bnp.core.frames import as_frame, as_table, encode_like
 from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.product import Block
 from numpyro_bnp.core.table import CATEGORY, COUNT, NUMBER, Column, Schema, Table
@@ -88,7 +88,8 @@ class Columns(ProductFamily):
         """
         if covariance not in (choices := ("auto", "full", "diagonal")):
             raise ValueError(f"covariance must be one of {choices}, but is {covariance!r}.")
-        table = as_table(table)
+        is_array, table = isinstance(table, np.ndarray | Array), as_table(table)
+        table = table.uncentred() if is_array else table  # an array is observed as it stands
         if checks.is_traced(table):
             raise ValueError("Columns.from_data: the table is traced. Call it outside the model.")
         data, schema = np.asarray(table.values).reshape(-1, table.shape[-1]), table.schema
@@ -119,30 +120,24 @@ class Columns(ProductFamily):
         if isinstance(value, np.ndarray | Array):  # it is encoded already
             return None
         if self.schema is not None:
-            table = encode_like(value, self.schema)
-            self._require_columns(name, value if isinstance(value, Table) else table)
-            return table
+            if isinstance(value, Table):
+                self._require_columns(name, value.columns)
+            return encode_like(value, self.schema)
         if not isinstance(value, Table):
-            value = as_table(value, types=self._numbers(), verbose=False)
-        self._require_columns(name, value)
+            frame = as_frame(value)
+            self._require_columns(name, list(frame.columns))
+            value = encode_like(frame, tuple(map(_declared, frame.items())))
+        self._require_columns(name, value.columns)
         order = [value.columns.index(column) for column in self.names]
         schema = tuple(value.schema[j] for j in order)
         self._require_levels(schema)
-        values = value.values[..., np.array(order)] + np.array([x.origin for x in schema])
-        return value.replace(values=values, schema=tuple(x._replace(origin=0.0) for x in schema))
+        return value.replace(values=value.values[..., np.array(order)], schema=schema).uncentred()
 
-    def _numbers(self) -> dict[Hashable, str]:
-        """The columns that these families take as they stand, whatever their types suggest."""
-        blocks = (block for block, part in self._items() if _num_levels(part) is None)
-        return {self.names[j]: NUMBER for block in blocks for j in block.places}
-
-    def _require_columns(self, name: str, table: Table) -> None:
-        if odd := [
-            n for n in (*table.columns, *self.names) if (n in self.names) != (n in table.columns)
-        ]:
+    def _require_columns(self, name: str, columns: list[Hashable]) -> None:
+        if odd := [x for x in (*columns, *self.names) if (x in self.names) != (x in columns)]:
             raise ValueError(
-                f"{name} has the columns {table.columns}, but the base has {list(self.names)}. "
-                f"Give both {odd}, or neither."
+                f"{name} has the columns {columns}, but the base has {list(self.names)}. Give both "
+                f"{odd}, or neither."
             )
 
     def _require_levels(self, schema: Schema) -> None:
@@ -156,12 +151,34 @@ class Columns(ProductFamily):
                     )
 
     def check_values(self, name: str, value: np.ndarray, present: np.ndarray) -> None:
+        for j, column in enumerate(self.schema or ()):
+            if column.origin and len(cells := value[..., j][present[..., j]]):
+                if np.median(np.abs(cells - column.origin)) < 0.01 * abs(column.origin):
+                    raise ValueError(
+                        f"Column {column.name!r} of {name} is not encoded as the table of the base "
+                        "was. Pass as_table(rows, like=table)."
+                    )
         for block, part in self._items():
             sizes = getattr(part, "sizes", [_num_levels(part)] * len(block.places))
             for j, size in zip(block.places, sizes, strict=True):
                 if size or isinstance(part, Poisson):
                     cells = np.where(present[..., j], value[..., j], 0)
                     checks.whole(f"Column {self.names[j]!r} of {name}", cells, size or np.inf)
+
+
+def _declared(item: tuple[Hashable, Any]) -> Column:
+    """A column of a data frame, encoded without regard to which values it happens to hold."""
+    name, cells = item
+    if cells.dtype == "category":
+        return Column(name, CATEGORY, tuple(cells.cat.categories.tolist()), dtype=cells.dtype)
+    if cells.dtype.kind == "b":
+        return Column(name, CATEGORY, (False, True), dtype=cells.dtype)
+    if cells.dtype.kind not in "iuf" and any(isinstance(x, str) for x in cells.dropna()[:100]):
+        raise ValueError(
+            f"Column {name!r} holds strings, whose numbers would depend on which of them occur. "
+            "Pass as_table(frame), or make the column a pd.Categorical."
+        )
+    return Column(name, dtype=cells.dtype)
 
 
 def _block_name(column: Column, cells: np.ndarray) -> str:

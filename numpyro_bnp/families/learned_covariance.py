@@ -60,7 +60,7 @@ class LearnedCovariance(LearnedNormal):
         df = self._df(self._dim + 1, values["pooling"])
         sizes = lax.stop_gradient(family.posterior(statistics).df - family.df)  # type: ignore[attr-defined]
         information = (sizes * df / (sizes + df)).sum() / self._variance(values["width"], df)
-        return -(np.arange(self._dim) * jnp.log1p(values["slant"] ** 2 * information)).sum() / 2
+        return -(jnp.arange(self._dim) * jnp.log1p(values["slant"] ** 2 * information)).sum() / 2
 
     def redraw(
         self, keys: Keys, values: Arrays, statistics: PyTree, occupied: Annotated[Array, "slots"]

@@ -18,8 +18,8 @@ from numpyro_bnp.ops.linalg import loop_matmul, matmul
 from numpyro_bnp.ops.special import floored, log_rising
 
 
-def _membership(sizes: tuple[int, ...]) -> Annotated[np.ndarray, "columns levels"]:
-    return np.repeat(np.eye(len(sizes)), sizes, 1)
+def _membership(sizes: tuple[int, ...]) -> Annotated[Array, "columns levels"]:
+    return jnp.asarray(np.repeat(np.eye(len(sizes)), sizes, 1))
 
 
 def _indicators(sizes: tuple[int, ...], rows: Rows) -> Annotated[Array, "*rows levels"]:

@@ -37,6 +37,12 @@ def _rows_of(block: Block, rows: Rows, takes_covariates: bool) -> tuple[Rows, An
     return own, ~missing.all(-1)
 
 
+def _own(block: Block, named: Arrays) -> Arrays:
+    """The entries that begin with a block's name, without it."""
+    prefix = f"{block.name}_"
+    return {name.removeprefix(prefix): x for name, x in named.items() if name.startswith(prefix)}
+
+
 def _prefixed(block: Block, named: Arrays) -> Arrays:
     return {f"{block.name}_{name}": x for name, x in named.items()}
 
@@ -56,13 +62,6 @@ class ProductFamily(Family, Hyperprior):
 
     def _items(self) -> Iterator[tuple[Block, Any]]:
         return zip(self.blocks, self.parts, strict=True)
-
-    def _own(self, block: Block, named: Arrays) -> Arrays:
-        """The entries that belong to a block, without its name before theirs."""
-        prefix = f"{block.name}_"
-        longer = tuple(f"{x.name}_" for x in self.blocks if x.name.startswith(prefix))
-        own = (name for name in named if name.startswith(prefix) and not name.startswith(longer))
-        return {name.removeprefix(prefix): named[name] for name in own}
 
     def _with_rows(self, rows: Rows) -> Iterator[tuple[Block, Any, Rows, Any]]:
         return ((b, part, *_rows_of(b, rows, part.takes_covariates)) for b, part in self._items())
@@ -94,7 +93,7 @@ class ProductFamily(Family, Hyperprior):
     def _learners(self, values: Arrays, statistics: PyTree) -> Iterator[tuple[Block, Any, tuple]]:
         for block, part in self._items():
             if isinstance(part, Hyperprior):
-                yield block, part, (self._own(block, values), statistics[block.name])
+                yield block, part, (_own(block, values), statistics[block.name])
 
     def redraw(self, keys: Keys, values: Arrays, statistics: PyTree, occupied: Array) -> Arrays:
         new = Arrays()
@@ -139,9 +138,7 @@ class ProductFamily(Family, Hyperprior):
         return atoms
 
     def kernel(self, atom: Atoms, *covariates: PyTree) -> Product:
-        factors = [
-            part.kernel(self._own(block, atom), *covariates) for block, part in self._items()
-        ]
+        factors = [part.kernel(_own(block, atom), *covariates) for block, part in self._items()]
         for block, factor in zip(self.blocks, factors, strict=True):
             if factor.event_shape != (() if block.scalar else (len(block.places),)):
                 raise ValueError(
@@ -157,7 +154,7 @@ class ProductFamily(Family, Hyperprior):
 
     def log_likelihood(self, atoms: Atoms, rows: Rows) -> AtomsByRows:
         return self._sum(
-            lambda block, part, own: part.log_likelihood(self._own(block, atoms), own), rows
+            lambda block, part, own: part.log_likelihood(_own(block, atoms), own), rows
         )
 
     def expected_log_likelihood(self, rows: Rows) -> AtomsByRows:
@@ -211,7 +208,7 @@ class ProductFamily(Family, Hyperprior):
 
     def impute(self, noise: Array, atoms: Atoms, rows: Rows) -> Array:
         columns = [
-            part.impute(block.take(noise), self._own(block, atoms), own)
+            part.impute(block.take(noise), _own(block, atoms), own)
             if part.imputes and own.missing is not None
             else own.value
             for block, part, own, _ in self._with_rows(rows)

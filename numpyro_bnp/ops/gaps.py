@@ -90,7 +90,7 @@ def fold_by_gaps(fn: Callable[[T, Array, Gaps, Array], T], start: T, x: Array, g
     """
 
     def fold(carry: T, gaps: Gaps, chosen: Array) -> T:
-        return fold_incomplete(lambda c, block, n: fn(c, *block, n), carry, (x, gaps), chosen)
+        return fold_incomplete(lambda c, x, n: fn(c, x[0], x[1], n), carry, (x, gaps), chosen)
 
     if not 0 < gaps.usual < gaps.places.shape[1] or jax.default_backend() != "cpu":
         return fold(start, gaps, gaps.incomplete)

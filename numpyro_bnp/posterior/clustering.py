@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -112,7 +112,7 @@ class Clustering:
     # last column is 1 for atoms with no rows.
     _shares: np.ndarray = field(repr=False)
     _fit: tuple[Program, Mapping[str, Input], str | None] = field(repr=False)
-    _atom_weights: np.ndarray = field(repr=False, default=None)  # type: ignore[assignment]
+    _atom_weights: Any = field(repr=False, default=None)  # (draws, slots)
 
     def __len__(self) -> int:
         return self.weights.shape[1]

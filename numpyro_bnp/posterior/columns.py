@@ -19,8 +19,7 @@ def given_table(run: Run, site: str) -> Table | None:
         return table
     value = run.sites[site]["value"]
     if isinstance(given, Table):
-        schema = tuple(column._replace(origin=0.0) for column in given.schema)
-        return given.replace(values=value, schema=schema)
+        return given.uncentred()
     if hasattr(given, "columns") and np.shape(value)[1:] == (len(given.columns),):
         return Table(value, tuple(map(Column, given.columns)), getattr(given, "index", None))
     return None

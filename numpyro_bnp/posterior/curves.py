@@ -12,10 +12,10 @@ from jax.scipy.special import logsumexp
 from numpyro.distributions import Distribution, biject_to
 from numpyro.distributions.constraints import Constraint
 
-from numpyro_bnp.core import censoring, checks, inputs, kernels
+from numpyro_bnp.core import censoring, checks, compat, inputs, kernels
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import Likelihood
-from numpyro_bnp.core.types import Input, Key, PyTree, Shape
+from numpyro_bnp.core.types import Arrays, Input, Key, PyTree, Shape
 from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.models.haplotypes.term import GenotypeTerm
 from numpyro_bnp.models.nested.term import NestedTerm
@@ -50,20 +50,13 @@ def _row_shape(run: Run, site: str) -> Shape:
     return np.broadcast_shapes(run.sites[site]["fn"].shape(), np.shape(run.sites[site]["value"]))
 
 
-def _for_rows(
-    key: Key, run: Run, site: str, observed: bool, fn: Callable[[_Law], Array], points: int
-) -> Array:
-    """``fn`` of each row's law, shaped (rows, points), or (1, points) if all have the same."""
-    if not isinstance(run.fn(site), Likelihood):
-        shape, plain = _row_shape(run, site), run.fn(site)
-
-        def of_entry(parameters: PyTree) -> Array:
-            return fn(_Law(jnp.zeros(1), lambda f: f(type(plain)(**parameters))[None]))
-
-        given = {
-            n: jnp.broadcast_to(getattr(plain, n), shape).ravel() for n in plain.arg_constraints
-        }
-        return jax.vmap(of_entry)(given)
+def _for_rows(key: Key, run: Run, site: str, fn: Callable[[_Law, Array], Array], x: Array) -> Array:
+    """``fn`` of each row's law at ``x``, shaped (rows, points), or (1, points) if all are alike."""
+    if not isinstance(plain := run.fn(site), Likelihood):
+        shape = _row_shape(run, site)
+        points = jnp.broadcast_to(x.reshape(-1, *(1,) * len(shape)), (len(x), *shape))
+        return fn(_Law(jnp.zeros(1), lambda f: f(plain)[None]), points).reshape(len(x), -1).T
+    observed = site in run.observed
     term = run.term(site)
     if isinstance(term, NestedTerm) and not observed:
         raise ValueError(f"predictive needs the data of site {site!r}, to place its groups.")
@@ -81,9 +74,9 @@ def _for_rows(
                 atoms
             )
 
-        return fn(_Law(log_weights, each))
+        return fn(_Law(log_weights, each), x)
 
-    return map_rows(lambda chunk: jax.vmap(of_row)(*chunk), rows, measure.truncation * points)
+    return map_rows(lambda chunk: jax.vmap(of_row)(*chunk), rows, measure.truncation * len(x))
 
 
 class Curves:
@@ -108,8 +101,7 @@ class Curves:
         checks.require(f"{name}: each point", points, lambda x: ~np.isnan(x), "a number")
 
         def one(key: Key, run: Run) -> Array:
-            x, observed = jnp.ravel(points), site in run.observed
-            return _for_rows(key, run, site, observed, lambda law: fn(law, x), x.size)
+            return _for_rows(key, run, site, fn, jnp.ravel(points))
 
         try:
             found = np.asarray(self._draws.map(random.key(0), one))
@@ -154,9 +146,9 @@ class Curves:
         return self._at("quantile", probs, quantile)
 
     def mean(self) -> np.ndarray:
-        def mean(law: _Law, _: Array) -> Array:
+        def mean(law: _Law, x: Array) -> Array:
             weights = jnp.exp(law.log_weights)[:, None]
-            return jnp.where(weights > 0, weights * law.each(lambda d: jnp.ravel(d.mean)), 0).sum(0)
+            return jnp.where(weights > 0, weights * law.each(lambda d: d.mean + x), 0).sum(0)
 
         return self._at("mean", 0.0, mean)
 
@@ -175,7 +167,7 @@ def predictive(
     """
     draws, found = Draws(Program(model, args, kwargs), samples, needs_data=False), {}
 
-    def survey() -> None:
+    def survey() -> Arrays:
         run = draws.program.run(draw=placeholder)
         mixtures = [n for n in mixture_sites(run) if not isinstance(run.term(n), GenotypeTerm)]
         for name in mixtures:
@@ -186,8 +178,20 @@ def predictive(
             if not (isinstance(fn, Likelihood | Labels) or fn.event_shape or auxiliary):
                 support = kernels.fixed_support(fn)
                 found[name] = Curves(draws, name, _row_shape(run, name), support)
+        return {name: x for name, x in run.latents.items() if name not in draws.values}
 
-    jax.eval_shape(survey)
+    blank = jax.eval_shape(survey)
+
+    def laws(**values: Array) -> dict[str, PyTree]:
+        run = draws.program.run(values, draw=placeholder)
+        return {name: jax.tree.map(jnp.asarray, jax.tree.leaves(run.fn(name))) for name in found}
+
+    for name, reads in compat.eval_provenance(laws, **blank).items() if blank else ():
+        if lacking := frozenset().union(*reads):
+            raise ValueError(
+                f"predictive: the law of site {name!r} depends on {sorted(lacking)}, which have "
+                "neither draws nor data. Pass those, or use fit.predict to draw them."
+            )
     if not found:
         raise ValueError(
             "predictive needs a site of scalar observations. For vectors, use plots.density or "

@@ -117,8 +117,8 @@ class Profiles:
             ) from None
         members, moments = _members(atom_weights[kept], shares[kept])[..., None], {}
         for column, pair in zip(table.schema, by_atom, strict=True):
-            pair = [np.asarray(x, float).reshape(len(kept), 1, *x.shape[-2:]) for x in pair]
-            mean, variance = _pooled(members, *(np.where(members > 0, x, 0) for x in pair))
+            both = [np.asarray(x, float).reshape(len(kept), 1, *x.shape[-2:]) for x in pair]
+            mean, variance = _pooled(members, *(np.where(members > 0, x, 0) for x in both))
             if mean.shape[-1] > 1 and column.kind != CATEGORY:
                 column = column._replace(kind=CATEGORY, levels=tuple(range(mean.shape[-1])))
             if mean.shape[-1] < len(column.levels):  # the kernel gives the share of the second

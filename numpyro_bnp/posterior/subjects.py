@@ -118,7 +118,7 @@ class Subjects:
         proposal = dist.MultivariateNormal(mean, scale_tril=tril, validate_args=False)
         grid = qmc.Halton(mean.shape[1], scramble=False).random(_POINTS * mean.shape[1])
         u = (grid[:, None] + open_uniform(keys(), mean.shape)) % 1
-        fitted = mean + linalg.matvec(tril, ndtri(jnp.clip(u, 1e-6, 1 - 1e-6)))
+        fitted = mean + linalg.matvec(proposal.scale_tril, ndtri(jnp.clip(u, 1e-6, 1 - 1e-6)))
 
         def from_prior(key: Key) -> Effects:
             keys = Keys(key)

@@ -39,6 +39,8 @@ LAWS = {
     "Weibull": (lambda s: dist.Weibull(s, 1.5), stats.weibull_min(1.5, scale=0.8)),
     "gamma": (lambda s: dist.Gamma(2.0, 1 / s), stats.gamma(2.0, scale=0.8)),
     "Student": (lambda s: dist.StudentT(4.0, 1.0, s), stats.t(4.0, 1.0, 0.8)),
+    "Laplace": (lambda s: dist.Laplace(1.0, s / 2), stats.laplace(1.0, 0.4)),
+    "Cauchy": (lambda s: dist.Cauchy(1.0, s), stats.cauchy(1.0, 0.8)),
     "Gumbel": (lambda s: dist.Gumbel(1.0, 4 * s), stats.gumbel_r(1.0, 3.2)),
     "Poisson": (lambda s: dist.Poisson(3 * s), stats.poisson(2.4)),
 }
@@ -225,6 +227,18 @@ def test_curves_at_new_covariates_and_groups():
     assert_allclose(ax.lines[2].get_ydata(), survival.mean(0)[2], rtol=1e-3)
 
 
+def test_curves_need_all_that_their_site_reads():
+    def model():
+        effect = numpyro.sample("effect", dist.Normal(numpyro.sample("mean", dist.Normal()), 3.0))
+        numpyro.sample("y", dist.TruncatedNormal(effect, 1.0, low=0.0))
+
+    draws = {"mean": np.zeros(2), "effect": np.array([1.0, 2.0])}
+    expected = stats.truncnorm(-draws["effect"], INF, draws["effect"]).cdf(1.5)
+    assert_allclose(bnp.predictive(model, draws)["y"].cdf(1.5), expected, rtol=1e-4)
+    with pytest.raises(ValueError, match=r"site 'y' depends on \['effect'\]"):
+        bnp.predictive(model, {"mean": draws["mean"]})
+
+
 def test_the_curves_of_a_sequence_multiply_to_its_density():
     def model(y):
         G0 = bnp.measure("G0", bnp.DirichletProcess(2.0, NORMAL), 3)
@@ -242,6 +256,8 @@ def test_the_curves_of_a_sequence_multiply_to_its_density():
 def test_the_survival_curve_follows_kaplan_meier(engine):
     rng = np.random.default_rng(0)
     life, leaves = rng.lognormal(np.repeat([0.0, 1.5], 100), 0.3), rng.exponential(7.5, 200)
+    if engine == "Weibull":
+        life = np.repeat([1.0, 4.5], 100) * rng.weibull(4.0, 200)
     time, died = np.minimum(life, leaves), life < leaves
     y, grid, kernel = np.log(time), np.log(np.linspace(0.3, 7, 40)), None
     base = families.Normal.from_data(y, width="learn")

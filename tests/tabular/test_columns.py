@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 FRAME = pd.DataFrame(
     {
         "x": [0.3, np.nan, np.nan, 2.0, 1.1],
-        "city": ["Lima", "Oslo", None, "Pune", "Lima"],
+        "city": pd.Categorical(["Lima", "Oslo", None, "Pune", "Lima"]),
         "n": pd.array([0, None, 3, 7, 2]),
         "y": [1.0, 2.5, np.nan, np.nan, 0.2],
     }
@@ -76,7 +76,8 @@ def test_the_density_of_rows_with_gaps(learned):
         (PARTS, FRAME.assign(z=1.5), r"Give both \['z'\], or neither"),
         (PARTS, FRAME.drop(columns="city"), r"Give both \['city'\]"),
         (PARTS, FRAME.drop(columns="x"), r"'x'"),
-        (PARTS, FRAME.assign(city="Lima"), "'city'.*needs a Categorical family of 1 levels"),
+        (PARTS, FRAME.assign(city=pd.Categorical([*"aaaab"])), "'city'.*family of 2 levels"),
+        (PARTS, FRAME.astype({"city": object}), "'city' holds strings.*as_table"),
         (PARTS, FRAME.assign(n=-2), "Column 'n' of Site 'y' must be a whole number"),
         (PARTS | {"n": PARTS["x", "y"]}, FRAME, "columns 'n' describes the shape"),
         (PARTS | {"x": PARTS["n"]}, FRAME, "'x' is given twice"),
@@ -91,6 +92,13 @@ def test_a_table_that_does_not_match_is_refused(parts, frame, message):
 def test_a_family_of_numbers_refuses_categories():
     with pytest.raises(ValueError, match="has the categories 'city'.*families.Columns"):
         families.MultivariateNormal.from_data(bnp.as_table(FRAME))
+
+
+def test_an_array_is_never_taken_for_centred():
+    y = np.random.default_rng(0).normal([47.6, 0.0], [0.01, 1.0], (50, 2))
+    assert_allclose(families.Columns.from_data(y).parts[0].template.loc, np.median(y, 0))
+    with pytest.raises(ValueError, match="Column 0 of Site 'y' is not encoded.*like=table"):
+        plan_of(mixture_model(families.Columns.from_data(bnp.as_table(y))), y)
 
 
 def two_groups(n=300):

@@ -52,6 +52,7 @@ def test_nothing_is_lost_on_the_way_back(seed):
     for holey in frame.mask(hidden), frame.convert_dtypes().mask(hidden):
         table = pickle.loads(pickle.dumps(bnp.as_table(holey)))
         assert_array_equal(np.isnan(table), hidden)
+        assert kinds(table) == kinds(bnp.as_table(frame))
         back = table.to_frame().astype(object).mask(hidden, 0)
         assert (back == holey.astype(object).mask(hidden, 0)).all(axis=None)
 
@@ -76,6 +77,10 @@ def test_other_containers():
         table = bnp.as_table(frame)
         assert kinds(table) == {"x": "number", "n": "count", "s": "category"}
         assert_array_equal(table.values, [[0.5, 3, 1], [np.nan, np.nan, 0], [2.5, 0, np.nan]])
+    assert bnp.as_table({"s": "b", "n": 2, "x": None}, like=table).values[0, 1:].tolist() == [2, 1]
+    grades = polars.Series("grade", ["a"], polars.Enum(["b", "a"])).to_frame()
+    assert bnp.as_table(grades).schema[0].levels == ("b", "a")
+    assert bnp.as_table({"yes": [True, None]}).schema[0].levels == (False, True)
     x = np.array([[0.5, 0.0], [0.0, 2.5]])
     for rows in x, x.tolist(), sparse.csr_array(x), {0: x[:, 0], 1: x[:, 1]}:
         assert_array_equal(bnp.as_table(rows).values, x)
@@ -88,6 +93,7 @@ def test_other_containers():
         ([f"id{i}" for i in range(40)], "'odd' looks like an identifier.*'odd': 'ignore'"),
         (np.arange(1, 41), "'odd' looks like an identifier"),
         (pd.date_range("2020", periods=40), "'odd' has the type datetime"),
+        (pd.date_range("2020", periods=4).date.repeat(10), "'odd' has the type object"),
         ([[1]] * 40, "'odd' has the type object"),
         (np.full(40, np.nan), "'odd' has no values"),
         (np.r_[np.inf, np.arange(39.0)], "'odd' must hold finite numbers.*in row row 0"),

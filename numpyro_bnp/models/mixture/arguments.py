@@ -126,8 +126,8 @@ def check_rows(mixture: "Mixture", name: str, value: Input, mask: Input, strict:
         weights = mixture.weights
         if isinstance(weights, np.ndarray) and weights.max() > _MORE_COPIES * family.most_ties:
             warnings.warn(
-                f"{name} has weights of up to {weights.max():g}, but its learned prior saw the rows "
-                "without them, so each row may become a cluster. Give from_data the repeated rows, "
-                "as np.repeat(y, weights, axis=0).",
+                f"{name} has weights of up to {weights.max():g}, but its learned prior saw the "
+                "rows without them, so each row may become a cluster. Give from_data the repeated "
+                "rows, as np.repeat(y, weights, axis=0).",
                 stacklevel=2,
             )
