@@ -36,7 +36,8 @@ def main(args):
             numpyro.sample("log_days", bnp.Mixture(G, covariates=x, bounds=bounds), obs=y)
 
     bounds = y, np.where(died, y, np.inf)
-    print(fit := bnp.fit(jax.random.key(0), model, x, y, bounds, max_seconds=args.seconds))
+    key = jax.random.key(0)
+    print(fit := bnp.fit(key, model, x, y, bounds, num_samples=250, max_seconds=args.seconds))
     law = bnp.predictive(model, fit.get_samples(), design(SCORES))["log_days"]
     for score, medians in zip(SCORES, np.exp(law.quantile(0.5)).T, strict=True):
         low, middle, high = np.quantile(medians, [0.05, 0.5, 0.95])

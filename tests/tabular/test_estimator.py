@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from helpers import same_partition
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import sparse, stats
 from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 from sklearn.pipeline import make_pipeline
@@ -36,6 +36,11 @@ def test_a_data_frame():
     assert list(rows) == ["x", "kind"] and np.mean((rows["x"] > 5) == labels) > 0.95
 
 
+def exceptions(estimator):
+    reason = "The check reads the tags of a classifier from any estimator with predict_proba."
+    return {f"check_estimator_sparse_{kind}": reason for kind in ("array", "matrix")}
+
+
 def test_bad_arguments():
     for options, message in ({"engine": "em"}, "engine must be"), ({"covariance": "tied"}, "cov"):
         with pytest.raises(ValueError, match=message):
@@ -55,6 +60,8 @@ def test_gibbs_in_a_pipeline():
     )
     assert same_partition(steps.fit_predict(X[:, None]), TRUTH)
     assert steps[-1].engine_ == "gibbs" and steps[-1].converged_
+    scaled = steps[0].transform(X[:, None])
+    assert_array_equal(steps[-1].predict(sparse.csr_array(scaled)), steps[-1].labels_)
 
 
 @pytest.mark.slow
@@ -66,6 +73,6 @@ def test_the_digits():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
-@parametrize_with_checks([DirichletProcessMixture(**QUICK)])
+@parametrize_with_checks([DirichletProcessMixture(**QUICK)], expected_failed_checks=exceptions)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
