@@ -82,17 +82,30 @@ def clusters(args):
 
 
 def iterative_imputer(frame, categories):
-    """scikit-learn's defaults, with an indicator for each level."""
-    from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-    from sklearn.impute import IterativeImputer
+    """scikit-learn's defaults, with an indicator for each level but the commonest.
 
-    numbers = frame.drop(columns=categories).astype(float)
-    blocks = {n: pd.get_dummies(frame[n], dtype=float).mask(frame[n].isna()) for n in categories}
-    wide = pd.concat({"": (numbers - numbers.mean()) / numbers.std(), **blocks}, axis=1)
+    With all of them, each would be predicted from the others, which are missing with it.
+    """
+    with warnings.catch_warnings(action="ignore"):
+        from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+        from sklearn.impute import IterativeImputer
+
+    numbers, commonest = frame.drop(columns=categories).astype(float), frame.mode().iloc[0]
+    blocks = {
+        name: pd.get_dummies(frame[name], dtype=float)
+        .drop(columns=commonest[name])
+        .mask(frame[name].isna())
+        for name in categories
+    }
+    wide = pd.concat({"numbers": (numbers - numbers.mean()) / numbers.std(), **blocks}, axis=1)
     with warnings.catch_warnings(action="ignore"):
         wide[:] = IterativeImputer(random_state=0).fit_transform(wide.to_numpy())
-    filled = wide.xs("", axis=1, level=0) * numbers.std() + numbers.mean()
-    return filled.assign(**{name: wide[name].idxmax(axis=1) for name in categories})
+    filled = wide["numbers"] * numbers.std() + numbers.mean()
+    for name in categories:
+        filled[name] = (
+            wide[name].assign(**{commonest[name]: 1 - wide[name].sum(axis=1)}).idxmax(axis=1)
+        )
+    return filled
 
 
 def imputation(args):
@@ -113,7 +126,7 @@ def imputation(args):
             return np.nanmean(gaps.astype(float) ** 2) ** 0.5, np.nanmean(wrong)
 
         with Clock() as clock:
-            fit = DirichletProcessMixture(random_state=0, max_seconds=90).fit(frame)
+            fit = DirichletProcessMixture(random_state=0).fit(frame)
             completed = bnp.impute(KEY, fit.model_, fit.samples_, fit.table_)["y"]
         with Clock() as peer_clock:
             theirs = iterative_imputer(frame, categories)

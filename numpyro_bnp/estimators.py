@@ -31,6 +31,7 @@ _ENGINES = "auto", "gibbs", "variational"
 _MOST_GIBBS_ROWS, _MOST_GIBBS_WORK = 3000, 500_000
 # The chains run until they meet these goals, which suit a clustering. ``bnp.fit`` asks for more.
 _CHAINS, _ESS, _R_HAT = 4, 100, 1.05
+_SECONDS, _SECONDS_WITH_GAPS = 20, 60
 # A variational fit takes this many steps, and minibatches if it has more rows than this.
 _STEPS, _BATCH_SIZE, _MOST_ROWS_IN_A_STEP = 300, 4096, 50_000
 
@@ -63,8 +64,9 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
     :param engine: ``"gibbs"`` for ``bnp.fit``, ``"variational"`` for ``NaturalSVI``, or ``"auto"``
         for Gibbs on up to 3,000 rows, and fewer if there are more than 12 columns.
     :param num_samples: how many posterior draws to keep.
-    :param max_seconds: for Gibbs, which warns if its chains do not agree by then. Only a run that
-        ends sooner is the same for the same ``random_state``.
+    :param max_seconds: of sampling by Gibbs, which warns if its chains do not agree by then. By
+        default it is 20, or 60 for a table with gaps. Only a run that ends sooner is the same for
+        the same ``random_state``.
     :param verbose: whether to print the types of the columns and the progress.
 
     :ivar labels_: the cluster of each fitted row, as :meth:`predict` gives it.
@@ -84,7 +86,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         types: Mapping[Hashable, str] | None = None,
         engine: str = "auto",
         num_samples: int = 1000,
-        max_seconds: float = 40.0,
+        max_seconds: float | None = None,
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
@@ -112,12 +114,18 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
 
     def _draw_by_gibbs(self, key: Key, table: Table) -> dict[str, np.ndarray]:
         size = max(-(-self.num_samples // _CHAINS), 4)
-        goals: dict[str, Any] = {
-            "ess": min(_ESS, size),
-            "r_hat": _R_HAT,
-            "max_seconds": self.max_seconds,
-        }
-        fit = bnp.fit(key, self.model_, table, num_samples=size, progress_bar=self.verbose, **goals)
+        seconds = _SECONDS_WITH_GAPS if np.isnan(self.table_).any() else _SECONDS
+        fit = bnp.fit(
+            key,
+            self.model_,
+            table,
+            num_samples=size,
+            ess=min(_ESS, size),
+            r_hat=_R_HAT,
+            max_seconds=seconds if self.max_seconds is None else self.max_seconds,
+            count_compiling=False,
+            progress_bar=self.verbose,
+        )
         self.converged_ = fit.converged
         return fit.get_samples()
 

@@ -79,7 +79,10 @@ class _Run:
         #: The draws from before the last fresh start, for if it is stopped before it has better.
         self.earlier: tuple[Draw, Progress] | None = None
 
-    def __call__(self, max_seconds: float, checkpoint: PathLike | None) -> Fit:
+    def __call__(
+        self, max_seconds: float, count_compiling: bool, checkpoint: PathLike | None
+    ) -> Fit:
+        self.count_compiling = count_compiling
         self.deadline, self.checkpoint = self.began + max_seconds, checkpoint
         stored = self._read_checkpoint()
         try:
@@ -117,7 +120,8 @@ class _Run:
     def _start(self, stored: Stored | None) -> None:
         chains, progress = self.chains, self.progress
         chains.compile(self._require_room)
-        progress.compile_seconds += now() - self.planned
+        progress.compile_seconds += (seconds := now() - self.planned)
+        self.deadline += seconds * (not self.count_compiling)
         self.pace, self.fingerprint, self.written = math.inf, None, now()
         self._allow_warm_up()
         if stored:
@@ -304,6 +308,7 @@ def fit(
     progress_bar: bool = True,
     kernel: AutoGibbs | None = None,
     model_kwargs: Mapping[str, object] | None = None,
+    count_compiling: bool = True,
 ) -> Fit:
     """Sample the posterior of ``model(*args, **model_kwargs)`` until the chains agree.
 
@@ -318,6 +323,7 @@ def fit(
     :param ess: the least effective sample size, over all the chains.
     :param r_hat: the greatest R-hat.
     :param max_seconds: a limit for this call, which includes compiling but cannot cut that short.
+    :param count_compiling: if false, ``max_seconds`` is the time for sampling alone.
     :param checkpoint: a file to which the run is saved about every ten seconds. If it exists, the
         run continues from it.
     :param kernel: an ``AutoGibbs(model, ...)`` with other options than the defaults.
@@ -346,7 +352,8 @@ def fit(
     )
     program = frozen(Program(model, args, model_kwargs or {}))
     with closing(Bar(progress_bar)) as bar:
-        result = _Run(key, kernel, program, progress, bar)(min(max_seconds, 1e9), checkpoint)
+        run = _Run(key, kernel, program, progress, bar)
+        result = run(min(max_seconds, 1e9), count_compiling, checkpoint)
     for problem in result._verdict() * (not result.converged), result._divergences():
         if problem:
             warnings.warn(problem, ConvergenceWarning, stacklevel=2)
