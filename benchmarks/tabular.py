@@ -32,6 +32,8 @@ MIXED = {
     "students": ("MASS", "survey", []),
     "credit": ("ISLR", "Credit", ["ID"]),
     "athletes": ("DAAG", "ais", []),
+    "iris": ("datasets", "iris", []),
+    "crabs": ("MASS", "crabs", ["index"]),
 }
 
 

@@ -21,7 +21,7 @@ from helpers import (
 )
 from numpy.testing import assert_allclose
 from numpyro.infer import MCMC, NUTS
-from scipy import stats
+from scipy import optimize, stats
 from scipy.special import logsumexp
 
 import numpyro_bnp as bnp
@@ -252,19 +252,14 @@ def test_the_curves_of_a_sequence_multiply_to_its_density():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["gibbs", "variational", "nuts", "Weibull"])
+@pytest.mark.parametrize("engine", ["gibbs", "variational", "nuts"])
 def test_the_survival_curve_follows_kaplan_meier(engine):
     rng = np.random.default_rng(0)
     life, leaves = rng.lognormal(np.repeat([0.0, 1.5], 100), 0.3), rng.exponential(7.5, 200)
-    if engine == "Weibull":
-        life = np.repeat([1.0, 4.5], 100) * rng.weibull(4.0, 200)
     time, died = np.minimum(life, leaves), life < leaves
-    y, grid, kernel = np.log(time), np.log(np.linspace(0.3, 7, 40)), None
+    y, grid = np.log(time), np.log(np.linspace(0.3, 7, 40))
     base = families.Normal.from_data(y, width="learn")
-    if engine == "Weibull":
-        base = {"scale": dist.LogNormal(0.7, 1.0), "concentration": dist.LogNormal(1.0, 0.5)}
-        y, grid, kernel = time, np.exp(grid), lambda atom: dist.Weibull(**atom)
-    model = model_of(base, 10, kernel, bounds=(y, np.where(died, y, INF)))
+    model = model_of(base, 10, bounds=(y, np.where(died, y, INF)))
     if engine == "variational":
         draws = vi(model, y).sample_posterior(KEY, 500)
     else:
@@ -276,6 +271,31 @@ def test_the_survival_curve_follows_kaplan_meier(engine):
     completed = bnp.impute(KEY, model, draws, y)["y"]
     assert_allclose(completed[:, died] - y[died], 0, atol=1e-5)
     assert (completed[:, ~died] > y[~died] - 1e-5).all()
+
+
+@pytest.mark.slow
+def test_a_censored_weibull_mixture_follows_maximum_likelihood():
+    rng, grid = np.random.default_rng(0), np.linspace(0.3, 7, 40)
+    life, leaves = np.repeat([1.0, 4.5], 100) * rng.weibull(4.0, 200), rng.exponential(7.5, 200)
+    y, died = np.minimum(life, leaves), life < leaves
+
+    def two(p, method, x):
+        return getattr(stats.weibull_min(p[:2], scale=p[2:4]), method)(x[:, None]) @ [
+            p[4],
+            1 - p[4],
+        ]
+
+    def loss(p):
+        return -np.log(np.where(died, two(p, "pdf", y), two(p, "sf", y))).sum()
+
+    best = optimize.minimize(loss, [4, 4, 1, 4.5, 0.5], method="Nelder-Mead").x
+    base = {"scale": dist.LogNormal(0.7, 1.0), "concentration": dist.LogNormal(1.0, 0.5)}
+    model = model_of(
+        base, 10, lambda atom: dist.Weibull(**atom), bounds=(y, np.where(died, y, INF))
+    )
+    draws = fit(bnp.AutoGibbs(model), y, warmup=300, draws=500).get_samples()
+    curve = bnp.predictive(model, draws, y)["y"].survival(grid)[:, 0].mean(0)
+    assert_allclose(curve, two(best, "sf", grid), atol=0.015)
 
 
 @pytest.mark.slow

@@ -238,3 +238,36 @@ def test_an_unnamed_array_is_described_too():
     for data, name in (y, "y[0]"), (pd.DataFrame(y, columns=["u", "v"]), "u"):
         about = bnp.clusters(KEY, model, samples, data).describe().xs("mean", level="estimate")
         assert_allclose(about[name], [[0, 2], [50, 2]], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_fit_of_a_table_is_saved_continued_and_streamed(tmp_path):
+    table, truth = four_classes()
+    model = mixture_model(families.Columns.from_data(table), 8, 1.0)
+    result, engine = vi(model, table), bnp.NaturalSVI(model)
+    result.save(tmp_path / "fit.npz")
+    loaded = engine.load(tmp_path / "fit.npz", table)
+    jax.tree.map(assert_array_equal, loaded.params, result.params)
+    assert_allclose(
+        engine.run(KEY, 2, table, init_state=loaded).losses[-1], result.losses[-1], 1e-4
+    )
+    guided = numpyro.infer.Predictive(
+        model, guide=result.guide, params=result.params, num_samples=2
+    )
+    assert guided(KEY, n=3)["y"].shape == (2, 3, 7)
+    stream = bnp.Stream([table[i : i + 70] for i in range(0, 300, 70)], 300)
+    samples = vi(model, stream, batch_size=100, steps=30).sample_posterior(KEY, 50)
+    assert adjusted_rand_score(truth, bnp.clusters(KEY, model, samples, table).labels) > 0.95
+
+
+@pytest.mark.slow
+def test_categories_alone_in_float64(x64, tmp_path):
+    table, truth = four_classes()
+    frame = table.to_frame().drop(columns="x").assign(same="always")
+    frame = frame.mask(np.random.default_rng(0).random(frame.shape) < 0.05)
+    table = bnp.as_table(frame)
+    model = mixture_model(families.Columns.from_data(table), 8, 1.0)
+    bnp.fit(KEY, model, table, num_samples=100, ess=20, r_hat=1.2).save(tmp_path / "fit.npz")
+    found = bnp.load(tmp_path / "fit.npz", model, table).clusters()
+    assert adjusted_rand_score(truth % 2, found.labels) > 0.95
+    assert (found.describe()["same", "always"] == 1).all()
