@@ -1,5 +1,7 @@
 """Weighted and censored rows, and the curves of new observations."""
 
+from collections import defaultdict
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -12,6 +14,7 @@ from helpers import (
     NORMAL,
     assert_mean,
     assert_partitions,
+    canonical,
     exact_partitions,
     fit,
     plan_of,
@@ -123,6 +126,29 @@ def test_gibbs_on_weighted_censored_rows_matches_enumeration(regress):
     mcmc.run(KEY, FEW_Y, extra_fields=["labels"])
     assert not kernel.plan.nuts
     assert_partitions(mcmc.get_extra_fields()["labels"]["y"], exact)
+
+
+@pytest.mark.slow
+def test_gibbs_on_a_censored_sequence_matches_importance_sampling():
+    def model(y=None, bounds=None):
+        G0 = bnp.measure("G0", bnp.DirichletProcess(1.0, NORMAL), 3)
+        P = bnp.measure("P", bnp.MarkovTransitions(3.0, G0))
+        numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=4, bounds=bounds), obs=y)
+
+    prior = jax.tree.map(np.float64, jax.device_get(prior_draws(model, size=200_000)))
+    law, paths = stats.norm(prior["G0_loc"], prior["G0_scale"]), np.indices((3,) * 4).reshape(4, -1)
+    steps = [law.pdf(a) if a == b else law.cdf(b) - law.cdf(a) for a, b in zip(*FEW, strict=True)]
+    exact = defaultdict(float)
+    for path in paths.T:
+        parts = [prior["G0_weights"][:, path[0]], *prior["P_weights"][:, path[:-1], path[1:]].T]
+        parts += [step[:, state] for step, state in zip(steps, path, strict=True)]
+        exact[canonical(path)] += np.prod(parts, 0).mean()
+    kernel = bnp.AutoGibbs(model)
+    mcmc = MCMC(kernel, num_warmup=200, num_samples=12_000, progress_bar=False)
+    mcmc.run(KEY, FEW_Y, FEW, extra_fields=["labels"])
+    assert not kernel.plan.nuts
+    assert_partitions(mcmc.get_extra_fields()["labels"]["y"], exact)
+    assert np.isfinite(vi(model, FEW_Y, FEW).losses).all()
 
 
 @pytest.mark.parametrize("regress", [False, True])

@@ -19,6 +19,7 @@ from numpyro_bnp.core.rows import Rows, as_rows
 from numpyro_bnp.core.types import Input, Key, PerRow, PyTree, Shape
 from numpyro_bnp.models.hmm import chains
 from numpyro_bnp.models.hmm.term import ChainTerm
+from numpyro_bnp.models.mixture.arguments import read_bounds, require_observed
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.ops import threefry
 
@@ -44,11 +45,20 @@ class HiddenMarkov(Likelihood):
         every sequence or shared by all. The kernel is then called as ``kernel(atom, row)``.
     :param missing: booleans, shaped as the data or with one for each step, that mark what is to be
         marginalised.
+    :param bounds: ``(lower, upper)``, shaped as the data, for censored steps as in ``Mixture``.
     :param parallel: whether to run blocks of time side by side. By default an accelerator does so
         for a few long sequences.
     """
 
-    pytree_data_fields = ("kernel", "lengths", "covariates", "missing", "labels", "_step_support")
+    pytree_data_fields = (
+        "kernel",
+        "lengths",
+        "covariates",
+        "missing",
+        "labels",
+        "_step_support",
+        "bounds",
+    )
     pytree_aux_fields = ("parallel", "_covariate_dims", "_missing_dims")
 
     def __init__(
@@ -60,6 +70,7 @@ class HiddenMarkov(Likelihood):
         lengths: Input = None,
         covariates: Input = None,
         missing: Input = None,
+        bounds: tuple[Input, Input] | None = None,
         parallel: bool | None = None,
         validate_args: bool | None = None,
     ) -> None:
@@ -87,7 +98,9 @@ class HiddenMarkov(Likelihood):
         rows = [
             np.zeros((1, *x.shape[a + 1 :]), x.dtype) for x, a in zip(leaves, axes, strict=True)
         ]
-        step = self._mixture(0, jax.tree.unflatten(jax.tree.structure(self.covariates), rows))
+        self.bounds = read_bounds(self._title, bounds)
+        covariates = jax.tree.unflatten(jax.tree.structure(self.covariates), rows)
+        step = self._mixture(0, covariates, bounds=self.bounds and (0.0, 0.0))
         event_shape, self._missing_dims = (size, *step.event_shape), 0
         self._step_support, self.kernel, self.labels = step.support, step.kernel, None
         if self.missing is not None:
@@ -99,6 +112,10 @@ class HiddenMarkov(Likelihood):
                     f"or in one flag for each step, but has shape {self.missing.shape}."
                 )
             shapes["missing"] = self.missing.shape[: -1 - self._missing_dims]
+        if self.bounds is not None:
+            both = f"{self._title}: bounds and one sequence"
+            whole = checks.broadcast(both, bounds=self.bounds[0].shape, sequence=event_shape)
+            shapes["bounds"] = whole[: -len(event_shape)]
         super().__init__(checks.broadcast(what, **shapes), event_shape, validate_args=validate_args)
 
     def _check_measure(self) -> None:
@@ -128,10 +145,10 @@ class HiddenMarkov(Likelihood):
         )
 
     def _mixture(
-        self, groups: ArrayLike, covariates: PyTree, missing: _HostOrDevice | None = None
+        self, groups: ArrayLike, covariates: PyTree, missing: PyTree = None, bounds: PyTree = None
     ) -> Mixture:
         measure = self.measure.replace(index=inputs.as_array("groups", groups))
-        return _Steps(measure, self.kernel, covariates=covariates, missing=missing)
+        return _Steps(measure, self.kernel, covariates=covariates, missing=missing, bounds=bounds)
 
     def _steps(self, shape: Shape) -> Mixture:
         """A plain mixture whose rows are the steps of all the sequences, ignoring their order."""
@@ -140,7 +157,11 @@ class HiddenMarkov(Likelihood):
         missing = None if self.missing is None else _flat(self.missing, shape, self._missing_dims)
         shared = self.measure.num_groups == self.measure.truncation
         groups = 0 if shared else _flat(self.measure.groups[..., :1], shape)
-        return self._mixture(groups, jax.tree.unflatten(tree, rows), missing)
+        features = self.event_shape[1:]
+        bounds = jax.tree.map(
+            lambda x: _flat(x, shape + features).reshape(-1, *features), self.bounds
+        )
+        return self._mixture(groups, jax.tree.unflatten(tree, rows), missing, bounds)
 
     def _live(self, shape: Shape, mask: Input = None) -> _HostOrDevice | None:
         """Which of the rows lie within their sequence; ``None`` if all do."""
@@ -225,6 +246,10 @@ class HiddenMarkov(Likelihood):
         shape, value = self._rows(name, value)
         name += ", with its sequences laid end to end," * (len(shape) > 1)
         self._steps(shape).check(name, value, self._live(shape, mask), strict)
+
+    def obstacle(self, observed: bool) -> str:
+        require_observed(self._title, self.bounds, observed)
+        return ""
 
     def _bound(self, value: Input) -> ChainTerm:
         self.check(f"obs= of {self._title}", value, strict=False)

@@ -43,6 +43,11 @@ def read_bounds(owner: str, bounds: Input) -> tuple[Any, Any] | None:
     return tuple(xp.broadcast_arrays(lower, upper))
 
 
+def require_observed(owner: str, bounds: object, observed: bool) -> None:
+    if bounds is not None and not observed:
+        raise ValueError(f"{owner} has bounds=, so it is data. Pass obs=, too.")
+
+
 def point_between(lower: Any, upper: Any) -> Any:
     """The middle of the bounds, or the one that is finite, or else zero."""
     xp = jnp if checks.is_traced((lower, upper)) else np

@@ -274,8 +274,7 @@ class Mixture(Likelihood):
         arguments.check_rows(self, name, value, mask, strict)
 
     def obstacle(self, observed: bool) -> str:
-        if self.bounds is not None and not observed:
-            raise ValueError(f"{self._title} has bounds=, so it is data. Pass obs=, too.")
+        arguments.require_observed(self._title, self.bounds, observed)
         return ""
 
     def log_prob(self, value: Input) -> Array:

@@ -1,0 +1,134 @@
+"""Pictures of the clusters of any model."""
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from numpyro_bnp.core import checks
+from numpyro_bnp.core.table import CATEGORY
+from numpyro_bnp.core.types import Input
+from numpyro_bnp.plots.drawing import axes_or_current, central_band, rows_to_show
+from numpyro_bnp.posterior import Clustering, partitions
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def _cluster_names(found: Clustering) -> list[str]:
+    return [f"{k} ({size:,} row{'s' * int(size != 1)})" for k, size in enumerate(found.sizes)]
+
+
+def profiles(
+    found: Clustering,
+    *,
+    num_clusters: int = 6,
+    num_quantities: int = 20,
+    prob: float = 0.9,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """How far each large cluster's means and shares of levels lie from those of all the rows.
+
+    The unit is the column's standard deviation, and the columns that separate most come first.
+    """
+    about, scores = found._profiles, dict[str, np.ndarray]()
+    for column in about.separation():
+        mean, variance = (x[:, None] for x in about.overall(column))
+        gaps = (about.moments[column][0] - mean) / np.sqrt(variance + 1e-300)
+        names = [f"{column.name} = {level}" for level in column.levels] or [str(column.name)]
+        scores |= {name: gaps[..., i] for i, name in enumerate(names) if i or len(names) != 2}
+    names = list(scores)[: checks.size("profiles: num_quantities", num_quantities)]
+    ax, draws = axes_or_current(ax), np.stack([scores[name] for name in names], -1)
+    titles = _cluster_names(found)[: checks.size("profiles: num_clusters", num_clusters)]
+    for k, title in enumerate(titles):
+        y = np.arange(len(names)) + 0.6 * ((k + 0.5) / len(titles) - 0.5)
+        ax.hlines(y, *central_band(draws[:, k], prob), color=f"C{k}", linewidth=1.2)
+        ax.plot(draws[:, k].mean(0), y, "o", color=f"C{k}", markersize=4, label=title)
+    ax.axvline(0, color="0.7", linewidth=1, zorder=0)
+    ax.set_yticks(np.arange(len(names)), names)
+    ax.yaxis.set_inverted(True)
+    ax.set_xlabel("standard deviations from the mean")
+    ax.legend(title="cluster", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def scatter(
+    found: Clustering, columns: Sequence[Hashable] | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """Up to 1,000 rows, coloured by cluster. Those beyond the ten largest clusters are grey.
+
+    :param columns: the names of two. By default they are the two that separate most, with numbers
+        before categories. Levels are jittered.
+    """
+    table, ranked = found._profiles.table, found._profiles.separation()
+    by_name = {x.name: x for x in sorted(ranked, key=lambda column: column.kind == CATEGORY)}
+    columns = list(by_name)[:2] if columns is None else list(columns)
+    if len(columns) != 2 or not by_name.keys() >= set(columns):
+        raise ValueError(f"scatter needs two of the columns {list(by_name)}, but got {columns}.")
+    ax, labels, rng = axes_or_current(ax), found.labels.ravel(), np.random.default_rng(0)
+    values, points = np.asarray(table.values).reshape(len(labels), -1), []
+    labels = labels[some := rows_to_show(len(labels))]
+    for axis, column in zip((ax.xaxis, ax.yaxis), map(by_name.__getitem__, columns), strict=True):
+        points.append(values[some, table.columns.index(column.name)] + column.origin)
+        axis.set_label_text(str(column.name))
+        if column.levels:
+            points[-1] = points[-1] + rng.uniform(-0.25, 0.25, len(some))
+            axis.set_ticks(range(len(column.levels)), list(map(str, column.levels)))
+    for k, title in enumerate(_cluster_names(found)[:10]):
+        ax.plot(*(x[labels == k] for x in points), ".", color=f"C{k}", label=title)
+    ax.plot(*(x[labels >= 10] for x in points), ".", color="0.75")
+    ax.legend(title="cluster", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def similarity(z: Input, labels: Input = None, *, ax: "Axes | None" = None) -> "Axes":
+    """How often two rows share a cluster, for up to 1,000 rows picked at random.
+
+    :param z: labels shaped draws x rows.
+    :param labels: the partition that orders the rows; the point partition by default.
+    """
+    z = np.asarray(z).reshape(-1, np.shape(z)[-1])
+    if labels is not None and np.shape(labels) != z.shape[1:]:
+        raise ValueError(f"similarity needs {z.shape[1]} labels, but got shape {np.shape(labels)}.")
+    live = np.flatnonzero(z[0] != -1)
+    some = live[rows_to_show(len(live))]
+    labels = partitions.point_partition(z[:, some]) if labels is None else np.asarray(labels)[some]
+    matrix, ax = partitions.similarity(z[:, some]), axes_or_current(ax)
+    order = np.lexsort((-(matrix * (labels == labels[:, None])).sum(1), labels))
+    image = ax.imshow(matrix[np.ix_(order, order)], cmap="Blues", vmin=0, vmax=1)
+    ax.figure.colorbar(image, ax=ax, label="probability of one cluster")
+    ax.set(xlabel="rows, by cluster", xticks=[], yticks=[])
+    return ax
+
+
+def num_clusters(posterior: Input, prior: Input = None, *, ax: "Axes | None" = None) -> "Axes":
+    """The law of the number of clusters after the data, against that before.
+
+    :param posterior: draws of the number, such as ``G_num_clusters`` from ``to_arviz``.
+    :param prior: probabilities from ``priors.num_clusters``. Leading axes are averaged.
+    """
+    checks.whole("num_clusters: posterior", counts := np.ravel(posterior))
+    ax, shares = axes_or_current(ax), np.bincount(counts.astype(int)) / len(counts)
+    ax.bar(np.flatnonzero(shares), shares[shares > 0], label="posterior")
+    if prior is not None:
+        prior = np.reshape(prior, (-1, np.shape(prior)[-1])).mean(0)
+        shown = np.flatnonzero(prior > 0.005 * prior.max())
+        ax.plot(shown, prior[shown], "o-", color="C1", markersize=3, label="prior")
+        ax.legend(frameon=False)
+    ax.set(xlabel="clusters", ylabel="probability")
+    ax.locator_params("x", integer=True)
+    return ax
+
+
+def weights(draws: Input, *, prob: float = 0.9, ax: "Axes | None" = None) -> "Axes":
+    """The mean and a central interval of the largest weight, the second largest, and so on.
+
+    :param draws: such as ``samples["G_weights"]``. All but the last axis are taken as draws.
+    """
+    ranked = -np.sort(-np.asarray(draws).reshape(-1, np.shape(draws)[-1]))
+    ax, ranks = axes_or_current(ax), np.arange(ranked.shape[1]) + 1
+    ax.bar(ranks, ranked.mean(0))
+    ax.vlines(ranks, *central_band(ranked, prob), color="k", linewidth=1)
+    ax.set(xlabel="rank", ylabel="weight")
+    ax.locator_params("x", integer=True)
+    return ax

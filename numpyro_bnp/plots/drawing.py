@@ -1,0 +1,40 @@
+"""What the pictures share."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numpyro_bnp.core import checks
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# A picture shows at most this many rows of data.
+_MOST_ROWS = 1000
+
+
+def axes_or_current(ax: "Axes | None") -> "Axes":
+    import matplotlib.pyplot as plt  # an optional dependency
+
+    return plt.gca() if ax is None else ax
+
+
+def central_band(draws: np.ndarray, prob: float) -> np.ndarray:
+    """The ends of the pointwise central interval that holds ``prob`` of the draws."""
+    checks.require("prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
+    return np.quantile(draws, [(1 - prob) / 2, (1 + prob) / 2], 0)
+
+
+def rows_to_show(size: int) -> np.ndarray:
+    """The numbers of the rows to show: all, or a random subset that is the same every time."""
+    return np.sort(np.random.default_rng(0).permutation(size)[:_MOST_ROWS])
+
+
+def curve_with_band(
+    ax: "Axes", x: np.ndarray, draws: np.ndarray, prob: float, label: object, steps: bool = False
+) -> None:
+    """The mean of the draws, with a band."""
+    style: dict[str, Any] = {"drawstyle": "steps-mid"} if steps else {}
+    colour = ax.plot(x, draws.mean(0), label=label, **style)[0].get_color()
+    band, step = central_band(draws, prob), "mid" if steps else None
+    ax.fill_between(x, *band, step=step, color=colour, alpha=0.25, linewidth=0)  # type: ignore[arg-type, misc]

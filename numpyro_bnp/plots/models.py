@@ -1,0 +1,77 @@
+"""Pictures for topics, sequences and spatial processes."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from numpyro_bnp.core import checks
+from numpyro_bnp.core.types import Input
+from numpyro_bnp.plots.drawing import axes_or_current
+from numpyro_bnp.posterior import Lifetimes, Topics
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def top_words(
+    topics: Topics,
+    vocabulary: Sequence[str] | Mapping | None = None,
+    *,
+    count: int = 6,
+    num_topics: int = 15,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The shares of the largest topics, each labelled by its ``count`` most probable words."""
+    shown = slice(checks.size("top_words: num_topics", num_topics))
+    words = [" ".join(map(str, row)) for row in topics.top_words(count, vocabulary)[shown]]
+    ax = axes_or_current(ax)
+    ax.barh(np.arange(len(words)), topics.shares[shown], tick_label=words)
+    ax.set_xlabel("share")
+    ax.yaxis.set_inverted(True)
+    return ax
+
+
+def state_paths(paths: Input, *, ax: "Axes | None" = None) -> "Axes":
+    """A strip for each sequence, coloured by state. Colours repeat after 20 states.
+
+    :param paths: shaped sequences x steps, such as ``clusters(...).labels``. Padding is -1.
+    """
+    from matplotlib import colormaps
+
+    paths, ax = np.atleast_2d(paths), axes_or_current(ax)
+    if paths.ndim != 2:
+        raise ValueError(f"state_paths needs sequences x steps, not {paths.shape}. Pass one draw.")
+    checks.whole("state_paths: a state", paths, least=-1)
+    paths = paths.astype(int)
+    colours = colormaps["tab20"](2 * (paths % 10) + paths // 10 % 2, alpha=1.0 * (paths >= 0))
+    ax.imshow(colours, aspect="auto", interpolation="nearest")
+    ax.hlines(np.arange(1, len(paths)) - 0.5, *ax.get_xlim(), colors="white", linewidth=2)
+    ax.set(xlabel="step", ylabel="sequence")
+    ax.locator_params("y", integer=True, min_n_ticks=1)
+    return ax
+
+
+def lifetimes(
+    found: Lifetimes, times: Input = None, labels: Input = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """A strip for each cluster, in order of birth.
+
+    A dot's area is the mean prevalence. The band behind it is darker where the cluster is more
+    likely to be alive.
+
+    :param times: the time of each index; its number by default.
+    :param labels: a name for each cluster; its number by default.
+    """
+    ax, order = axes_or_current(ax), np.lexsort(found.ends(times).mean(0).T[::-1])
+    times = np.arange(found.alive.shape[2]) if times is None else times
+    times, columns = np.unique(times, return_index=True)
+    rows, cells = np.arange(len(found)), np.ix_(order, columns)
+    shade = found.probability[cells]
+    ax.pcolormesh(times, rows, shade, shading="nearest", cmap="Blues", vmin=0, vmax=2.5)
+    ax.hlines(rows[1:] - 0.5, *ax.get_xlim(), colors="white", linewidth=3)
+    prevalence = found.prevalence.mean(0)[cells]
+    ax.scatter(*np.meshgrid(times, rows), s=120 * prevalence / prevalence.max(), linewidths=0)
+    ax.set_yticks(rows, (rows if labels is None else np.asarray(labels))[order])
+    ax.yaxis.set_inverted(True)
+    return ax
