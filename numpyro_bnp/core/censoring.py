@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import gammainc, gammaincc
 from numpyro.distributions import biject_to
+from numpyro.distributions.constraints import Constraint
 
 from numpyro_bnp.ops.quantiles import invert_cdf
 from numpyro_bnp.ops.special import LOG_2PI, floored, log_ndtr, ndtri_exp
@@ -118,6 +119,13 @@ def _standardised(law: dist.Normal, lower: Array, upper: Array) -> tuple[Array, 
     return jnp.where(flip, -b, a), jnp.where(flip, -a, b), jnp.where(flip, -law.scale, law.scale)
 
 
+def quantile(cdf: Callable[[Array], Array], support: Constraint, q: Array) -> Array:
+    """The least value whose ``cdf`` reaches ``q``. It is not meant to be differentiated."""
+    if support.is_discrete:
+        return jnp.round(invert_cdf(cdf, jnp.zeros_like, lambda x: x, q))
+    return invert_cdf(cdf, jnp.zeros_like, biject_to(support), q)
+
+
 def draw_between(u: Array, law: dist.Distribution, lower: Array, upper: Array) -> Array:
     """Draw given the bounds, by inverting the conditional CDF at the uniform ``u``."""
     if type(law) is dist.Normal:
@@ -132,9 +140,7 @@ def draw_between(u: Array, law: dist.Distribution, lower: Array, upper: Array) -
             x >= upper, 1.0, jnp.where(x >= lower if discrete else x > lower, share, 0)
         )
 
-    to_support = (lambda x: x) if discrete else biject_to(law.support)
-    x = invert_cdf(cdf, jnp.zeros_like, to_support, u)
-    return jnp.clip(jnp.round(x) if discrete else x, lower, upper)
+    return jnp.clip(quantile(cdf, law.support, u), lower, upper)
 
 
 def normal_moments_between(law: dist.Normal, lower: Array, upper: Array) -> tuple[Array, Array]:

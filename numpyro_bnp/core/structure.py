@@ -162,6 +162,10 @@ class Structure:
         alone = node.conjugate and node.terms and own.issuperset(self.factors_of(node.base_sites))
         return node.base_sites if alone else ()
 
+    @property
+    def all_learned_base_sites(self) -> tuple[str, ...]:
+        return tuple(site for root in self.roots for site in self.learned_base_sites(root))
+
     def is_concentration(self, site: str) -> bool:
         """Whether a site is a continuous scalar that acts on the data through counts alone."""
         factors = self.factors_of([site])

@@ -129,9 +129,12 @@ class LearnedNormal(LearnedFamily):
         return least + pooling / (1 + pooling / _MOST_POOLING)
 
     def _variance(self, width: Array, df: Array) -> Array:
-        """The harmonic mean of the clusters' variances, in units of the squared spread."""
-        scales = Scales(1.0, self.step / self.spread, self.ties)  # type: ignore[arg-type]
-        return width**2 + scales.least_scatter(df) / df
+        """The harmonic mean of the clusters' variances, in units of the squared spread.
+
+        It has a floor, since a cluster of equal values could otherwise have any density, and win
+        over the true ones. The floor keeps that density below one over the step, for any size.
+        """
+        return width**2 + (self.step / self.spread) ** 2 * (df / 4 + self.ties / 16) / df
 
     def _with_mean_precision(self, factor: Array) -> Family:
         if self.template.takes_covariates:

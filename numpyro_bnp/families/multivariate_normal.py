@@ -100,13 +100,10 @@ class MultivariateNormal(InverseWishartFamily):
 
     def impute(self, noise: Array, atoms: Atoms, rows: Rows) -> Annotated[Array, "rows features"]:
         def one(noise: Array, atom: Atoms, row: Rows) -> Array:
-            whiten = linalg.inverse_tril(atom["scale_tril"])
-            _, mean, factor = gaussian.condition(
-                whiten, atom["loc"], row.features, row.surveyed_gaps
-            )
-            return mean[0, :, 0] + linalg.matvec(factor[0, ..., 0], noise[: factor.shape[2]])
+            normal = atom["loc"], atom["scale_tril"]
+            return gaussian.draw_missing(noise, *normal, row.features[0], row.surveyed_gaps)
 
-        return jax.vmap(one)(noise, *jax.tree.map(lambda x: x[:, None], (atoms, rows)))
+        return jax.vmap(one)(noise, atoms, jax.tree.map(lambda x: x[:, None], rows))
 
     def merge(self, a: Moments, b: Moments) -> Moments:
         return a.merge(b)

@@ -119,14 +119,6 @@ class Scales(NamedTuple):
         step = np.where(bound, np.maximum(step, _COLLINEAR_STEP * spread), step)
         return cls(spread, step, np.where(bound, len(y), ties))
 
-    def least_scatter(self, df: Input) -> Input:
-        """The least sum of squares that a prior worth ``df`` rows may add to a cluster's.
-
-        A cluster of equal values could otherwise have any density, and win over the true ones. With
-        this much, its density stays below one over the step, however many rows it has.
-        """
-        return self.step**2 * (df / 4 + self.ties / 16)
-
 
 def _functions_of_earlier(data: np.ndarray) -> np.ndarray:
     """Which standardised columns are linear in those before them, if enough rows show it."""

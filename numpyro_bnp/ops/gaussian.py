@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_bnp.ops.gaps import Gaps
-from numpyro_bnp.ops.linalg import log_det, matmul, transpose
+from numpyro_bnp.ops.linalg import inverse_tril, log_det, matmul, matvec, transpose
 from numpyro_bnp.ops.special import LOG_2PI
 
 
@@ -68,3 +68,9 @@ def condition(whiten: Array, loc: Array, x: Annotated[Array, "rows D"], gaps: Ga
     log_prob = log_peak(whiten)[:, None] + log_spread + (missing.sum(0) * LOG_2PI - squares) / 2
     factor = (inverse[:, :, :, None] * chosen[:, None]).sum(1).transpose(1, 2, 0, 3)
     return Conditional(log_prob, jnp.where(missing, loc[..., None] + residual, x.T), factor)
+
+
+def draw_missing(noise: Array, loc: Array, scale_tril: Array, x: Array, gaps: Gaps) -> Array:
+    """One row with its gaps drawn under one normal, from a row of standard ``noise``."""
+    _, mean, factor = condition(inverse_tril(scale_tril)[None], loc[None], x[None], gaps)
+    return mean[0, :, 0] + matvec(factor[0, ..., 0], noise[: factor.shape[2]])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.scipy.special import logsumexp
-from numpyro.distributions import Distribution, biject_to
+from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
 from numpyro_bnp.core import censoring, checks, compat, inputs, kernels
@@ -20,7 +20,6 @@ from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.models.haplotypes.term import GenotypeTerm
 from numpyro_bnp.models.nested.term import NestedTerm
 from numpyro_bnp.ops.chunks import map_rows
-from numpyro_bnp.ops.quantiles import invert_cdf
 from numpyro_bnp.posterior.assignments import bound_term, mixture_sites
 from numpyro_bnp.posterior.draws import Draws
 
@@ -139,9 +138,7 @@ class Curves:
         checks.require("quantile: probs", probs, lambda q: (q > 0) & (q < 1), "between 0 and 1")
 
         def quantile(law: _Law, q: Array) -> Array:
-            to_support = (lambda x: x) if self.is_discrete else biject_to(self._support)
-            x = invert_cdf(lambda x: jnp.exp(law.log_tail(x, False)), jnp.zeros_like, to_support, q)
-            return jnp.round(x) if self.is_discrete else x
+            return censoring.quantile(lambda x: jnp.exp(law.log_tail(x, False)), self._support, q)
 
         return self._at("quantile", probs, quantile)
 

@@ -19,7 +19,7 @@ from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.models.haplotypes.term import GenotypeTerm
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.models.mixture.term import MixtureTerm
-from numpyro_bnp.ops import gaussian, linalg, threefry
+from numpyro_bnp.ops import gaussian, threefry
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.gaps import Gaps
 from numpyro_bnp.ops.keys import Keys
@@ -76,9 +76,8 @@ def _conditional(key: Key, law: dist.Distribution, value: Array, missing: Array)
         return join(law.blocks, parts)
     if type(law) is not dist.MultivariateNormal:  # its features are independent, or all missing
         return jnp.where(missing, law.sample(key), value)
-    whiten, gaps = linalg.inverse_tril(law.scale_tril)[None], Gaps.of(missing[None])
-    _, mean, factor = gaussian.condition(whiten, law.loc[None], value[None], gaps)
-    return mean[0, :, 0] + linalg.matvec(factor[0, ..., 0], random.normal(key, value.shape))
+    noise = random.normal(key, value.shape)
+    return gaussian.draw_missing(noise, law.loc, law.scale_tril, value, Gaps.of(missing[None]))
 
 
 def _completed(keys: Keys, term: MixtureTerm, labels: PerRow) -> Array:

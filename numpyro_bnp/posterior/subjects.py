@@ -16,7 +16,6 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import logsumexp, ndtri
-from scipy.stats import qmc
 
 from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.types import Arrays, Key, Message, Shape
@@ -113,6 +112,8 @@ class Subjects:
         return owners
 
     def log_likelihood(self, key: Key, run: Run) -> Annotated[Array, "subjects"]:
+        from scipy.stats import qmc  # imported late: it is slow to load
+
         keys, (mean, tril) = Keys(key), self.proposal
         values = {name: x for name, x in run.latents.items() if name not in self.shapes}
         proposal = dist.MultivariateNormal(mean, scale_tril=tril, validate_args=False)

@@ -87,9 +87,7 @@ class Layout:
         param_constraints: dict[str, Constraint],
         moves: bool | Sequence[Proposer],
     ) -> "Layout":
-        estimated = {
-            site for root in structure.roots for site in structure.learned_base_sites(root)
-        }
+        estimated = structure.all_learned_base_sites
         free = [name for name in structure.free_sites if name not in estimated]
         for name in structure.discrete.intersection(free):
             raise ValueError(
@@ -120,10 +118,9 @@ class Layout:
         )
 
     @property
-    def estimated(self) -> list[str]:
+    def estimated(self) -> tuple[str, ...]:
         """The sites of bases that get point estimates."""
-        structure = self.structure
-        return [site for root in structure.roots for site in structure.learned_base_sites(root)]
+        return self.structure.all_learned_base_sites
 
     @property
     def has_gradients(self) -> bool:

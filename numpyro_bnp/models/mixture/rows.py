@@ -98,10 +98,6 @@ class MixtureRows:
         return self.kernel is None
 
     @property
-    def imputes(self) -> bool:
-        return self.measure.family is not None and self.measure.family.imputes
-
-    @property
     def any_kernel(self) -> kernels.Kernel:
         """The kernel, even if it is the family's own."""
         return self.kernel or self.measure.family.kernel  # type: ignore[union-attr]
@@ -236,7 +232,7 @@ class MixtureRows:
         family = self.measure.family
         if self.rows.bounds is not None:
             return self.uncensored(key, labels)
-        if self.rows.missing is None or family is None or not self.imputes:
+        if self.rows.missing is None or family is None or not family.imputes:
             return None
 
         def fill(values: Array, block: tuple[Rows, PerRow], numbers: Array) -> Array:

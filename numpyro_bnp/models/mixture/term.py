@@ -130,7 +130,8 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
     @property
     def row_cost(self) -> int:
         """Conditioning on the rest of a row takes a factorisation for each atom."""
-        return 4 if self.rows.missing is not None and self.depth > 4 and self.imputes else 1
+        imputes = self.measure.family is not None and self.measure.family.imputes
+        return 4 if imputes and self.rows.missing is not None and self.depth > 4 else 1
 
     def take_units(self, units: Array) -> Self:
         if self.rows_per_unit == 1 and not self.run_lengths:
