@@ -18,10 +18,12 @@ from helpers import (
     mixture_model,
     plan_of,
     stick_prior,
+    student_marginal,
     trace,
     vi,
 )
 from numpy.testing import assert_allclose
+from scipy import optimize, stats
 from scipy.special import logsumexp
 from sklearn.metrics import adjusted_rand_score
 from tabular import oracles
@@ -29,6 +31,7 @@ from tabular import oracles
 import numpyro_bnp as bnp
 from numpyro_bnp import families
 from numpyro_bnp.core.rows import Rows
+from numpyro_bnp.engines.variational.hyperpriors import improve
 from numpyro_bnp.ops.keys import Keys
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
@@ -82,6 +85,33 @@ def test_the_update_alone_has_the_posterior(case):
         draws = draws[200:] if "raw" in name else np.log(draws[200:])
         for power in 1, 2:
             assert_mean(draws**power, *oracles.posterior_mean(prior[name] ** power, log_likelihood))
+
+
+def test_the_variational_update_finds_the_posterior_mode():
+    y, sites = Y[:, 0], ("G_width", "G_pooling", "G_mean_precision")
+    base, priors = (
+        families.Normal.from_data(y, width="learn"),
+        stats.logistic(np.log([0.4, 3, 0.1]), [0.5, 0.7, 0.8]),
+    )
+
+    def loss(logs):
+        width, pooling, precision = np.exp(logs)
+        df = 2 + pooling / (1 + pooling / 3000)
+        scatter = df * (width * base.spread) ** 2 + base.step**2 * (df / 4 + base.ties / 16)
+        prior = np.median(y), precision, df / 2, scatter / 2
+        parts = (student_marginal(y[LABELS == k], *prior) for k in set(LABELS))
+        return -sum(parts, priors.logpdf(logs).sum())
+
+    def climb():
+        family = base.template.expand((), (12,))
+        statistics = family.statistics_by_label(Rows(jnp.asarray(y)), jnp.asarray(LABELS))
+        start = dict.fromkeys(sites, jnp.zeros(()))
+        return jax.lax.fori_loop(0, 30, lambda _, x: improve("G", base, x, statistics), start)
+
+    found = jax.jit(climb)()
+    assert_allclose(
+        [found[site] for site in sites], optimize.minimize(loss, np.zeros(3)).x, atol=0.03
+    )
 
 
 @pytest.mark.core
