@@ -27,6 +27,7 @@ from numpyro_bnp.distributions import (
     PolyaUrn,
     StickBreaking,
     StickBreakingReparam,
+    Symbols,
 )
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.truncation import TruncationWarning
@@ -48,6 +49,7 @@ from numpyro_bnp.posterior import (
     forecast,
     impute,
     lifetimes,
+    mean_weights,
     perplexity,
     phase,
     phase_blocks,
@@ -64,11 +66,14 @@ from numpyro_bnp.posterior import (
 from numpyro_bnp.processes import (
     DirichletProcess,
     GammaProcess,
+    LogitStickBreakingProcess,
     MarkovTransitions,
+    MixtureOfFiniteMixtures,
     NormalizedInverseGaussianProcess,
     PitmanYorProcess,
     SpatialNormalizedGammaProcess,
     StickBreakingProcess,
+    Vocabulary,
 )
 
 __version__ = "0.1.0"
@@ -92,9 +97,11 @@ __all__ = [
     "Genotype",
     "HiddenMarkov",
     "Lifetimes",
+    "LogitStickBreakingProcess",
     "MarkovTransitions",
     "Measure",
     "Mixture",
+    "MixtureOfFiniteMixtures",
     "NaturalSVI",
     "NestedMixture",
     "NormalizedInverseGaussian",
@@ -108,11 +115,13 @@ __all__ = [
     "StickBreakingProcess",
     "StickBreakingReparam",
     "Stream",
+    "Symbols",
     "Table",
     "Topics",
     "TruncationCheck",
     "TruncationWarning",
     "VariationalFit",
+    "Vocabulary",
     "as_counts",
     "as_table",
     "best_paths",
@@ -126,6 +135,7 @@ __all__ = [
     "impute",
     "lifetimes",
     "load",
+    "mean_weights",
     "measure",
     "perplexity",
     "phase",

@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import numpyro_bnp as bnp
 from numpyro_bnp.core import checks
+from numpyro_bnp.core.process import Process
 from numpyro_bnp.core.table import NUMBER, Table
 from numpyro_bnp.core.types import Input, Key
 from numpyro_bnp.engines.program import Program, Run
@@ -25,7 +26,9 @@ from numpyro_bnp.posterior.draws import Draws
 
 __all__ = ["DirichletProcessMixture"]
 
-_ENGINES = "auto", "gibbs", "variational"
+_ENGINES, _PROCESSES = ("auto", "gibbs", "variational"), ("dirichlet", "finite")
+# The default prior of a finite mixture is geometric, and its mean is the inverse of this.
+_STOPPING_CHANCE = 0.1
 # By default Gibbs takes a table up to this many rows, and up to this many rows times the square of
 # its number of columns.
 _MOST_GIBBS_ROWS, _MOST_GIBBS_WORK = 3000, 500_000
@@ -36,10 +39,23 @@ _SECONDS, _SECONDS_WITH_GAPS = 20, 60
 _STEPS, _BATCH_SIZE, _MOST_ROWS_IN_A_STEP = 300, 4096, 50_000
 
 
-def _model(base: Any, concentration: float | None, truncation: int | None, table: Table) -> None:
-    if concentration is None:
-        concentration = numpyro.sample("concentration", dist.Gamma(2.0, 4.0))
-    G = bnp.measure("G", bnp.DirichletProcess(concentration, base), truncation)
+def _model(
+    base: Any,
+    concentration: float | None,
+    truncation: int | None,
+    num_components: Any,
+    table: Table,
+) -> None:
+    process: Process
+    if num_components is not None:
+        process = bnp.MixtureOfFiniteMixtures(
+            num_components, 1.0 if concentration is None else concentration, base
+        )
+    elif concentration is None:
+        process = bnp.DirichletProcess(numpyro.sample("concentration", dist.Gamma(2.0, 4.0)), base)
+    else:
+        process = bnp.DirichletProcess(concentration, base)
+    G = bnp.measure("G", process, truncation)
     with numpyro.plate("rows", len(table)):
         numpyro.sample("y", bnp.Mixture(G), obs=table)
 
@@ -57,7 +73,12 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
     The model is a Dirichlet process mixture whose base is ``families.Columns.from_data``. A data
     frame's columns get the types that ``as_table`` gives them. An array's are all numbers.
 
-    :param concentration: of the process. By default it is learned, under a Gamma(2, rate 4) prior.
+    :param process: ``"dirichlet"``, or ``"finite"`` for a mixture of finite mixtures, which also
+        gives the posterior of the number of groups.
+    :param num_components: for ``"finite"``, a NumPyro distribution of that number less one. The
+        default is ``Geometric(0.1)``.
+    :param concentration: of the process. By default it is learned, under a Gamma(2, rate 4) prior,
+        or is 1 for ``"finite"``.
     :param truncation: the most clusters. By default it is 50, and Gibbs raises that as needed.
     :param covariance: as for ``Columns.from_data``.
     :param types: as for ``as_table``.
@@ -71,6 +92,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
 
     :ivar labels_: the cluster of each fitted row, as :meth:`predict` gives it.
     :ivar n_components_: the number of clusters, and ``weights_`` their mean weights.
+    :ivar num_components_probs_: for ``"finite"``, the probabilities of 0, 1, 2, ... groups.
     :ivar clustering_: the :class:`~numpyro_bnp.Clustering`, whose ``describe()`` says what each is.
     :ivar converged_: whether the chains agreed; for a variational fit it is ``True``.
     :ivar engine_: the engine that ran. ``model_``, ``samples_`` and ``table_`` are the arguments
@@ -89,7 +111,10 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         max_seconds: float | None = None,
         random_state: Any = None,
         verbose: bool = False,
+        process: str = "dirichlet",
+        num_components: dist.Distribution | None = None,
     ) -> None:
+        self.process, self.num_components = process, num_components
         self.concentration, self.truncation, self.covariance = concentration, truncation, covariance
         self.types, self.engine, self.num_samples = types, engine, num_samples
         self.max_seconds, self.random_state, self.verbose = max_seconds, random_state, verbose
@@ -98,6 +123,21 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
+
+    def _law_of_components(self) -> dist.Distribution | None:
+        if self.process not in _PROCESSES:
+            raise ValueError(f"process must be one of {_PROCESSES}, but is {self.process!r}.")
+        if self.process == "finite":
+            return (
+                dist.Geometric(_STOPPING_CHANCE)
+                if self.num_components is None
+                else self.num_components
+            )
+        if self.num_components is not None:
+            raise ValueError(
+                'num_components is a prior of the finite mixture. Pass process="finite" too.'
+            )
+        return None
 
     def _key(self) -> Key:
         return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
@@ -143,16 +183,20 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         if self.engine not in _ENGINES:
             raise ValueError(f"engine must be one of {_ENGINES}, but is {self.engine!r}.")
         checks.size("num_samples", self.num_samples)
-        self.table_ = table = self._read(X, None)
+        law, table = self._law_of_components(), self._read(X, None)
+        self.table_ = table
         self._is_frame, (rows, columns) = is_into_dataframe(X), table.shape
         base = bnp.families.Columns.from_data(table, covariance=self.covariance)
-        self.model_ = partial(_model, base, self.concentration, self.truncation)
+        self.model_ = partial(_model, base, self.concentration, self.truncation, law)
         small = rows <= _MOST_GIBBS_ROWS and rows * columns**2 <= _MOST_GIBBS_WORK
         by_size = "gibbs" if small else "variational"
         self.engine_ = by_size if self.engine == "auto" else self.engine
         draw = self._draw_by_gibbs if self.engine_ == "gibbs" else self._draw_by_variational_fit
         key, cluster_key = threefry.split(self._key())
         self.samples_ = draw(key, _padded(table))
+        if law is not None:
+            drawn = self.samples_["G_num_components"]
+            self.num_components_probs_ = np.bincount(drawn) / len(drawn)
         self.clustering_ = bnp.clusters(cluster_key, self.model_, self.samples_, table)
         self.n_components_, self.weights_ = len(self.clustering_), self.clustering_.weights.mean(0)
         self.weights_ = self.weights_ / self.weights_.sum()

@@ -1,6 +1,7 @@
 """What a process implies before any data, and how to choose its parameters."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpyro.distributions import Normal
@@ -8,9 +9,10 @@ from scipy.optimize import brentq
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.process import Process
+from numpyro_bnp.models.finite.process import MixtureOfFiniteMixtures
 from numpyro_bnp.models.sticks.urn import Urn
 
-__all__ = ["concentration", "num_clusters", "truncation"]
+__all__ = ["concentration", "num_clusters", "num_components", "truncation"]
 
 #: The most atoms that a truncation by tolerance may choose.
 MAX_LEVEL = 10_000
@@ -19,8 +21,9 @@ MAX_LEVEL = 10_000
 def _urn(owner: str, process: object) -> Urn:
     if not isinstance(process, Urn) or checks.is_traced(process.replace(base=None)):
         raise ValueError(
-            f"{owner} needs a Dirichlet, Pitman-Yor or normalized inverse-Gaussian process with "
-            "constant parameters. For any other, simulate the model with Predictive."
+            f"{owner} needs a Dirichlet, Pitman-Yor or normalized inverse-Gaussian process, or a "
+            "mixture of finite mixtures, with constant parameters. For any other, "
+            " simulate the model with Predictive."
         )
     return process
 
@@ -35,26 +38,41 @@ def num_clusters(process: Process, num_rows: int) -> np.ndarray:
     return _urn("num_clusters", process).prob_num_clusters(num_rows)
 
 
+def num_components(process: Process) -> np.ndarray:
+    """The probabilities that a mixture of finite mixtures has 0, 1, ..., 1024 components.
+
+    The last is that of 1024 or more. Some components may get no rows: see :func:`num_clusters`.
+    """
+    if not isinstance(_urn("num_components", process), MixtureOfFiniteMixtures):
+        raise ValueError(
+            "num_components needs a MixtureOfFiniteMixtures. Any other process has infinitely many "
+            "components, so use num_clusters."
+        )
+    return np.insert(np.exp(np.asarray(process.arrays()["log_prior"], float)), 0, 0.0, -1)
+
+
 def concentration(
-    kind: Callable[..., Process], expected: float, num_rows: int, **parameters: float
+    kind: Callable[..., Process], expected: float, num_rows: int, **parameters: Any
 ) -> float:
     """The concentration at which ``num_rows`` rows form ``expected`` clusters on average.
 
     :param kind: the class of the process, such as ``DirichletProcess``.
-    :param parameters: its other parameters, such as ``discount``.
+    :param parameters: its other parameters, such as ``discount`` or ``num_components``.
     """
     num_rows = checks.size("concentration: num_rows", num_rows)
     if not isinstance(kind, type):
         raise ValueError("concentration needs the class of a process, such as DirichletProcess.")
-    floor = -parameters.get("discount", 0.0)
+    floor, finite = -parameters.get("discount", 0.0), issubclass(kind, MixtureOfFiniteMixtures)
+    leading = [parameters.pop("num_components", None)] if finite else []
 
     def mean(log_excess: float) -> float:
-        process = kind(floor + np.exp(log_excess), base=Normal(), **parameters)
+        process = kind(*leading, floor + np.exp(log_excess), base=Normal(), **parameters)
         return float(_urn("concentration", process).expected_num_clusters(num_rows))
 
     low, high = -20.0, 0.0
-    rule = f"between {mean(low):.4g}, the least that {kind.__name__} gives, and {num_rows}"
-    checks.require("concentration: expected", expected, lambda k: mean(low) < k < num_rows, rule)
+    most = mean(20.0) if finite else num_rows
+    rule = f"between {mean(low):.4g}, the least that {kind.__name__} gives, and {most:.6g}"
+    checks.require("concentration: expected", expected, lambda k: mean(low) < k < most, rule)
     while mean(high) < expected:
         low, high = high, high + 1
     return float(floor + np.exp(brentq(lambda x: mean(x) - expected, low, high, xtol=1e-9)))
@@ -82,6 +100,7 @@ def truncation(process: Process, tolerance: float, num_rows: int = 1) -> int:
 
     The mass falls geometrically for a Dirichlet process, but only as ``K ** (1 - 1 / discount)``
     for Pitman-Yor and as ``1 / K`` for the inverse-Gaussian. Over 10,000 atoms is an error.
+    For a mixture of finite mixtures, the probability of more components stands for the mass.
     """
     checks.require("truncation: tolerance", tolerance, lambda t: 0 < t < 1, "in (0, 1)")
     tolerance /= checks.size("truncation: num_rows", num_rows)

@@ -1,6 +1,7 @@
 """The weights of a Dirichlet process whose base is a measure."""
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,13 @@ from numpyro_bnp.ops.special import LOG_2PI, log_multichoose, log_ndtr, log_risi
 
 # A Dirichlet parameter is held above exp of this, so that its reciprocal fits float32.
 LOG_FLOOR = -60.0
+
+
+class Seated(NamedTuple):
+    """What a sweep knows of a child: its customers on each atom, and their tables."""
+
+    counts: AtomCounts
+    tables: AtomCounts
 
 
 class GammaPairs(Distribution):
@@ -103,8 +111,12 @@ class Child(Parametric):
     def _log_parameters(self, base: LogWeights) -> Array:
         return self._log_shared(base)
 
+    def require_dirichlet(self) -> None:
+        """A subclass whose weights have another law raises an error here."""
+
     def parameters(self, base: LogWeights) -> Array:
         """The Dirichlet parameters of each group, shaped as ``base``."""
+        self.require_dirichlet()
         return jnp.exp(self._log_parameters(base))
 
     def log_weights(
@@ -116,13 +128,22 @@ class Child(Parametric):
         logits = jnp.where(void, np.finfo(np.float32).min, logits)
         return jnp.where(void, -jnp.inf, jax.nn.log_softmax(logits))
 
+    def realize(
+        self, sample: Sample, base: LogWeights, evidence: AtomCounts | Seated | None
+    ) -> tuple[LogWeights, Array | None]:
+        """The log weights, and whatever else :meth:`seating_base` needs of the latent site."""
+        counts = evidence.counts if isinstance(evidence, Seated) else evidence
+        return self.log_weights(sample, base, counts), None
+
     def draw_log_weights(self, key: Key, base: LogWeights, counts: AtomCounts) -> LogWeights:
         """Draw the weights given ``counts``, without the coordinates of a latent site."""
         logits = log_gamma(key, self.parameters(base) + counts)
         return jax.nn.log_softmax(jnp.where(jnp.isneginf(base), -jnp.inf, logits))
 
-    def mean_log_weights(self, base: LogWeights, counts: AtomCounts) -> LogWeights:
-        """The log of the mean weights given ``counts``."""
+    def mean_log_weights(
+        self, base: LogWeights, counts: AtomCounts, tables: AtomCounts | None = None
+    ) -> LogWeights:
+        """The log of the mean weights given ``counts``, and ``tables`` if they matter."""
         logits = jnp.where(jnp.isneginf(base), -jnp.inf, jnp.log(self.parameters(base) + counts))
         return logits - logsumexp(logits, -1, keepdims=True)
 
@@ -130,6 +151,14 @@ class Child(Parametric):
         """The log probability of ``counts`` given their total, with the weights integrated out."""
         cells = jnp.where(counts > 0, log_multichoose(self.parameters(base), counts), 0.0)
         return cells.sum(-1) - log_multichoose(self.total, counts.sum(-1))
+
+    def seating_base(self, key: Key, base: LogWeights, counts: AtomCounts, state: Array) -> Array:
+        """The ``base`` for :meth:`draw_tables`, given which the cells are independent."""
+        return base
+
+    def guess_seating_base(self, base: LogWeights, counts: AtomCounts) -> Array:
+        """As :meth:`seating_base`, but from these arguments alone, for a proposal of tables."""
+        return base
 
     def draw_tables(self, key: Key, base: LogWeights, counts: AtomCounts) -> AtomCounts:
         """Draw how many tables the customers in ``counts`` occupy: the draws from the parent."""
@@ -151,6 +180,10 @@ class Child(Parametric):
     def log_prob_seating(self, tables: AtomCounts, counts: AtomCounts) -> Array:
         """:meth:`log_prob_tables`, from the tables and counts of every atom."""
         return self.log_prob_tables(tables.sum(-1), counts.sum(-1))
+
+    def log_prob_totals(self, tables: AtomCounts, counts: AtomCounts) -> Array:
+        """By group, what the sums over all the atoms add to :meth:`log_prob_cells`."""
+        return -log_multichoose(self.total, counts.sum(-1))
 
     def log_prob_cells(self, base: LogWeights, tables: AtomCounts, counts: AtomCounts) -> Array:
         """By group, the atoms' part of the log acceptance ratio when tables are drawn afresh.

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.process import Process
-from numpyro_bnp.core.types import Arrays, AtomCounts, LogWeights, Order, PoolsByAtoms
+from numpyro_bnp.core.types import Arrays, AtomCounts, Key, LogWeights, Order, PoolsByAtoms
 from numpyro_bnp.ops import devices
 
 # Expected tables and mean weights depend on each other. They are updated in turn this many times.
@@ -112,6 +112,14 @@ class Hierarchy:
             counts[self.parent(name).name] += self.total(name, self.lift(name, tables[name]))
         return counts, tables
 
+    def draw_tables(self, key: Key, name: str, counts: AtomCounts) -> AtomCounts:
+        """Draw a child's tables, given its counts and the present weights."""
+        measure, child = self.levels[name][:2]
+        base = self.parent_log_weights(name, self.log_weights)
+        return child.draw_tables(
+            key, child.seating_base(key, base, counts, measure.seating_state), counts
+        )
+
     def counts(self, own: Mapping[str, Array], tables: Mapping[str, Array]) -> Arrays:
         """Every level's counts: its own rows together with its children's tables."""
         return self.ascend(own, lambda name, _: tables[name])[0]
@@ -124,7 +132,10 @@ class Hierarchy:
         return rows
 
     def descend(
-        self, counts: Mapping[str, Array], root_weights: Callable[[AtomCounts], LogWeights]
+        self,
+        counts: Mapping[str, Array],
+        root_weights: Callable[[AtomCounts], LogWeights],
+        tables: Mapping[str, Array] = {},
     ) -> Arrays:
         """Work down from the root, finding the log weights of every level given the counts.
 
@@ -136,7 +147,9 @@ class Hierarchy:
             log_weights[self.root] = root_weights(counts[self.root])
         for name in self.seated:
             base = self.parent_log_weights(name, log_weights)
-            log_weights[name] = self.levels[name].process.mean_log_weights(base, counts[name])
+            log_weights[name] = self.levels[name].process.mean_log_weights(
+                base, counts[name], tables.get(name)
+            )
         return log_weights
 
     def balance(

@@ -124,7 +124,7 @@ def component(kernel: Kernel, atom: PyTree, covariates: PyTree) -> dist.Distribu
     return kernel(atom) if covariates is None else kernel(atom, covariates)
 
 
-def _log_prob(distribution: dist.Distribution, value: Array) -> Array:
+def safe_log_prob(distribution: dist.Distribution, value: Array) -> Array:
     """The log density: ``-inf`` outside the support, with finite gradients, validated or not."""
     support = distribution.support
     inside = support(value)
@@ -153,7 +153,7 @@ def _marginal_log_prob(distribution: dist.Distribution, value: Array, missing: A
             "kernel. Mark whole rows, with one flag a row, or use a MultivariateNormal kernel or "
             "independent features (.to_event(1))."
         )
-    return jnp.where(missing, 0.0, _log_prob(distribution, value)).sum()
+    return jnp.where(missing, 0.0, safe_log_prob(distribution, value)).sum()
 
 
 def score(kernel: Kernel, atom: PyTree, row: Rows) -> Scalar:
@@ -163,7 +163,7 @@ def score(kernel: Kernel, atom: PyTree, row: Rows) -> Scalar:
         parts = censoring.log_prob_between(censoring.by_feature(distribution), *row.bounds)
         return (parts if row.missing is None else jnp.where(row.missing, 0.0, parts)).sum()
     if row.missing is None:
-        return _log_prob(distribution, row.value)
+        return safe_log_prob(distribution, row.value)
     return _marginal_log_prob(distribution, row.value, row.missing)
 
 

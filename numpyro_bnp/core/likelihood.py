@@ -56,7 +56,8 @@ class Likelihood(Distribution):
                 f"{type(self).__name__} needs a measure, but got a {type(measure).__name__}. Pass "
                 "the result of numpyro_bnp.measure(name, process)."
             )
-        measure.require_normalized(type(self).__name__)
+        if measure.features is None or not self.labels_each_row:
+            measure.require_normalized(type(self).__name__)
         self.measure, self._plated = measure, False
 
     @property

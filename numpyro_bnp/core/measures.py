@@ -53,6 +53,8 @@ class Measure(Parametric):
         self.group_pools: Array | None = None
         #: If there is a group for each atom, as for transitions: the log weights of the first draw.
         self.initial: Any = None
+        #: For a child measure, what its tables depend on besides its parent's weights, if anything.
+        self.seating_state: Any = None
 
     def _children(self) -> tuple[str, ...]:
         return (
@@ -63,6 +65,7 @@ class Measure(Parametric):
             "parent_groups",
             "group_pools",
             "initial",
+            "seating_state",
         )
 
     @property
@@ -147,6 +150,19 @@ class Measure(Parametric):
         return jax.tree.map(average, jax.vmap(fn)(self.flat_atoms))
 
     # The rest serves likelihoods and engines. Groups are numbered in row-major order.
+
+    @property
+    def features(self) -> Any:
+        """If its weights vary with features, those of each entry of the batch. Else ``None``."""
+        return None
+
+    def log_weights_at(self, features: Array) -> LogWeights:
+        """Only a measure that can have :attr:`features` gives this."""
+        raise NotImplementedError
+
+    def by_row(self) -> "Measure":
+        """A measure with :attr:`features` as one with a group for each entry of its batch."""
+        return Measure(self.name, self.log_weights, self.pools, self.pool_shape, self.family)
 
     def require_normalized(self, owner: str) -> None:
         if not self.normalized:

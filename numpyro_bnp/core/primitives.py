@@ -136,6 +136,7 @@ class _Builder:
         self.suffixes: set[str] = set()
         self.direct: dict[str, Array] = {}
         self.records: dict[str, Array] = {}
+        self.seating_state: Array | None = None
 
     def _open_truncation(self) -> int:
         """That of any draws that are being substituted, since ``fit`` may have raised it."""
@@ -147,14 +148,16 @@ class _Builder:
             self._check_child(self.parent)
             log_weights = self._log_weights()
             if not self.process.square:
-                return self.parent.child(self.full_name, log_weights)
+                return self.parent.child(self.full_name, log_weights).replace(
+                    seating_state=self.seating_state
+                )
             by_state = self.parent.replace(index=self.parent.groups[..., None])
             initial = jnp.broadcast_to(self.parent.log_weights, log_weights.shape[:-1])
             return by_state.child(self.full_name, log_weights).replace(initial=initial)
         if self.plates and not self.process.plated:
             raise ValueError(
                 f"Measure {self.full_name!r} is a {type(self.process).__name__}, which cannot be "
-                "in a plate. Declare it outside; its regions already tell the groups apart."
+                "in a plate. Declare it outside: its regions or features tell the groups apart."
             )
         if isinstance(self.process.base, Process):
             return self._nest(self.process.base)
@@ -271,7 +274,7 @@ class _Builder:
             parent_log_weights = (
                 self.parent.log_weights[..., None, :] if state_axis else self.parent.log_weights
             )
-            log_weights = self.process.child().log_weights(
+            log_weights, self.seating_state = self.process.child().realize(
                 lambda suffix, law: self._sample(part, suffix, law.to_event(len(state_axis))),
                 jnp.broadcast_to(parent_log_weights, (*batch, self.size)),
                 part.evidence,

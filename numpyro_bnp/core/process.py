@@ -63,6 +63,11 @@ class Process(Parametric):
     plated = True
     #: Whether each atom lives in a region, as those of a spatial process do.
     regional = False
+    #: The suffixes of its recorded sites that do not depend on how the atoms are numbered.
+    #: ``fit`` watches these, and ``to_arviz`` keeps them.
+    label_free: tuple[str, ...] = ()
+    #: Whether its weights are Dirichlet given the counts, whenever its base is a measure.
+    dirichlet_child = True
 
     def __init_subclass__(cls) -> None:
         """If a subclass changes the law of the weights, drop the closed forms that it inherits."""
@@ -130,12 +135,16 @@ class Process(Parametric):
         """The law of the weights when the base is a measure."""
         raise ValueError(
             f"{type(self).__name__} cannot have the measure {self.base.name!r} as its base. Only "
-            "the root of a hierarchy may be one: use DirichletProcess for the levels below it."
+            "the root of a hierarchy may be one: use DirichletProcess or PitmanYorProcess below it."
         )
 
     @property
     def default_truncation(self) -> int:
         return DEFAULT_TRUNCATION
+
+    def usable_atoms(self, truncation: int) -> int:
+        """How many of the first atoms can have weight. A fit starts with no more clusters."""
+        return truncation
 
     def expected_remainders(self, size: int) -> np.ndarray:
         """The mean mass beyond the first 1, ..., ``size`` atoms, from concrete parameters."""

@@ -15,7 +15,7 @@ from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.ops.special import floored, log_multichoose, log_split_ways
+from numpyro_bnp.ops.special import floored, log_split_ways
 
 
 def _stack(old: Arrays, new: Arrays) -> Arrays:
@@ -32,8 +32,14 @@ def _guess_parents(hierarchy: Hierarchy, own: Arrays) -> Arrays:
     def shares(counts: Array) -> Array:
         return jnp.log(floored(counts)) - jnp.log(floored(counts.sum(-1, keepdims=True)))
 
-    log_weights = hierarchy.descend(hierarchy.balance(own, shares)[0], shares)
-    return {name: hierarchy.parent_log_weights(name, log_weights) for name in hierarchy.seated}
+    counts = hierarchy.balance(own, shares)[0]
+    log_weights = hierarchy.descend(counts, shares)
+    return {
+        name: hierarchy.levels[name].process.guess_seating_base(
+            hierarchy.parent_log_weights(name, log_weights), counts[name]
+        )
+        for name in hierarchy.seated
+    }
 
 
 def _log_ratios(
@@ -51,7 +57,7 @@ def _log_ratios(
         if name in guess:
             parent, seated = guess[name][..., places], tables[name][..., places]
             scores[name] += level.process.log_prob_cells(parent, seated, n)
-            scores[name] -= log_multichoose(level.process.total, total)
+            scores[name] += level.process.log_prob_totals(tables[name], counts[name])
     return scores
 
 

@@ -30,6 +30,7 @@ class Rows(NamedTuple):
     weight: Any = None  #: how many copies the row stands for
     #: Lower and upper bounds, each shaped as ``value``. They are equal where it is known exactly.
     bounds: tuple[Array, Array] | None = None
+    weight_features: Any = None  #: where the row is, if the measure's weights vary with that
 
     @property
     def size(self) -> int:

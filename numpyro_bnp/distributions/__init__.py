@@ -2,6 +2,7 @@
 
 from numpyro_bnp.models.dependent.gaussian_process import GaussianProcess
 from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
+from numpyro_bnp.models.discounted.symbols import Symbols
 from numpyro_bnp.models.haplotypes.likelihood import Genotype
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.mixture.likelihood import Mixture
@@ -26,4 +27,5 @@ __all__ = [
     "PolyaUrn",
     "StickBreaking",
     "StickBreakingReparam",
+    "Symbols",
 ]

@@ -18,7 +18,8 @@ from numpyro_bnp.ops import devices, threefry
 from numpyro_bnp.ops.keys import Keys
 
 #: By measure, the counts behind its weights and the statistics behind its atoms. Either may be
-#: ``None``. The counts of an augmented process are paired with its auxiliary variables.
+#: ``None``. The counts of an augmented process are paired with its auxiliary variables, and a
+#: child's may be paired with its tables.
 Evidence = dict[str, tuple[PyTree, PyTree]]
 
 

@@ -138,8 +138,14 @@ class _Run:
             s for node in structure.nodes.values() for s in node.weight_sites + node.atom_sites
         }
         owned |= {*structure.label_sites.values(), *structure.local_sites}
-        owned |= {s for node in structure.nodes.values() for s in node.base_sites if "_raw_" in s}
+        claimed = (site for sites in chains.plan.claimed.values() for site in sites)
+        of_bases = (site for node in structure.nodes.values() for site in node.base_sites)
+        owned |= {site for site in (*claimed, *of_bases) if "_raw_" in site}
         progress.scalars = [name for name, shape in structure.latents.items() if not shape]
+        for name, node in structure.nodes.items():
+            progress.scalars += [
+                f"{name}_{end}" for end in node.process.label_free if len(node.shape) == 1
+            ]
         progress.shown = [n for n, shape in structure.latents.items() if shape and n not in owned]
         chains.set_warm_up(_WARM_UP)
         self._begin_stage(_WARM_UP)

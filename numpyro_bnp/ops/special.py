@@ -10,6 +10,8 @@ from jax.scipy.special import log_ndtr as _log_ndtr
 from jax.typing import ArrayLike
 
 LOG_2PI = math.log(2 * math.pi)
+#: Stands for the log of zero where ``-inf`` would make a gradient or a difference NaN.
+IMPOSSIBLE = -1e20
 _STIRLING = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156
 _HALF_RISING = -1 / 8, 1 / 192, -1 / 640, 17 / 14336, -31 / 18432
 

@@ -92,8 +92,10 @@ def curves(
     else:
         found = law.mean()[..., None] if kind == "mean" else law.quantile(np.ravel(probs))
         draws = found.reshape(-1, len(x), found.shape[-1]).swapaxes(1, 2)
-        labels = labels or (
-            [f"{100 * q:g}%" for q in np.ravel(probs)] if kind == "quantile" else None
+        labels = (
+            labels
+            if labels is not None
+            else ([f"{100 * q:g}%" for q in np.ravel(probs)] if kind == "quantile" else None)
         )
     if draws.shape[1] > _MOST_CURVES:
         raise ValueError(f"curves would draw {draws.shape[1]} curves. Give predictive fewer rows.")

@@ -2,6 +2,7 @@
 
 - ``draws`` runs a model at each draw, and ``agreement`` checks that the draws can be trusted.
 - ``assignments`` draws the rows' labels, and ``local`` the measures of new groups and documents.
+  ``mean_weights`` averages over the weights of the groups that were fitted.
 - ``partitions`` summarises drawn labels, by the optimiser in ``partition_search``. ``clustering``
   then follows each cluster through the draws.
 - ``profiles`` describes the clusters by the user's ``columns``, and ``imputation`` fills gaps.
@@ -19,6 +20,7 @@ from numpyro_bnp.posterior.imputation import CompletedTables, impute
 from numpyro_bnp.posterior.inference_data import to_arviz
 from numpyro_bnp.posterior.lifetimes import Lifetimes, lifetimes
 from numpyro_bnp.posterior.local import sample_local
+from numpyro_bnp.posterior.mean_weights import mean_weights
 from numpyro_bnp.posterior.partitions import (
     CredibleBall,
     credible_ball,
@@ -50,6 +52,7 @@ __all__ = [
     "forecast",
     "impute",
     "lifetimes",
+    "mean_weights",
     "perplexity",
     "phase",
     "phase_blocks",

@@ -88,10 +88,14 @@ def _draw(key: Key, run: Run, site: str | None) -> _Draw:
     term = bound_term(group_key, run, site)
     labels, root = draw_blind(key, term), run.measure(root_of(run, term.measure))
     probs = term.spread(term.rows, term.marginals().reshape(term.rows.size, -1).T).T
+    weights = root.pool_weights.ravel()
+    if term.rows.weight_features is not None:
+        counted = term.rows.weighted(term.labelled.astype(float))
+        weights = matmul(counted, jnp.exp(term.predictive_log_weights(True))) / counted.sum()
     return _Draw(
         term.shaped(term.measure.slots(term.rows.group, labels)),
         probs.reshape(*term.shape, -1),
-        root.pool_weights.ravel(),
+        weights,
         root.flat_atoms,
         health(run, [site], {root.name: term.sizes(labels)}),
     )

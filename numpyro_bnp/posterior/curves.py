@@ -62,7 +62,7 @@ def _for_rows(key: Key, run: Run, site: str, fn: Callable[[_Law, Array], Array],
     term = bound_term(key, run, site)
     measure = term.measure
     rows = term.predictive_log_weights(observed), term.rows.group, term.rows.covariates
-    if rows[1] is None and rows[2] is None and measure.initial is None:
+    if measure.initial is None and not jax.tree.leaves((rows[1:], term.rows.weight_features)):
         rows = rows[0][:1], None, None
 
     def of_row(log_weights: Array, group: Array | None, covariates: PyTree) -> Array:

@@ -52,6 +52,8 @@ def _weights(key: Key, term: MixtureTerm, chosen: PerRow) -> Annotated[Array, "s
     if isinstance(term, ChainTerm):
         slots = measure.slots(term.rows.group, draw_blind(key, term))
         totals = jnp.zeros(measure.num_pools * measure.truncation).at[slots].add(chosen)
+    elif term.rows.weight_features is not None:
+        totals = (chosen[:, None] * jnp.exp(term.predictive_log_weights(True))).sum(0)
     else:
         rows = jnp.zeros(measure.num_groups).at[group + 0 * chosen].add(chosen)
         rows = rows.reshape(*measure.group_log_weights.shape[:-1], 1)
@@ -80,7 +82,8 @@ def densities(
         return (term := run.term(name)).rows, term.active(term.rows) & term.labelled
 
     rows, chosen = jax.device_get(jit(survey, level=0)(jax.tree.map(lambda x: x[0], fitted.values)))
-    if row is None and rows.covariates is not None:
+    varies = rows.covariates is not None or rows.weight_features is not None
+    if row is None and varies:
         raise ValueError("density needs row=, to say at which row's covariates it is wanted.")
     if row is not None:
         checks.whole("density: row", row, rows.size)
@@ -120,5 +123,5 @@ def densities(
 
     some = fitted.thinned(_MOST_DRAWS[len(picked) - 1])
     draws = np.asarray(some.map(random.key(0), one)).reshape(-1, *mesh.shape[:-1])
-    shown = chosen if rows.covariates is None else counted
+    shown = counted if varies else chosen
     return Densities(axes, draws, data[shown][:, picked], discrete)

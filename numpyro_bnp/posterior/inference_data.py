@@ -117,7 +117,9 @@ def _layout(run: Run) -> tuple[dict[str, list[str]], set[str]]:
         dims[f"{name}_max_weight"] = groups
         dims[f"{name}_num_clusters"] = groups[len(groups) - len(run.measure(name).pool_shape) :]
     of_bases = (site for msg in run.messages.values() for site in msg["base"].sites)
-    return dims, {*run.sites_of(Labels), *owners, *(s for s in of_bases if "_raw_" in s)}
+    numbered = {*run.sites_of(Labels), *owners, *(s for s in of_bases if "_raw_" in s)}
+    label_free = (f"{n}_{end}" for n, m in run.messages.items() for end in m["process"].label_free)
+    return dims, numbered.difference(label_free)
 
 
 class Chained(ABC):

@@ -18,6 +18,7 @@ from jax import Array
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.augmented import Augmented
+from numpyro_bnp.core.child import Seated
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.measures import Measure
@@ -145,9 +146,8 @@ class Sweep:
                 )
 
         def seat(child: str, counts: AtomCounts) -> Array:
-            parent = hierarchy.parent_log_weights(child, hierarchy.log_weights)
             key = devices.own(self.keys()) if hierarchy.levels[child].local else self.keys()
-            return hierarchy.levels[child].process.draw_tables(key, parent, counts)
+            return hierarchy.draw_tables(key, child, counts)
 
         node, tables = self.structure.nodes[hierarchy.root], hierarchy.ascend(own, seat)[1]
         partition = Partition(labels, own, tables, clusters.statistics(labels))
@@ -222,8 +222,10 @@ class Sweep:
             return process.log_prob_augmented(counts, auxiliary, self.settings.options)
         if node.levels:
             return process.log_prob_counts(counts)
-        tables = next(p.tables[name] for p in self.partitions.values() if name in p.tables)
-        return process.log_prob_seating(tables, counts)
+        return process.log_prob_seating(self._tables(name), counts)
+
+    def _tables(self, child: str) -> AtomCounts:
+        return next(p.tables[child] for p in self.partitions.values() if child in p.tables)
 
     def _log_densities(self, position: Arrays, factors: list[Factor]) -> list[Array]:
         """The parts of the target at ``position``. Empty atoms are integrated out, since a
@@ -298,6 +300,8 @@ class Sweep:
             counts: PyTree = self.counts[name] if node.collapsed else None
             if node.has_auxiliary:
                 counts = counts, self.partitions[name].auxiliary
+            elif node.collapsed and not node.levels:
+                counts = Seated(counts, self._tables(name))
             evidence[name] = counts, self._statistics(self.run, name) if node.levels else None
         empty = {s: partial(self._if_empty, n) for s, n in self.plan.nuts_atom_sites.items()}
         sites = *self.structure.conjugate_sites, *empty

@@ -1,6 +1,6 @@
-"""Collapsed sweeps and sequential split-merge, for one Pitman-Yor mixture.
+"""Collapsed sweeps and sequential split-merge, for one mixture over a Gibbs-type urn.
 
-``seating.py`` moves the partition under the untruncated urn. The clusters then get a fresh order,
+``seating.py`` moves the partition under the urn. The clusters then get a fresh order,
 and a Metropolis-Hastings test makes the whole exact for the truncated prior.
 """
 
@@ -19,13 +19,12 @@ from numpyro_bnp.models.mixture.order import draw_orders, log_ratios
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.mixture.seating import Restaurant, Seating
 from numpyro_bnp.models.mixture.split_merge import EARLY_ATTEMPTS
-from numpyro_bnp.models.sticks.partitions import log_prob_sizes
-from numpyro_bnp.models.sticks.pitman_yor import PitmanYorProcess
+from numpyro_bnp.models.sticks.urn import GibbsTypeUrn
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import select, take_rows
 from numpyro_bnp.ops.draws import open_uniform, round_at_random
 from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.ops.special import gammaln
+from numpyro_bnp.ops.special import gammaln, log_rising
 
 #: With more rows than this, drawing all the labels at once does more in the same time.
 MOST_ROWS = 40_000
@@ -38,21 +37,25 @@ _VISITS, _FEWEST_ATTEMPTS = 1600, 1.0
 _ENOUGH_MOVED, _ENOUGH_ACCEPTED = 0.02, 0.002
 
 
-def _order(key: Key, clusters: Clusters, old: AtomCounts, new: AtomCounts) -> tuple[Order, Scalar]:
+def _order(
+    key: Key, clusters: Clusters, restaurant: Restaurant, old: AtomCounts, new: AtomCounts
+) -> tuple[Order, Scalar]:
     """An order for the clusters of sizes ``new``, and whether to accept them in place of ``old``.
 
     While the last atom is empty, the truncated prior of the labels is the urn's probability of the
     partition times that of its order, so the ratio is 1.
     """
     order_key, key = threefry.split(key)
-    order, process = draw_orders(order_key, clusters, new), cast(PitmanYorProcess, clusters.process)
+    order = draw_orders(order_key, clusters, new)
     new = clusters.permute_counts(new, order)
 
     def test() -> Scalar:
         prior, proposal = log_ratios(clusters, old, new)
-        both = -jnp.sort(-jnp.stack([old, new]))
-        urn = log_prob_sizes(process.concentration, process.discount, both)
-        urn -= gammaln(both + 1).sum(1)  # the prior above is that of the counts
+        both, numbers = jnp.stack([old, new]), np.arange(len(old))
+        opened = (numbers > 0) & (numbers < (both > 0).sum(1, keepdims=True))
+        urn = jnp.log(jnp.where(opened, restaurant.openings[:-1], 1.0)).sum(1)
+        joined = log_rising(1 - restaurant.discount, jnp.maximum(both - 1, 0))
+        urn += (joined - gammaln(both + 1)).sum(1)  # the prior above is that of the counts
         return jnp.log(open_uniform(key)) < (prior - proposal)[0] - (urn[1] - urn[0])
 
     return order, lax.cond(old[-1] + new[-1] > 0, test, lambda: jnp.array(True))
@@ -78,8 +81,8 @@ class CollapsedSweeps(Move):
             return obstacle
         if len(node.terms) > 1 or node.has_children or len(node.shape) > 1:
             return "it is not one measure with one site"
-        if not (issubclass(node.process, PitmanYorProcess) and node.process.exact_order):
-            return "its process is not a Pitman-Yor process"
+        if not (issubclass(node.process, GibbsTypeUrn) and node.process.exact_order):
+            return "its process has no Gibbs-type urn"
         if not node.has_predictor:
             return "its family has no predictor"
         if not (1 < structure.num_rows[node.terms[0]] <= MOST_ROWS and node.shape[-1] > 1):
@@ -104,12 +107,13 @@ class CollapsedSweeps(Move):
     ) -> tuple[Partition, Tally]:
         ((site, drawn),), root = partition.labels.items(), clusters.measure.name
         term = cast(MixtureRows, clusters.terms[site]).completed(drawn)
-        family, process = clusters.measure.flat_family, cast(PitmanYorProcess, clusters.process)
+        family, process = clusters.measure.flat_family, cast(GibbsTypeUrn, clusters.process)
         predictors = jax.vmap(type(family).predictor, out_axes=-1)(
             family.posterior(partition.statistics)
         )
         prior, rows = take_rows(family, 0).predictor(), jax.tree.map(jnp.asarray, term.rows)
-        restaurant = Restaurant(rows, term.labelled, prior, process.concentration, process.discount)
+        urn = process.urn_weights(partition.own[root].sum(), clusters.measure.truncation)
+        restaurant = Restaurant(rows, term.labelled, prior, *map(jnp.asarray, urn))
         (visits, attempts), key = self._effort(keys(), root, rows.size, clock), keys()
 
         def round_of_both(i: Scalar, carry: tuple[Seating, Array]) -> tuple[Seating, Array]:
@@ -130,7 +134,7 @@ class CollapsedSweeps(Move):
 
         start = Seating(drawn.labels, partition.own[root], predictors), jnp.zeros((3, 2), int)
         seating, counts = lax.fori_loop(0, _ROUNDS + 1, round_of_both, start)
-        order, accepted = _order(keys(), clusters, partition.own[root], seating.sizes)
+        order, accepted = _order(keys(), clusters, restaurant, partition.own[root], seating.sizes)
         new = term.renumber_rows(seating.labels, order), seating.sizes[order[0]]
         labels, sizes = select(accepted, new, (drawn.labels, partition.own[root]))
         moved = {site: drawn._replace(labels=labels)}

@@ -33,7 +33,8 @@ def _where_rows(keep: PerRow, x: Array, other: Array) -> Array:
 class Mixture(Likelihood):
     """``sum_k measure.weights[k] * kernel(measure.atoms[k])``.
 
-    :param measure: what :func:`numpyro_bnp.measure` returned, perhaps indexed by group.
+    :param measure: what :func:`numpyro_bnp.measure` returned, perhaps indexed by group, or taken
+        ``at`` each row's features.
     :param kernel: maps one atom to the distribution of one observation. A family brings its own.
     :param covariates: an array, or a dict or tuple of them, with one row for each observation.
         The kernel is then called as ``kernel(atom, row)``.
@@ -257,14 +258,28 @@ class Mixture(Likelihood):
                 lambda x: _where_rows(active | _finite_rows(x), x, jnp.ones_like(x)), covariates
             )
         rows = Rows(value, covariates, missing, active, groups, known, gaps=gaps, bounds=bounds)
+        if self.measure.features is not None:
+            rows = rows._replace(weight_features=as_rows(self.measure.features, shape, 1))
         if self.weights is not None:
             xp = jnp if checks.is_traced(self.weights) else np
             rows = rows._replace(weight=as_rows(self.weights, shape, xp=xp))
-        return MixtureTerm(self.measure, self.kernel, rows, shape)
+        return self._term(rows, shape)
 
     def over(self, rows: Rows) -> MixtureTerm:
         """Pair the mixture with rows that an earlier :meth:`bind` made."""
-        return MixtureTerm(self.measure, self.kernel, rows, (rows.size,))
+        return self._term(rows, (rows.size,))
+
+    def _term(self, rows: Rows, shape: Shape) -> MixtureTerm:
+        measure = (
+            self.measure if self.measure.features is None else self.measure.replace(index=None)
+        )
+        return MixtureTerm(measure, self.kernel, rows, shape)
+
+    def _by_row(self) -> Self:
+        """The same law over a measure that has no features, for the calls that need no data."""
+        new = copy.copy(self)
+        new.measure = self.measure.by_row()
+        return new
 
     def check(self, name: str, value: Input, mask: Input = None, strict: bool = True) -> None:
         """Refuse bad observations, working on the host. Whatever is traced passes.
@@ -284,6 +299,8 @@ class Mixture(Likelihood):
         return log_prob.reshape(term.shape)
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
+        if self.measure.features is not None:
+            return self._by_row().sample(key, sample_shape)
         shape = sample_shape + self.batch_shape
         covariates, groups, known = self._layout(shape)
         size, (label_key, value_key) = math.prod(shape), threefry.split(key)
@@ -305,6 +322,8 @@ class Mixture(Likelihood):
         shape: Shape | None = None,
     ) -> Array:
         """The weighted mean over the atoms of ``fn(component, value[row])``, for each row."""
+        if self.measure.features is not None:
+            return self._by_row()._average(fn, value, shape)
         shape = self.batch_shape if shape is None else shape
         covariates, _, known = self._layout(shape)
         labels = jnp.arange(self.measure.truncation)

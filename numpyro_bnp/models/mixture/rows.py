@@ -180,6 +180,8 @@ class MixtureRows:
 
     def _log_joint(self, chunk: Rows, law: Family | None = None) -> AtomsByRows:
         log_likelihoods = self.log_likelihood(chunk, law)
+        if chunk.weight_features is not None:
+            return log_likelihoods + self.measure.log_weights_at(chunk.weight_features).T
         if chunk.group is None:
             return log_likelihoods + self.measure.group_log_weights.reshape(-1, 1)
         return log_likelihoods + self.measure.log_weights_of(chunk.group).T
@@ -329,6 +331,8 @@ class MixtureRows:
 
     def predictive_log_weights(self, observed: bool) -> Annotated[Array, "rows atoms"]:
         """The law of each row's label, given any ``observed`` rows that come before it in time."""
+        if self.rows.weight_features is not None:
+            return self.measure.log_weights_at(self.rows.weight_features)
         group = jnp.zeros(self.rows.size, int) if self.rows.group is None else self.rows.group
         return self.measure.log_weights_of(group)
 

@@ -1,4 +1,4 @@
-"""Updates of a partition under the Pitman-Yor urn, which work through the rows one at a time.
+"""Updates of a partition under a Gibbs-type urn, which work through the rows one at a time.
 
 The weights and the atoms are integrated out, and the numbers of the clusters mean nothing. Each
 update is reversible, as ``collapsed.py`` needs.
@@ -45,8 +45,8 @@ class Restaurant:
     rows: Rows
     active: PerRow
     prior: Predictor
-    concentration: Scalar
     discount: Scalar
+    openings: Array  #: the weight of a new cluster, by the number of other clusters
 
     def __post_init__(self) -> None:
         self.prior_scores = jax.vmap(lambda row: self.prior.score(row, jnp.zeros(()))[0])(self.rows)
@@ -60,7 +60,7 @@ class Restaurant:
         order = tour(u[-2:], self.rows.size)
 
         def weigh(
-            seating: Seating, opens: Scalar, full: Scalar, t: Scalar
+            seating: Seating, opens: Array, full: Scalar, t: Scalar
         ) -> tuple[Scalar, PerAtom, Scalar]:
             """Whether the row of turn ``t`` leaves, and its odds of each cluster and a new one."""
             row, active, old = at((self.rows, self.active, seating.labels), i := at(order, t))
@@ -71,13 +71,13 @@ class Restaurant:
                 at(self.prior_scores, i),
             )
             alone = size == 1
-            weight = jnp.where(alone, opens - self.discount, size - 1 - self.discount)
+            weight = jnp.where(alone, opens[0], size - 1 - self.discount)
             stay = jnp.where(alone, fresh, score)
             odds = (seating.sizes - self.discount) * _bounded_exp(logits - stay)
             odds = lax.optimization_barrier(
                 jnp.where(near & (seating.sizes > 0) & (own == 0), odds, 0.0)
             )
-            new = jnp.where(alone | full, 0.0, opens * _bounded_exp(fresh - stay))
+            new = jnp.where(alone | full, 0.0, opens[1] * _bounded_exp(fresh - stay))
             leaves = at(u, t) * (weight + new + loop_matmul(odds, jnp.ones_like(odds))) > weight
             return leaves & active & (alone | free), odds, new
 
@@ -85,7 +85,8 @@ class Restaurant:
             """Most rows stay, so an inner loop that changes nothing looks for one that leaves."""
             t, seating, moved = carry
             (labels, sizes, predictors), occupied = seating, (seating.sizes > 0).sum()
-            opens, full = self.concentration + self.discount * occupied, occupied == len(sizes)
+            opens = lax.dynamic_slice_in_dim(self.openings, occupied - 1, 2)
+            full = occupied == len(sizes)
             t, leaves, odds, opening = lax.while_loop(
                 lambda c: (c[0] < count) & ~c[1],
                 lambda c: (c[0] + 1, *weigh(seating, opens, full, c[0])),
@@ -142,7 +143,7 @@ class Restaurant:
             split,
         )
         queue, merged = queue._replace(length=possible * queue.length), occupied - ~split
-        opens = self.concentration + self.discount * merged
+        opens = at(self.openings, merged)
 
         def weigh(sizes: Array, row: Rows) -> Array:
             return jnp.where(sizes > 0, sizes - self.discount, opens)

@@ -26,7 +26,8 @@ def features(rows: Rows) -> Annotated[Array, "rows columns"]:
     """The observations and covariates side by side, with NaN where they do not count."""
     columns = [jnp.where(rows.present > 0, rows.features, jnp.nan)]
     columns += [
-        jnp.asarray(x, float).reshape(rows.size, -1) for x in jax.tree.leaves(rows.covariates)
+        jnp.asarray(x, float).reshape(rows.size, -1)
+        for x in jax.tree.leaves((rows.covariates, rows.weight_features))
     ]
     data = jnp.concatenate(columns, 1)
     return data if rows.active is None else jnp.where(rows.active[:, None], data, jnp.nan)
@@ -117,12 +118,14 @@ def start_chain(keys: Keys, clusters: Clusters, known: Known) -> Start:
             measure = term.measure.replace(group_log_weights=log_weights[term.measure.name])
             labels[site] = replace(term, measure=measure).draw_labels(devices.own(draw_keys()))
     else:
-        labels = seed_labels(key, terms, count(clusters.measure.truncation))
+        size = clusters.measure.truncation
+        labels = seed_labels(key, terms, min(count(size), clusters.process.usable_atoms(size)))
     return Start(_all_labels(keys, terms, labels, count), {})
 
 
 def start_fit(keys: Keys, clusters: Clusters) -> Start:
     """Start with as many clusters as atoms. Merges and deletions remove those not needed."""
-    terms, measure = cast(Mapping[str, MixtureRows], clusters.terms), clusters.measure
-    labels = _all_labels(keys, terms, seed_labels(keys(), terms, measure.truncation), int)
+    terms = cast(Mapping[str, MixtureRows], clusters.terms)
+    count = clusters.process.usable_atoms(clusters.measure.truncation)
+    labels = _all_labels(keys, terms, seed_labels(keys(), terms, count), int)
     return Start(labels, {})

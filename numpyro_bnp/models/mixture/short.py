@@ -120,6 +120,8 @@ class ShortSweeps(Move):
             return "it has several weight vectors at its root, or transitions"
         if not all(issubclass(kind, MixtureRows) for kind in structure.types_of(root)):
             return "some of its rows are not those of a mixture"
+        if not all(structure.nodes[name].process.dirichlet_child for name in node.levels[1:]):
+            return "a child's weights are not Dirichlet"
         few = sum(structure.num_rows[site] for site in node.terms) < _LEAST_ROWS
         if few or num_atoms(node.shape[-1]) >= node.shape[-1] or node.has_auxiliary:
             return "it has few rows or few atoms, or auxiliary variables"

@@ -28,7 +28,7 @@ from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
 from numpyro_bnp.models.mixture.short import ShortSweeps
 from numpyro_bnp.models.mixture.split_merge import SplitMerge, can_deal_in_turn
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.chunks import map_rows, take_rows
 from numpyro_bnp.ops.keys import Keys
 
 # A variational fit starts atoms that have no closed form by maximising the density of at most this
@@ -104,7 +104,19 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
         return self.completed(labels).row_statistics(labels.labels)
 
     def log_prob_given(self, labels: Assignment, collapsed: bool) -> Array:
-        return jnp.zeros(()) if collapsed else self.completed(labels).log_prob_rows(labels.labels)
+        given = jnp.zeros(()) if collapsed else self.completed(labels).log_prob_rows(labels.labels)
+        return (
+            given if self.rows.weight_features is None else given + self._reweighting(labels.labels)
+        )
+
+    def _reweighting(self, labels: Array) -> Array:
+        """The log of each label's weight at its row's features, over the measure's own weight."""
+
+        def step(pair: tuple[Array, Array]) -> Array:
+            ratios = self.measure.log_weights_at(pair[0]) - self.measure.group_log_weights
+            return jnp.take_along_axis(ratios, pair[1][:, None], 1)[:, 0]
+
+        return self.labelled * map_rows(step, (self.rows.weight_features, labels), self.width)
 
     def renumber(self, labels: Assignment, order: Order) -> Assignment:
         return labels._replace(labels=self.completed(labels).renumber_rows(labels.labels, order))
@@ -116,10 +128,11 @@ class MixtureTerm(MixtureRows, Expecting[Assignment]):
         return Assignment(reported[""].ravel())
 
     def other_inputs(self) -> PyTree:
-        if self.kernel is None:
-            return None
-        blind = replace(self, measure=self.measure.blank())
-        return blind.log_prob_rows(jnp.zeros(self.rows.size, int))
+        blind, first = replace(self, measure=self.measure.blank()), jnp.zeros(self.rows.size, int)
+        return (
+            None if self.kernel is None else blind.log_prob_rows(first),
+            None if self.rows.weight_features is None else blind._reweighting(first),
+        )
 
     # What NaturalSVI asks.
 

@@ -92,6 +92,8 @@ def regrouping_obstacle(structure: Structure, site: str) -> str:
     node, outer = structure.nodes[inner], structure.nodes[structure.other_measures[site][0]]
     if node.has_children or list(structure.terms.values()).count(inner) > 1:
         return f"something else draws from {inner}"
+    if inner != root and not node.process.dirichlet_child:
+        return f"the weights of {inner} are not Dirichlet"
     atoms = (node.atoms_obstacle or node.family_obstacle) if inner == root else ""
     return node.weights_obstacle or outer.weights_obstacle or atoms
 

@@ -7,20 +7,24 @@ from jax import Array
 
 from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.child import Child
-from numpyro_bnp.core.types import Input, Key
+from numpyro_bnp.core.types import Input, Key, Scalar
+from numpyro_bnp.models.discounted.child import DiscountedChild
 from numpyro_bnp.models.sticks import partitions
 from numpyro_bnp.models.sticks.stick_breaking import BetaSticks
-from numpyro_bnp.models.sticks.urn import Urn
+from numpyro_bnp.models.sticks.urn import GibbsTypeUrn
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.draws import seat_customers
 
 
-class PitmanYorProcess(BetaSticks, Urn):
+class PitmanYorProcess(BetaSticks, GibbsTypeUrn):
     """Sticks ``Beta(1 - discount, concentration + k * discount)`` for ``k = 1, 2, ...``, where
-    ``0 <= discount < 1`` and ``concentration > -discount``."""
+    ``0 <= discount < 1`` and ``concentration > -discount``.
+
+    Over a measure it is a level of a hierarchical Pitman-Yor process (Teh 2006).
+    """
 
     event_dims = {"concentration": 0, "discount": 0}
-    exact_order = True
+    exact_order, dirichlet_child = True, False
 
     def __init__(self, concentration: Input, discount: Input, base: Any) -> None:
         owner = type(self).__name__
@@ -31,13 +35,15 @@ class PitmanYorProcess(BetaSticks, Urn):
         return sticks.pitman_yor(self.concentration, self.discount, size)
 
     def child(self) -> Child:
-        """Only a process whose discount is a constant 0 may have a measure as its base."""
         if checks.is_traced(self.discount) or np.any(self.discount):
-            return super().child()
+            return DiscountedChild(self.concentration, self.discount)
         return Child(self.concentration + np.zeros(np.shape(self.discount)))
 
     def seat(self, key: Key, num_draws: int) -> Array:
         return seat_customers(key, self.concentration, self.discount, num_draws)
+
+    def urn_weights(self, num_draws: Scalar, truncation: int) -> tuple[Scalar, Array]:
+        return self.discount, self.concentration + self.discount * np.arange(truncation + 1.0)
 
     def log_prob_sizes(self, sizes: Array) -> Array:
         return partitions.log_prob_sizes(self.concentration, self.discount, sizes)
@@ -56,6 +62,8 @@ class DirichletProcess(PitmanYorProcess):
 
     Over a measure it is a level of a hierarchy, with weights ``Dirichlet(concentration * base)``.
     """
+
+    dirichlet_child = True
 
     def __init__(self, concentration: Input, base: Any) -> None:
         super().__init__(concentration, np.zeros(()), base)

@@ -14,7 +14,7 @@ from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.bases import draw_atoms
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.process import Process
-from numpyro_bnp.core.types import Input, Key, PyTree
+from numpyro_bnp.core.types import Input, Key, PyTree, Scalar
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.tables import seat_franchise
 
@@ -112,3 +112,18 @@ class Urn(Process, ABC):
         )[0]
         atoms = draw_atoms("urn", self.base, sample, (), num_draws)
         return labels, jax.tree.map(lambda x: x[labels], atoms)
+
+
+class GibbsTypeUrn(Urn, ABC):
+    """An urn whose new draw joins a cluster of size ``n`` with the weight ``n - discount``.
+
+    The weight of a new cluster depends only on the numbers of draws and clusters (Gnedin and Pitman
+    2006). A mixture over one gets the collapsed sweeps, if it also has ``exact_order``.
+    """
+
+    @abstractmethod
+    def urn_weights(self, num_draws: Scalar, truncation: int) -> tuple[Scalar, Array]:
+        """The discount, and the last draw's weight for a new cluster beside 0, 1, ... others.
+
+        The process is unbatched here, and there is an entry for up to ``truncation`` others.
+        """

@@ -28,7 +28,9 @@ def local_prior(
 ) -> tuple[Child, Array]:
     """The process of a batch's documents, and their parents' log weights (documents, atoms)."""
     name, numbers = term.measure.name, term.rows.group
-    alpha = jnp.broadcast_to(hierarchy.levels[name].process.concentration, term.measure.batch_shape)
+    child = hierarchy.levels[name].process
+    alpha = jnp.broadcast_to(child.concentration, term.measure.batch_shape)
+    child.require_dirichlet()
     return Child(alpha[numbers]), hierarchy.parent_log_weights(name, log_weights, numbers)
 
 

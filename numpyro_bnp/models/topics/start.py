@@ -78,7 +78,8 @@ def start_chain(keys: Keys, clusters: Clusters, known: Known) -> Start:
     probs, shares, fitting = terms[0].topics, jnp.ones(()), clusters.conjugate and not known.atoms
     if fitting:
         corpus, smoothing = max((term.rows.corpus for term in terms), key=len), terms[0].smoothing
-        count = known.num_clusters or clusters.measure.truncation
+        usable = clusters.process.usable_atoms(clusters.measure.truncation)
+        count = min(known.num_clusters or usable, usable)
         words, shares = _fit_topics(key, corpus, smoothing, count)
         probs = pruning.mean_topics(smoothing, words)
     own = {name: jnp.zeros(x.shape) for name, x in log_weights.items()}

@@ -1,0 +1,137 @@
+"""Observations that are atoms themselves, as the words of a language model are (Teh 2006)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NoReturn
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+
+from numpyro_bnp.core import checks, inputs
+from numpyro_bnp.core.coordinates import Sample
+from numpyro_bnp.core.hierarchy import Hierarchy
+from numpyro_bnp.core.likelihood import Likelihood
+from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.process import Process
+from numpyro_bnp.core.rows import Rows, as_rows
+from numpyro_bnp.core.terms import Term
+from numpyro_bnp.core.types import Arrays, AtomCounts, Input, Key, LogWeights, Order, Shape
+from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.special import gammaln
+
+
+class Vocabulary(Process):
+    """Equal weights on ``size`` symbols, as the root of a hierarchy that ``Symbols`` draws from.
+
+    Its atoms have no parameters: a symbol is the number of its atom.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size, self.base = checks.size("Vocabulary: size", size), {}
+
+    @property
+    def default_truncation(self) -> int:
+        return self.size
+
+    def log_weights(self, sample: Sample, counts: AtomCounts) -> LogWeights:
+        if counts.shape[-1] != self.size:
+            raise ValueError(
+                f"Vocabulary has {self.size} symbols, but truncation={counts.shape[-1]}. Leave the "
+                "truncation out."
+            )
+        return jnp.full(counts.shape, -np.log(self.size))
+
+    def log_prob_counts(self, counts: AtomCounts) -> Array:
+        total = counts.sum(-1)
+        return gammaln(total + 1) - gammaln(counts + 1).sum(-1) - total * np.log(self.size)
+
+
+@dataclass(frozen=True)
+class SymbolTerm(Term[None]):
+    """The labels are the data, so there is nothing to draw."""
+
+    measure: Measure
+    rows: Rows
+    reported: ClassVar[Mapping[str, str]] = {}
+    description: ClassVar[str] = "observed"
+
+    @property
+    def names_atoms(self) -> bool:
+        return True
+
+    @property
+    def label_shapes(self) -> dict[str, Shape]:
+        return {}
+
+    def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> None:
+        return None
+
+    def counts(self, labels: None, hierarchy: Hierarchy) -> Arrays:
+        measure, rows = self.measure, self.rows
+        counts = jnp.zeros((measure.num_groups, measure.truncation), jnp.int32)
+        counts = counts.at[rows.group, rows.value].add(jnp.asarray(rows.active, jnp.int32))
+        return {measure.name: counts.reshape(measure.group_log_weights.shape).astype(float)}
+
+    def log_prob_given(self, labels: None, collapsed: bool) -> Array:
+        return jnp.zeros(())
+
+    def renumber(self, labels: None, order: Order) -> NoReturn:
+        raise NotImplementedError("Symbols are the numbers of atoms, which cannot change.")
+
+    def report(self, labels: None) -> Arrays:
+        return {}
+
+
+class Symbols(Likelihood):
+    """The numbers of atoms that are drawn from ``measure``, and are observed as they are.
+
+    It is ``Categorical(measure.weights)`` in a form that keeps the engines' closed forms, and
+    costs nothing for the atoms that a row does not have.
+    """
+
+    def __init__(self, measure: Measure, *, validate_args: bool | None = None) -> None:
+        self.set_measure(measure)
+        super().__init__(measure.batch_shape, validate_args=validate_args)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.integer_interval(0, self.measure.truncation - 1)
+
+    def obstacle(self, observed: bool) -> str:
+        return "" if observed else "is not observed"
+
+    def check(self, name: str, value: Input, mask: Input = None) -> None:
+        value = self.convert(name, value)
+        if not checks.is_traced((value, mask)):
+            cure = "Number the symbols from 0, as pandas.factorize does, and give their count."
+            used = np.where(True if mask is None else mask, value, 0)
+            checks.whole(name, used, self.measure.truncation, cure=cure)
+
+    def _rows(self, name: str, value: Input, mask: Input) -> tuple[Rows, Shape]:
+        value = self.convert(name, value)
+        shape = inputs.batch_shape(name, "plates, index or mask", value.shape, self.batch_shape)
+        active, group = (
+            as_rows(True if mask is None else mask, shape),
+            as_rows(self.measure.groups, shape),
+        )
+        value = jnp.where(active, as_rows(value, shape), 0).astype(jnp.int32)
+        return Rows(value, active=active, group=group), shape
+
+    def bind(self, value: Input, mask: Input = None, name: str | None = None) -> SymbolTerm:
+        return SymbolTerm(
+            self.measure, self._rows(name or f"obs= of {self._title}", value, mask)[0]
+        )
+
+    def log_prob(self, value: Input) -> Array:
+        self.check(name := f"obs= of {self._title}", value)
+        rows, shape = self._rows(name, value, None)
+        by_group = self.measure.group_log_weights.reshape(-1, self.measure.truncation)
+        valid = self.support(rows.value) & (jnp.asarray(rows.group) >= 0)
+        return jnp.where(valid, by_group[rows.group, rows.value], -jnp.inf).reshape(shape)
+
+    def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
+        return self.measure.sample_labels(
+            key, jnp.broadcast_to(self.measure.groups, self.shape(sample_shape))
+        )

@@ -1,0 +1,185 @@
+"""The mixture of finite mixtures of Miller and Harrison (2018)."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import logsumexp
+from numpyro.distributions import Distribution
+
+from numpyro_bnp.core import checks, inputs, whole_numbers
+from numpyro_bnp.core.coordinates import Sample
+from numpyro_bnp.core.process import DEFAULT_TRUNCATION, Weights
+from numpyro_bnp.core.types import AtomCounts, Input, Key, LogWeights, PerAtom, Scalar, Shape
+from numpyro_bnp.models.finite import weights
+from numpyro_bnp.models.sticks.urn import GibbsTypeUrn
+from numpyro_bnp.ops import sticks, threefry
+from numpyro_bnp.ops.draws import invert, open_uniform, seat_customers
+from numpyro_bnp.ops.special import IMPOSSIBLE, digamma, gammaln, log_rising
+
+#: The prior is tabulated up to this many components, and the last takes all the mass beyond.
+MOST_COMPONENTS = 1024
+# The mean log weight that a variational fit gives to an atom that may not be a component.
+_NO_WEIGHT = -100.0
+
+
+def _tabulate(name: str, law: Distribution) -> tuple[Any, int]:
+    """The log prior of each number of components, and the greatest number that is possible."""
+    traced = checks.is_traced(law)
+    with nullcontext() if traced else jax.ensure_compile_time_eval():
+        table = whole_numbers.with_tail(
+            whole_numbers.log_probs_of(law, MOST_COMPONENTS + 1), MOST_COMPONENTS
+        )
+    if traced:
+        bound = getattr(law.support, "upper_bound", MOST_COMPONENTS)
+        return table, MOST_COMPONENTS if checks.is_traced(bound) else int(np.min(bound)) + 1
+    table = np.asarray(table)
+    checks.require(
+        f"{name}: each probability", np.exp(table), np.isfinite, "a number", "Check its parameters."
+    )
+    possible = table > IMPOSSIBLE / 2
+    return table, MOST_COMPONENTS - int(possible[..., ::-1].argmax(-1).max())
+
+
+class MixtureOfFiniteMixtures(GibbsTypeUrn):
+    """``k - 1 ~ num_components``, and the first ``k`` atoms have symmetric Dirichlet weights.
+
+    The other atoms have none. A measure ``G`` records ``k`` as ``G_num_components``. Unlike a
+    Dirichlet process's number of clusters, it does not grow with the number of rows. The engines
+    sum ``k`` and the weights out, as Miller and Harrison (2018) do.
+
+    :param num_components: a NumPyro distribution of the number of components less one, such as
+        ``Poisson(1.0)``. The truncation takes all the probability from there up.
+    :param concentration: the Dirichlet parameter of each component. A larger one makes their
+        weights more equal.
+    """
+
+    event_dims = {"log_prior": 1, "concentration": 0}
+    exact_order = True
+    label_free = ("num_components",)
+
+    def __init__(self, num_components: Distribution, concentration: Input, base: Any) -> None:
+        owner = type(self).__name__
+        name = f"{owner}: num_components"
+        whole_numbers.require_whole_numbers(
+            name, num_components, "the number of components less one"
+        )
+        self.log_prior, self.most_components = _tabulate(name, num_components)
+        self.concentration = inputs.positive(f"{owner}: concentration", concentration)
+        shapes = {
+            "num_components": num_components.batch_shape,
+            "concentration": self.concentration.shape,
+        }
+        checks.broadcast(f"{owner}: parameters", **shapes)
+        super().__init__(base)
+
+    @property
+    def default_truncation(self) -> int:
+        return min(self.most_components, DEFAULT_TRUNCATION)
+
+    def usable_atoms(self, truncation: int) -> int:
+        return min(self.most_components, truncation)
+
+    def _truncated(self, size: int) -> Array:
+        """The log prior of 1, ..., ``size`` components."""
+        if size > MOST_COMPONENTS:
+            raise ValueError(
+                f"{type(self).__name__} takes at most {MOST_COMPONENTS} atoms, but has "
+                f"truncation={size}. Lower it."
+            )
+        tail = logsumexp(self.log_prior[..., size - 1 :], -1, keepdims=True)
+        return jnp.concatenate([self.log_prior[..., : size - 1], tail], -1)
+
+    def _log_joint(self, counts: AtomCounts) -> Array:
+        return weights.log_joint(self._truncated(counts.shape[-1]), self.concentration, counts)
+
+    def realize(self, name: str, sample: Sample, shape: Shape, evidence: Any) -> Weights:
+        size, counts = shape[-1], np.zeros(shape) if evidence is None else evidence
+        law = weights.ComponentsAndSticks(self._truncated(size), self.concentration, counts)
+        k, log_weights = law.read(sample("raw_weights", law))
+        binds = (k == size).any() & (size < self.most_components)
+        return Weights(log_weights, {"num_components": k}, jnp.full(size, binds))
+
+    def log_prob_counts(self, counts: AtomCounts) -> Array:
+        return logsumexp(self._log_joint(counts), -1)
+
+    def expected_log_weights(self, counts: AtomCounts) -> LogWeights:
+        share, k = self.concentration[..., None], np.arange(1.0, counts.shape[-1] + 1)
+        totals = digamma(share * k + counts.sum(-1, keepdims=True))
+        total = (jax.nn.softmax(self._log_joint(counts)) * totals).sum(-1, keepdims=True)
+        return jnp.where(weights.within_reach(counts), digamma(share + counts) - total, _NO_WEIGHT)
+
+    def expected_remainders(self, size: int) -> np.ndarray:
+        """The probability of more than 1, ..., ``size`` components, which bounds their mass."""
+        beyond = np.exp(np.asarray(self.log_prior, float))[..., :0:-1].cumsum(-1)[..., ::-1]
+        padding = [(0, 0)] * (beyond.ndim - 1) + [(0, size)]
+        return np.pad(beyond, padding, "edge")[..., :size]
+
+    # The partition. With t clusters, k components can hold them in k! / (k - t)! ways.
+
+    def _log_joint_of_clusters(
+        self, log_prior: Array, num_draws: Scalar, num_clusters: Array
+    ) -> Array:
+        """Along a last axis of k, the terms of Miller and Harrison's ``V_n(t)``, times ``n!``."""
+        k, t = np.arange(1.0, log_prior.shape[-1] + 1), jnp.asarray(num_clusters, float)[..., None]
+        ways = jnp.where(k >= t, log_rising(jnp.maximum(k - t, 0) + 1, t), -jnp.inf)
+        return weights.log_prior_given_total(log_prior, self.concentration, num_draws) + ways
+
+    def urn_weights(self, num_draws: Scalar, truncation: int) -> tuple[Scalar, Array]:
+        terms = self._log_joint_of_clusters(
+            self._truncated(truncation), num_draws, jnp.arange(truncation + 2)
+        )
+        log_v = logsumexp(terms, -1)
+        ratios = jnp.where(log_v[1:] > IMPOSSIBLE / 2, jnp.exp(jnp.diff(log_v)), 0.0)
+        return -self.concentration, self.concentration * ratios
+
+    def _log_probs_given(self, sizes: PerAtom) -> Array:
+        """The law of the number of components given a partition, whatever its order."""
+        terms = self._log_joint_of_clusters(
+            self._truncated(len(sizes)), sizes.sum(), (sizes > 0).sum()
+        )
+        return jax.nn.log_softmax(terms)
+
+    def draw_order(self, key: Key, sizes: PerAtom) -> Array:
+        """Draw ``k``, and then spread the clusters uniformly over the first ``k`` atoms."""
+        u, places = open_uniform(key, (len(sizes) + 1,)), jnp.arange(len(sizes))
+        last = invert(u[-1], jnp.exp(self._log_probs_given(sizes)))
+        return jnp.argsort(sizes == 0)[jnp.argsort(jnp.where(places <= last, u[:-1], 1.0 + places))]
+
+    def log_prob_order(self, sizes: PerAtom) -> Scalar:
+        k, t = np.arange(1.0, len(sizes) + 1), (sizes > 0).sum()
+        terms = self._log_probs_given(sizes) - log_rising(jnp.maximum(k - t, 0) + 1, t)
+        return logsumexp(jnp.where(sticks.tail_sums(sizes) - sizes > 0, -jnp.inf, terms))
+
+    def seat(self, key: Key, num_draws: int) -> Array:
+        first, second = threefry.split(key)
+        last = invert(open_uniform(first), jnp.exp(self.log_prior))
+        labels = seat_customers(
+            second, (last + 1) * self.concentration, -self.concentration, num_draws
+        )
+        return jnp.minimum(labels, last)
+
+    def log_prob_sizes(self, sizes: Array) -> Array:
+        n, t = sizes.sum(-1), (sizes > 0).sum(-1)
+        log_v = logsumexp(self._log_joint_of_clusters(self.log_prior, n, t), -1) - gammaln(n + 1.0)
+        return log_v + log_rising(self.concentration[..., None], sizes).sum(-1)
+
+    def log_prob_num_clusters(self, num_draws: int, most: int) -> Array:
+        """``V_n(t)`` times the total weight of the partitions into ``t`` clusters."""
+        share, t = self.concentration[..., None], jnp.arange(most + 1.0)
+
+        def seat(totals: Array, i: Array) -> tuple[Array, None]:
+            opened = jnp.where(t > 0, jnp.roll(totals, 1, -1) + jnp.log(share), -jnp.inf)
+            return jnp.logaddexp(totals + jnp.log(i + share * t), opened) - jnp.log(i + 1), None
+
+        totals = lax.scan(
+            seat, jnp.where(t == 0, 0 * share, -jnp.inf), jnp.arange(float(num_draws))
+        )[0]
+        by_count = self.replace(concentration=share)
+        terms = by_count._log_joint_of_clusters(
+            self.log_prior[..., None, :], jnp.asarray(num_draws), t
+        )
+        return totals + logsumexp(terms, -1)

@@ -1,0 +1,97 @@
+"""The Gibbs update of the sticks' coefficients."""
+
+from dataclasses import replace
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+
+from numpyro_bnp.core.clusters import Clusters, Partition
+from numpyro_bnp.core.compat import eval_provenance
+from numpyro_bnp.core.moves import Clock, Move, Tally
+from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.core.types import PerAtom, PyTree
+from numpyro_bnp.models.logit_sticks.regressions import Regressions
+from numpyro_bnp.models.mixture.rows import MixtureRows
+from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.slice import slice_step
+
+# The ellipses are this many times as wide as Laplace's approximation, which is too narrow on the
+# side where the rows are separated.
+_WIDENING = 1.2
+
+
+def sticks_obstacle(structure: Structure, root: str) -> str:
+    """Why the sticks are not plain logistic regressions given the labels; empty if they are."""
+    node, site = structure.nodes[root], f"{root}_sticks"
+    if node.weights_obstacle not in {f"read by {term}" for term in node.terms}:
+        return node.weights_obstacle or "no rows draw from it"
+    others = set(structure.factors_of([site])) - {
+        ("site", site),
+        ("weights", root),
+        ("atoms", root),
+    }
+    return f"{min(others)[1]} reads its sticks" if others else ""
+
+
+def _require_only_weights_read(clusters: Clusters, site: str, value: Array) -> None:
+    """The model's structure cannot tell whether a mixture reads the sticks in a further way."""
+
+    def others(sticks: Array) -> PyTree:
+        terms = cast(list[MixtureRows], clusters.given({site: sticks})[0].terms.values())
+        blind = [replace(term, measure=term.measure.blank()) for term in terms]
+        return [(term.rows, term.log_prob_rows(jnp.zeros(term.rows.size, int))) for term in blind]
+
+    if any(jax.tree.leaves(eval_provenance(others, sticks=value))):
+        raise ValueError(
+            f"The data, the features or the kernel of a mixture depend on the site {site!r}, which "
+            "AutoGibbs updates from the labels alone. Use NUTS or NaturalSVI."
+        )
+
+
+class RedrawSticks(Move):
+    """Redraws every stick's coefficients given the labels, by elliptical slice sampling.
+
+    The ellipses come from Laplace's approximation, as in the generalised form of Nishihara, Murray
+    and Adams (2014). Unlike Pólya-gamma variables, that does not slow down for a small cluster or a
+    sharp boundary.
+    """
+
+    name = "elliptical slice sampling"
+
+    def obstacle(self, structure: Structure, root: str) -> str:
+        return sticks_obstacle(structure, root)
+
+    def claims(self, structure: Structure, root: str) -> tuple[str, ...]:
+        return (f"{root}_sticks",)
+
+    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
+        return ()
+
+    def __call__(
+        self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
+    ) -> tuple[Partition, Tally]:
+        site, regressions = f"{clusters.measure.name}_sticks", Regressions.of(clusters)
+        _require_only_weights_read(clusters, site, partition.sites[site])
+        labels = Regressions.labels_of(clusters, partition)
+        normals = regressions.approximate(labels)
+        noise = random.normal(threefry.unrolled(keys()), normals.mean.shape)
+        present = regressions.whiten(partition.sites[site], noise[-1])
+        axes = present - normals.mean, normals.shifted(_WIDENING * noise) - normals.mean
+
+        def at(angles: PerAtom) -> Array:
+            return (
+                normals.mean
+                + jnp.cos(angles)[:, None] * axes[0]
+                + jnp.sin(angles)[:, None] * axes[1]
+            )
+
+        def log_excess(angles: PerAtom) -> PerAtom:
+            squares = jnp.square(normals.standardized(at(angles)) / _WIDENING).sum(1)
+            return regressions.log_joint(labels, at(angles)) + squares / 2
+
+        angles = slice_step(keys(), log_excess, jnp.zeros(len(present)), 2 * np.pi)
+        return partition._replace(sites=partition.sites | {site: regressions.site(at(angles))}), {}

@@ -1,0 +1,158 @@
+"""The logit stick-breaking process (Ren, Du, Carin and Dunson 2011; Rigon and Durante 2021)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from numpyro_bnp.core import checks, inputs
+from numpyro_bnp.core.coordinates import Sample
+from numpyro_bnp.core.likelihood import unwrap
+from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.moves import Move
+from numpyro_bnp.core.process import Process, Weights
+from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.core.types import AtomCounts, Input, Key, LogWeights, Options, PyTree, Shape
+from numpyro_bnp.models.logit_sticks.edits import EditSticks
+from numpyro_bnp.models.logit_sticks.moves import RedrawSticks
+from numpyro_bnp.models.mixture.split_merge import can_deal_in_turn
+from numpyro_bnp.ops import sticks
+from numpyro_bnp.ops.linalg import matmul
+
+# Under a prior that is centred on zero, each stick takes half of what is left on average.
+_DEFAULT_TRUNCATION = 20
+
+
+class LogitMeasure(Measure):
+    """Shared atoms, with weights that :meth:`at` gives for any features.
+
+    Its own weights are those at the features (1, 0, ..., 0), where only an intercept acts.
+    """
+
+    coefficients: Array  #: shaped (sticks, features)
+
+    def _children(self) -> tuple[str, ...]:
+        return *super()._children(), "coefficients"
+
+    def at(self, features: Input) -> Self:
+        """The measures at these features, which lie along the last axis. Pass it to ``Mixture``."""
+        name, size = f"The features of {self.name}.at", self.coefficients.shape[-1]
+        features = inputs.finite(name, features)
+        if features.shape[-1:] != (size,):
+            raise ValueError(
+                f"{name} have shape {features.shape}, but need a last axis of {size}, as the "
+                "coefficients have. Give a row for each observation, with a column of ones first."
+            )
+        return self.replace(index=features)
+
+    # Features take the place of an index, since they too only say which weights are meant.
+
+    @property
+    def features(self) -> Any:
+        return self.index
+
+    @property
+    def batch_shape(self) -> Shape:
+        return () if self.index is None else self.index.shape[:-1]
+
+    @property
+    def groups(self) -> np.ndarray:
+        return np.zeros(self.batch_shape, np.int32)
+
+    def log_weights_at(self, features: Array) -> LogWeights:
+        return sticks.log_weights(matmul(features, self.coefficients.T))
+
+    @property
+    def log_weights(self) -> Array:
+        return self.group_log_weights if self.index is None else self.log_weights_at(self.index)
+
+    def __getitem__(self, index: Input) -> NoReturn:
+        raise ValueError(
+            f"Measure {self.name!r} takes no index. Use {self.name}.at(features[index])."
+        )
+
+    def sample(self, key: Key, sample_shape: Shape = ()) -> PyTree:
+        return self.by_row().sample(key, sample_shape)
+
+    def integrate(self, fn: Callable[[PyTree], PyTree] = lambda atom: atom) -> PyTree:
+        return self.by_row().integrate(fn)
+
+    def require_normalized(self, owner: str) -> NoReturn:
+        raise ValueError(
+            f"{owner} cannot draw from {self.name!r} in this way, since its weights vary with "
+            f"features. Use Mixture({self.name}.at(features))."
+        )
+
+
+def _read_normal(name: str, law: object) -> tuple[Any, Any]:
+    """The mean vector of a normal law, and the Cholesky factor of its covariance."""
+    inner, mask = unwrap(law) if isinstance(law, dist.Distribution) else (None, None)
+    if isinstance(law, dist.Distribution) and len(law.shape()) == 1 and mask is None:
+        zeros = np.zeros(law.shape())
+        if type(inner) is dist.Normal:
+            scale = inputs.positive(f"{name}: scale", inner.scale)
+            return inputs.finite(f"{name}: loc", inner.loc) + zeros, scale * np.eye(len(zeros))
+        if type(inner) in (dist.MultivariateNormal, dist.LowRankMultivariateNormal):
+            tril = inputs.finite(f"{name}: the Cholesky factor of its covariance", inner.scale_tril)
+            return inputs.finite(f"{name}: loc", inner.loc) + zeros, tril
+    found = f"a {type(inner or law).__name__}" + (
+        f" of shape {law.shape()}" if isinstance(law, dist.Distribution) else ""
+    )
+    raise ValueError(
+        f"{name} must be a normal law of one vector, with an entry for each feature, such as "
+        f"Normal(np.zeros(num_features), 5.0) or a MultivariateNormal. It is {found}."
+    )
+
+
+class LogitStickBreakingProcess(Process):
+    """At the features ``x``, stick ``k`` is ``sigmoid(x @ b[k])``, with ``b[k] ~ coefficients``.
+
+    ``Mixture(G.at(x))`` mixes each row with its own weights. The latent site ``sticks`` holds
+    ``b``, and the default truncation is 20.
+
+    :param coefficients: a ``Normal`` or ``MultivariateNormal`` of one vector. A wider one lets the
+        weights change more abruptly. Its parameters may be latent sites.
+    """
+
+    event_dims = {"loc": 1, "scale_tril": 2}
+    plated = False
+
+    def __init__(self, coefficients: dist.Distribution, base: Any) -> None:
+        self.loc, self.scale_tril = _read_normal(
+            f"{type(self).__name__}: coefficients", coefficients
+        )
+        super().__init__(base)
+
+    @property
+    def default_truncation(self) -> int:
+        return _DEFAULT_TRUNCATION
+
+    def realize(self, name: str, sample: Sample, shape: Shape, evidence: Any) -> Weights:
+        checks.size(f"measure({name!r}): truncation", shape[-1], least=2)
+        law = dist.MultivariateNormal(self.loc, scale_tril=self.scale_tril, validate_args=False)
+        coefficients = sample("sticks", law.expand((shape[-1] - 1,)).to_event(1))
+        return Weights(sticks.log_weights(coefficients[:, 0]), {"sticks": coefficients})
+
+    def finish(self, measure: Measure, records: dict[str, Array]) -> LogitMeasure:
+        if "sticks" not in records:
+            raise ValueError(
+                f"The weights of measure {measure.name!r} vary with features, so they cannot be "
+                f"fixed. Condition on the site '{measure.name}_sticks' instead."
+            )
+        made = LogitMeasure(
+            measure.name, measure.group_log_weights, measure.pools, (), measure.family
+        )
+        return made.replace(coefficients=records["sticks"])
+
+    def log_prob_counts(self, counts: AtomCounts) -> Array:
+        """A mixture reads the sticks, so they are integrated out only if there are no counts."""
+        return jnp.zeros(())
+
+    @classmethod
+    def moves(cls, root: str, structure: Structure, options: Options) -> Sequence[Move]:
+        node = structure.nodes[root]
+        deals = bool(node.terms) and node.conjugate and can_deal_in_turn(structure, root)
+        return EditSticks(options["split_merge"], deals), RedrawSticks()

@@ -1,0 +1,58 @@
+"""The mean weights of child measures, which predict rare atoms far better than drawn weights do."""
+
+from collections.abc import Callable, Mapping
+
+import jax.numpy as jnp
+
+from numpyro_bnp.core.hierarchy import Hierarchy
+from numpyro_bnp.core.types import Arrays, Input, Key
+from numpyro_bnp.engines.analysis import analyse
+from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.posterior.draws import Draws, absent_documents
+
+
+def _given_tables(keys: Keys, hierarchy: Hierarchy, own: Arrays) -> Arrays:
+    """The log of each level's mean weights, given the root's weights and a draw of the tables."""
+    counts, tables = hierarchy.ascend(own, lambda name, n: hierarchy.draw_tables(keys(), name, n))
+    return hierarchy.descend(counts, lambda _: hierarchy.log_weights[hierarchy.root], tables)
+
+
+def mean_weights(
+    rng_key: Key,
+    model: Callable[..., object],
+    samples: Mapping[str, Input],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> Arrays:
+    """By child measure, the law of a group's next draw, given each draw's seating of the data.
+
+    Its mean over the draws is the posterior mean of the weights. A drawn weight of an atom that
+    the group has not seen is nearly always far below its mean, so averaging ``G_weights`` would
+    need very many draws. ``args`` and ``kwargs`` go to the model, and must hold the fitted data.
+
+    :return: arrays shaped as the draws of each measure's weights.
+    """
+    draws = Draws(Program(model, args, kwargs), samples)
+    structure = analyse(draws.program)
+
+    def one(key: Key, run: Run) -> Arrays:
+        if absent := absent_documents(run, samples):
+            raise ValueError(
+                f"mean_weights needs draws of the measures {sorted(absent)}. Fit the model with "
+                "AutoGibbs(model, keep_local=True)."
+            )
+        keys, found = Keys(key), Arrays()
+        for root, node in structure.roots.items():
+            if len(node.levels) == 1 or any(structure.nodes[name].guests for name in node.levels):
+                continue
+            clusters = run.clusters(structure, root)
+            labels = {site: term.draw(keys, {}, False) for site, term in clusters.terms.items()}
+            means = _given_tables(keys, clusters.hierarchy, clusters.own_counts(labels))
+            found |= {name: jnp.exp(means[name]) for name in node.levels[1:]}
+        if not found:
+            raise ValueError("mean_weights needs a measure whose base is another measure.")
+        return found
+
+    return draws.map(rng_key, one)
