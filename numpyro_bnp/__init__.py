@@ -21,6 +21,7 @@ from numpyro_bnp.distributions import (
     GaussianProcess,
     Genotype,
     HiddenMarkov,
+    HiddenSemiMarkov,
     Mixture,
     NestedMixture,
     NormalizedInverseGaussian,
@@ -28,6 +29,8 @@ from numpyro_bnp.distributions import (
     StickBreaking,
     StickBreakingReparam,
     Symbols,
+    negative_binomial_durations,
+    poisson_durations,
 )
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.truncation import TruncationWarning
@@ -96,6 +99,7 @@ __all__ = [
     "GaussianProcess",
     "Genotype",
     "HiddenMarkov",
+    "HiddenSemiMarkov",
     "Lifetimes",
     "LogitStickBreakingProcess",
     "MarkovTransitions",
@@ -137,11 +141,13 @@ __all__ = [
     "load",
     "mean_weights",
     "measure",
+    "negative_binomial_durations",
     "perplexity",
     "phase",
     "phase_blocks",
     "plots",
     "point_partition",
+    "poisson_durations",
     "predictive",
     "priors",
     "processes",

@@ -15,6 +15,8 @@ ALLOWED = {
     "engines": ["ops", "core"],
     "models": ["ops", "core", "families", "models.sticks", "models.mixture"],
 }
+#: The folders of models that extend another.
+EXTENDS = {"models.sticks": ["models.discounted"], "models.hsmm": ["models.hmm"]}
 
 
 def imports(source):
@@ -31,7 +33,9 @@ def forbidden(folders, source):
     """The imports that a file in these nested ``folders`` may not have."""
     layer = folders[0]
     own = ".".join(folders[:2]) if layer == "models" else layer
-    allowed = tuple(f"numpyro_bnp.{name}." for name in [own, *ALLOWED[layer]])
+    allowed = tuple(
+        f"numpyro_bnp.{name}." for name in [own, *ALLOWED[layer], *EXTENDS.get(own, [])]
+    )
     names = [f"{name}." for name in imports(source)]
     found = [n for n in names if n.startswith("numpyro_bnp.") and not n.startswith(allowed)]
     if layer == "ops":

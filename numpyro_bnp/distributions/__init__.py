@@ -5,6 +5,8 @@ from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
 from numpyro_bnp.models.discounted.symbols import Symbols
 from numpyro_bnp.models.haplotypes.likelihood import Genotype
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
+from numpyro_bnp.models.hsmm.durations import negative_binomial_durations, poisson_durations
+from numpyro_bnp.models.hsmm.likelihood import HiddenSemiMarkov
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.models.nested.likelihood import NestedMixture
 from numpyro_bnp.models.sticks.franchise import ChineseRestaurantFranchise
@@ -21,6 +23,7 @@ __all__ = [
     "GaussianProcess",
     "Genotype",
     "HiddenMarkov",
+    "HiddenSemiMarkov",
     "Mixture",
     "NestedMixture",
     "NormalizedInverseGaussian",
@@ -28,4 +31,6 @@ __all__ = [
     "StickBreaking",
     "StickBreakingReparam",
     "Symbols",
+    "negative_binomial_durations",
+    "poisson_durations",
 ]

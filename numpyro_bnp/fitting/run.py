@@ -35,7 +35,10 @@ from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.result import Fit, first_draw, with_truncations
 from numpyro_bnp.fitting.storage import Fingerprint, Stored
 from numpyro_bnp.fitting.truncations import raised
+from numpyro_bnp.models.hsmm.term import SegmentTerm
 from numpyro_bnp.ops import threefry
+from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.posterior.sequences import warn_if_overrun
 
 # The first warm-up has this many sweeps, unless they would take more than this share of the time.
 _WARM_UP, _WARM_UP_SHARE = 500, 0.4
@@ -364,4 +367,7 @@ def fit(
         if problem:
             warnings.warn(problem, ConvergenceWarning, stacklevel=2)
     warn_if_truncated(result._draws.binding)
+    kinds = kernel.plan.structure.term_types.values() if kernel.plan else ()
+    if any(issubclass(kind, SegmentTerm) for kind in kinds):
+        warn_if_overrun(Draws(result._data.program, result.get_samples()))
     return result

@@ -36,7 +36,7 @@ def _later_tables(key: Key, concentration: Array, customers: Array) -> Array:
         u, v = open_uniform(threefry.fold_in(key, turn), (2, *customers.shape))
         gap = -jnp.log(u) / jnp.log1p(concentration / i)
         inside = gap < customers - i
-        j = jnp.where(inside, i + gap.astype(i.dtype), customers)
+        j = jnp.where(inside, i + jnp.floor(gap), customers)
         opens = inside & (v * (concentration + j) < concentration + i)
         return turn + 1, j + 1, tables + opens
 
@@ -47,7 +47,10 @@ def _later_tables(key: Key, concentration: Array, customers: Array) -> Array:
 @jax.jit
 def draw_tables(key: Key, concentration: Array, counts: Array) -> Array:
     """For each cell, the number of tables that ``counts`` customers occupy."""
-    c, n = jnp.broadcast_to(concentration, counts.shape).ravel(), counts.astype(jnp.int32).ravel()
+    c, n = (
+        jnp.broadcast_to(concentration, counts.shape).ravel(),
+        jnp.floor(counts).astype(float).ravel(),
+    )
     tables = jnp.minimum(n, 1)
     if n.size <= _FEW_CELLS:
         tables += _later_tables(key, c, n)

@@ -96,7 +96,7 @@ def _draw(key: Key, run: Run, site: str | None) -> _Draw:
         term.shaped(term.measure.slots(term.rows.group, labels)),
         probs.reshape(*term.shape, -1),
         weights,
-        root.flat_atoms,
+        term.described_atoms(),
         health(run, [site], {root.name: term.sizes(labels)}),
     )
 

@@ -27,6 +27,7 @@ from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
 from numpyro_bnp.engines.variational import VariationalFit
 from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
+from numpyro_bnp.models.hsmm.durations import SITE_SUFFIX
 from numpyro_bnp.models.nested.likelihood import NestedMixture
 from numpyro_bnp.models.nested.term import groups_of
 from numpyro_bnp.models.topics.likelihood import BagOfWords
@@ -118,6 +119,10 @@ def _layout(run: Run) -> tuple[dict[str, list[str]], set[str]]:
         dims[f"{name}_num_clusters"] = groups[len(groups) - len(run.measure(name).pool_shape) :]
     of_bases = (site for msg in run.messages.values() for site in msg["base"].sites)
     numbered = {*run.sites_of(Labels), *owners, *(s for s in of_bases if "_raw_" in s)}
+    for name in (
+        site.removesuffix(SITE_SUFFIX) for site in run.latents if site.endswith(SITE_SUFFIX)
+    ):
+        numbered |= {name + suffix for suffix in (SITE_SUFFIX, "_mean", "_shape")}
     label_free = (f"{n}_{end}" for n, m in run.messages.items() for end in m["process"].label_free)
     return dims, numbered.difference(label_free)
 

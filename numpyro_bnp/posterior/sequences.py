@@ -1,26 +1,58 @@
 """States, scores and forecasts of hidden Markov models, from any engine's draws.
 
 In each function, ``args`` and ``kwargs`` go to the model and may hold new sequences. The result has
-an entry for each ``HiddenMarkov`` site, which leads with the axes of the draws. States are
-numbered as the atoms of their own draw, so they compare within a draw but not between draws.
+an entry for each ``HiddenMarkov`` or ``HiddenSemiMarkov`` site, which leads with the axes of the
+draws. States are numbered as the atoms of their own draw, so they compare only within a draw.
 """
 
+import warnings
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax, random
 
 from numpyro_bnp.core import checks, inputs, kernels
 from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
-from numpyro_bnp.engines.program import Program, Run
-from numpyro_bnp.models.hmm import chains
+from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.truncation import TOLERATED, TruncationWarning
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hmm.term import ChainTerm
+from numpyro_bnp.models.hsmm.likelihood import HiddenSemiMarkov
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import Draws, Health
+
+# About this many paths are drawn to see whether segments outlast their limit.
+_CHECKED_PATHS = 40
+
+
+def warn_if_overrun(draws: Draws) -> None:
+    """Warn of each ``HiddenSemiMarkov`` site whose segments outlast its ``max_duration``."""
+    limits: dict[str, int] = {}
+
+    def one(key: Key, run: Run) -> Arrays:
+        terms = {name: run.term(name) for name in run.sites_of(HiddenSemiMarkov)}
+        limits.update({name: term.max_duration for name, term in terms.items()})
+        return {name: term.overruns(term.draw_labels(key)) for name, term in terms.items()}
+
+    def survey() -> None:
+        run = draws.program.run(draw=placeholder)
+        limits.update(dict.fromkeys(run.sites_of(HiddenSemiMarkov), 0))
+
+    jax.eval_shape(survey)
+    found = draws.thinned(_CHECKED_PATHS).map(random.key(0), one) if limits else {}
+    for name, overruns in found.items():
+        if (share := np.mean(overruns)) > TOLERATED:
+            warnings.warn(
+                f"Site {name!r} has a segment of more than max_duration={limits[name]} steps with "
+                f"probability {share:.2f}, and its law of durations does not hold that far. Raise "
+                "max_duration=.",
+                TruncationWarning,
+                stacklevel=4,
+            )
 
 
 def _map_sites(
@@ -38,6 +70,7 @@ def _map_sites(
     draws = Draws(program, samples)
     results, health = draws.map(key, one)
     draws.report(health)
+    warn_if_overrun(draws)
     return jax.tree.map(jnp.asarray, results)
 
 
@@ -94,13 +127,12 @@ def _forecast(
             "or for autoregression a function from a step's covariates and value to the next's."
         )
     # Each transition matrix has a group for each state, so state k uses group first_groups + k.
-    lengths, first_groups = term.live.sum(1), term.matrices * measure.truncation
-    ends = jnp.arange(len(lengths)) * term.rows_per_unit + jnp.maximum(lengths - 1, 0)
-    states = term.draw_labels(keys())[ends]
-    after = measure.log_weights_of(first_groups + states)
-    first = measure.initial.reshape(-1, measure.truncation)[term.matrices]
-    initial = jnp.where(lengths[:, None] > 0, after, first)
-    paths = chains.walk(keys(), measure.group_log_weights, first_groups, initial, horizon)
+    first_groups, ends, labels = (
+        term.matrices * measure.truncation,
+        term.last_rows,
+        term.draw_labels(keys()),
+    )
+    states, paths = labels[ends], term.continue_paths(keys(), labels, horizon)
     kernel = term.kernel or measure.family.kernel  # type: ignore[union-attr]
 
     @jax.vmap

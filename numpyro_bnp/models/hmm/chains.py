@@ -52,7 +52,7 @@ def prefers_parallel(num_sequences: int, num_steps: int) -> bool:
     )
 
 
-def _each(fn: Callable[..., T], chain: Chain, *args: Array | _Filtered) -> T:
+def for_each(fn: Callable[..., T], chain: Chain, *args: Array | _Filtered) -> T:
     """Map a function of one chain, and of further arrays, over the sequences."""
     shared = None if chain.initial.ndim == 1 else 0
     if len(chain.live) > 1:
@@ -120,12 +120,12 @@ def _run(
 ) -> T:
     """``scaled(chain, filtered)`` if exact, or else ``in_log_space(chain)``."""
     if parallel:
-        return _each(in_log_space, chain)
-    filtered = _each(_forward, chain)
+        return for_each(in_log_space, chain)
+    filtered = for_each(_forward, chain)
     return lax.cond(
         filtered.exact.all(),
-        lambda: _each(scaled, chain, filtered),
-        lambda: _each(in_log_space, chain),
+        lambda: for_each(scaled, chain, filtered),
+        lambda: for_each(in_log_space, chain),
     )
 
 
@@ -147,20 +147,20 @@ def sample(key: Key, chain: Chain, parallel: bool) -> Annotated[Array, "sequence
 
     shape, (key, again_key) = chain.live.shape, threefry.split(key)
     if parallel:
-        return _each(in_log_space, chain, open_uniform(key, shape))
+        return for_each(in_log_space, chain, open_uniform(key, shape))
     u = open_uniform(key, (shape[0], shape[1] + 1))
-    paths, true = _each(_sample_scaled, chain, u[:, 1:])
+    paths, true = for_each(_sample_scaled, chain, u[:, 1:])
     kept = (u[:, 0] < true)[:, None]
 
     def again() -> Array:
-        return jnp.where(kept, paths, _each(in_log_space, chain, open_uniform(again_key, shape)))
+        return jnp.where(kept, paths, for_each(in_log_space, chain, open_uniform(again_key, shape)))
 
     return lax.cond(kept.all(), lambda: paths, again)
 
 
 @partial(jax.jit, static_argnames="parallel")
 def best_path(chain: Chain, parallel: bool) -> Annotated[Array, "sequences steps"]:
-    return _each(partial(log_chains.best_path, parallel=parallel), chain)
+    return for_each(partial(log_chains.best_path, parallel=parallel), chain)
 
 
 @partial(jax.jit, static_argnames="num_steps")
@@ -212,4 +212,4 @@ def predicted(chain: Chain) -> Annotated[Array, "sequences steps states"]:
 
         return lax.scan(step, chain.initial, chain.emissions)[1]
 
-    return _each(one, chain)
+    return for_each(one, chain)

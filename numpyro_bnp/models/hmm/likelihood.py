@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Self, TypeAlias, cast
+from typing import Any, Self, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -148,7 +148,9 @@ class HiddenMarkov(Likelihood):
         self, groups: ArrayLike, covariates: PyTree, missing: PyTree = None, bounds: PyTree = None
     ) -> Mixture:
         measure = self.measure.replace(index=inputs.as_array("groups", groups))
-        return _Steps(measure, self.kernel, covariates=covariates, missing=missing, bounds=bounds)
+        return _Steps(
+            self._title, measure, self.kernel, covariates=covariates, missing=missing, bounds=bounds
+        )
 
     def _steps(self, shape: Shape) -> Mixture:
         """A plain mixture whose rows are the steps of all the sequences, ignoring their order."""
@@ -221,13 +223,16 @@ class HiddenMarkov(Likelihood):
         known = as_rows(self.labels, shape).astype(jnp.int32)
         return known if live is None else jnp.where(live, known, -1)
 
+    def _term(self, rows: Rows, shape: Shape) -> ChainTerm:
+        return ChainTerm(self.measure, self.kernel, rows, shape, self.parallel)
+
     def _unobserved(self, batch: Shape) -> ChainTerm:
         """The term of sequences with no observations, which holds only their known states."""
         shape = (*batch, self.event_shape[0])
         live = cast(Array | None, self._live(shape))
         groups = jnp.asarray(_flat(self.measure.groups[..., :1], shape))
         rows = Rows(jnp.zeros(len(groups)), group=groups, known=self._known(shape, live), live=live)
-        return ChainTerm(self.measure, self.kernel, rows, shape, self.parallel)
+        return self._term(rows, shape)
 
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> ChainTerm:
         shape, value = self._rows(name or f"obs= of {self._title}", value)
@@ -235,12 +240,12 @@ class HiddenMarkov(Likelihood):
         rows = self._steps(shape).bind(value, live).rows
         rows = rows._replace(known=self._known(shape, live))
         rows = rows._replace(live=None if live is None else jnp.asarray(live))
-        return ChainTerm(self.measure, self.kernel, rows, shape, self.parallel)
+        return self._term(rows, shape)
 
     def over(self, rows: Rows) -> ChainTerm:
         """Pair the model with rows that an earlier :meth:`bind` made."""
         shape = rows.size // self.event_shape[0], self.event_shape[0]
-        return ChainTerm(self.measure, self.kernel, rows, shape, self.parallel)
+        return self._term(rows, shape)
 
     def check(self, name: str, value: Input, mask: Input = None, strict: bool = True) -> None:
         shape, value = self._rows(name, value)
@@ -330,11 +335,15 @@ class Paths(Distribution, Labels):
 
 
 class _Steps(Mixture):
-    """A mixture whose errors name the ``HiddenMarkov`` that the user wrote."""
+    """A mixture whose errors name the likelihood that the user wrote."""
+
+    def __init__(self, title: str, *args: Any, **options: Any) -> None:
+        self.title = title
+        super().__init__(*args, **options)
 
     @property
     def _title(self) -> str:
-        return f"HiddenMarkov({self.measure.name})"
+        return self.title
 
 
-_family_log_prob = jax.jit(ChainTerm.log_prob)
+_family_log_prob = jax.jit(lambda term: term.log_prob())

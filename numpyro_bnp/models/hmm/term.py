@@ -130,12 +130,30 @@ class ChainTerm(MixtureTerm):
     def best_labels(self) -> PerRow:
         return chains.best_path(self.chain(), self.in_blocks).reshape(-1)
 
-    def draw_labels(self, key: Key, order: PerAtom | slice = slice(None)) -> PerRow:
+    def chain_in_order(self, order: PerAtom | slice) -> Chain:
+        """The chain from which paths are drawn, with its states in this order."""
         initial, transitions, emissions, live = self.chain()
         transitions = transitions[..., order, :][..., order]
         emissions = jnp.where(jnp.isnan(emissions), -jnp.inf, emissions)
-        chain = Chain(initial[..., order], transitions, emissions[..., order], live)
-        ranks = chains.sample(key, chain, self.in_blocks).reshape(-1)
+        return Chain(initial[..., order], transitions, emissions[..., order], live)
+
+    @property
+    def last_rows(self) -> Array:
+        """The row of each sequence's last step, or of its first if it is empty."""
+        return jnp.arange(len(self.live)) * self.rows_per_unit + jnp.maximum(
+            self.live.sum(1) - 1, 0
+        )
+
+    def continue_paths(self, key: Key, labels: PerRow, horizon: int) -> Array:
+        """Draw the states that follow the end of each sequence, shaped (sequences, horizon)."""
+        measure, groups = self.measure, self.matrices * self.measure.truncation
+        after = measure.log_weights_of(groups + labels[self.last_rows])
+        first = measure.initial.reshape(-1, measure.truncation)[self.matrices]
+        initial = jnp.where(self.live[:, :1], after, first)
+        return chains.walk(key, measure.group_log_weights, groups, initial, horizon)
+
+    def draw_labels(self, key: Key, order: PerAtom | slice = slice(None)) -> PerRow:
+        ranks = chains.sample(key, self.chain_in_order(order), self.in_blocks).reshape(-1)
         return ranks if isinstance(order, slice) else order[ranks]
 
     def shaped(self, labels: PerRow) -> Array:

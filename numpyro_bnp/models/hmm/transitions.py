@@ -19,6 +19,10 @@ from numpyro_bnp.ops.draws import log_gamma
 from numpyro_bnp.ops.linalg import diagonal
 from numpyro_bnp.ops.special import digamma, floored, inverse_digamma, log_multichoose, safe_log
 
+# Float32 cannot count further, so any stays beyond these are shared out in proportion. Only the
+# unseen returns of a semi-Markov chain are so many.
+_MANY_STAYS = 2.0**24
+
 
 class Sticky(Child):
     """Transition matrices whose row ``j`` has ``stickiness`` added to its parameter ``j``.
@@ -49,9 +53,12 @@ class Sticky(Child):
         shared, stays = jnp.exp(self._log_shared(base)), diagonal(counts)
         shapes = jnp.stack(jnp.broadcast_arrays(diagonal(shared), self.stickiness))
         gammas = log_gamma(share_key, shapes)
-        seated = random.binomial(stay_key, stays, sigmoid(gammas[0] - gammas[1]))
+        share = sigmoid(gammas[0] - gammas[1])
+        seated = random.binomial(stay_key, jnp.minimum(stays, _MANY_STAYS), share)
+        seated += jnp.round(share * jnp.maximum(stays - _MANY_STAYS, 0))
         sticky = jnp.where(self.stickiness > 0, stays - seated, 0.0)[..., None]
-        drawn = tables.draw_tables(key, shared, counts - sticky * np.eye(counts.shape[-1]))
+        seated = jnp.where(self.stickiness > 0, seated, stays)[..., None]
+        drawn = tables.draw_tables(key, shared, jnp.where(np.eye(counts.shape[-1]), seated, counts))
         return jnp.concatenate([drawn, sticky], -1)
 
     def expected_tables(self, base: LogWeights, counts: AtomCounts) -> Array:

@@ -336,6 +336,10 @@ class MixtureRows:
         group = jnp.zeros(self.rows.size, int) if self.rows.group is None else self.rows.group
         return self.measure.log_weights_of(group)
 
+    def described_atoms(self) -> PyTree:
+        """The atom in each slot, with anything else that a cluster has of its own."""
+        return self.measure.flat_atoms
+
     def dealing_order(self, u: Annotated[Array, "2"]) -> PerRow:
         """The order in which a split deals the rows. It must not depend on their labels."""
         return tour(u, self.rows.size)

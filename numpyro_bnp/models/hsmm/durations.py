@@ -1,0 +1,147 @@
+"""Poisson and negative binomial durations, with a prior on each state's parameters."""
+
+from typing import Annotated, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints
+
+from numpyro_bnp.core import checks, compat, inputs
+from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.ops.special import gammaln, log_multichoose
+
+#: The suffix of the latent site, by which the moves find it.
+SITE_SUFFIX = "_raw_durations"
+# The prior of a shape is log-normal, with this median and this standard deviation of its log. It
+# reaches from wider than geometric to nearly Poisson.
+_SHAPE, _SHAPE_SPREAD = 8.0, 2.0
+
+Coordinates = Annotated[Array, "states parameters"]
+
+
+class LearnedDurations(dist.Distribution):
+    """Each state's law of its duration less one.
+
+    ``loc + scale * coordinates`` holds the log of its mean and, unless it is Poisson, of its shape.
+    The coordinates are a latent site, and are standard normal under the prior.
+    """
+
+    pytree_data_fields = ("coordinates", "loc", "scale")
+    pytree_aux_fields = ("typical",)
+
+    support = constraints.nonnegative_integer
+
+    def __init__(
+        self, coordinates: Coordinates, loc: Array, scale: Array, typical: float | None
+    ) -> None:
+        self.coordinates, self.loc, self.scale = coordinates, loc, scale
+        self.typical = typical  #: the prior's median duration, unless that is traced
+        super().__init__(coordinates.shape[:-1], validate_args=False)
+
+    def at(self, coordinates: Coordinates) -> Self:
+        return type(self)(coordinates, self.loc, self.scale, self.typical)
+
+    @property
+    def has_shape(self) -> bool:
+        return self.coordinates.shape[-1] == 2
+
+    @property
+    def logs(self) -> Array:
+        """The log of the mean, and of any shape, along the first axis."""
+        return jnp.moveaxis(self.loc + self.scale * self.coordinates, -1, 0)
+
+    @property
+    def mean(self) -> Array:
+        return jnp.exp(self.logs[0])
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * (1 + (self.mean / jnp.exp(self.logs[1]) if self.has_shape else 0))
+
+    @property
+    def fields(self) -> dict[str, Array]:
+        """What is recorded of each state: its mean duration, and any shape."""
+        return {"mean": 1 + self.mean} | (
+            {"shape": jnp.exp(self.logs[1])} if self.has_shape else {}
+        )
+
+    def log_prob(self, value: Array) -> Array:
+        value = jnp.asarray(value, float)
+        if not self.has_shape:
+            return value * self.logs[0] - self.mean - gammaln(value + 1)
+        shape, odds = jnp.exp(self.logs[1]), self.logs[0] - self.logs[1]
+        return (
+            log_multichoose(shape, value)
+            + value * jax.nn.log_sigmoid(odds)
+            + shape * jax.nn.log_sigmoid(-odds)
+        )
+
+    def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
+        law = (
+            dist.NegativeBinomial2(*jnp.exp(self.logs))
+            if self.has_shape
+            else dist.Poisson(self.mean)
+        )
+        return law.sample(key, sample_shape)
+
+
+def _learned(
+    owner: str, name: str, measure: Measure, typical: Input, spread: Input, size: int
+) -> LearnedDurations:
+    if not isinstance(measure, Measure):
+        raise ValueError(
+            f"{owner}({name!r}) needs the transitions' measure, not a  {type(measure).__name__}."
+        )
+    typical, spread = (
+        inputs.finite(f"{owner}: typical", typical),
+        inputs.positive(f"{owner}: spread", spread),
+    )
+    checks.require(f"{owner}: typical", typical, lambda x: x > 1, "above 1", "It counts steps.")
+    if typical.shape or spread.shape:
+        raise ValueError(
+            f"{owner}: typical and spread must be scalars, since the states have no order."
+        )
+    loc, scale = (
+        jnp.stack([jnp.log(typical - 1), np.log(_SHAPE)]),
+        jnp.stack([spread, _SHAPE_SPREAD]),
+    )
+    known = None if checks.is_traced(typical) else float(np.asarray(typical))
+    with compat.outside_plates():
+        prior = dist.Normal().expand((measure.truncation, size)).to_event(2)
+        law = LearnedDurations(
+            numpyro.sample(name + SITE_SUFFIX, prior), loc[:size], scale[:size], known
+        )
+        for field, value in law.fields.items():
+            numpyro.deterministic(f"{name}_{field}", value)
+    return law
+
+
+def poisson_durations(
+    name: str, measure: Measure, typical: Input, spread: Input = 1.5
+) -> dist.Distribution:
+    """Durations for ``HiddenSemiMarkov``, of 1 plus a Poisson number of steps.
+
+    Each state of ``measure`` learns its own mean, which is recorded in ``<name>_mean``.
+
+    :param typical: the prior's median for a state's mean duration, in steps.
+    :param spread: the prior's standard deviation for the log of that mean less one. The default
+        puts 90% of the states within a factor of 12 of the median.
+    """
+    return _learned("poisson_durations", name, measure, typical, spread, 1)
+
+
+def negative_binomial_durations(
+    name: str, measure: Measure, typical: Input, spread: Input = 1.5
+) -> dist.Distribution:
+    """As :func:`poisson_durations`, but each state also learns how much its durations vary.
+
+    A duration less one, of mean ``m``, has the variance ``m + m ** 2 / shape``. A shape of 1 gives
+    the geometric durations of a Markov chain, and a large one Poisson durations. The shapes are
+    recorded in ``<name>_shape``. Their prior is log-normal, with 90% between 0.3 and 200.
+    """
+    return _learned("negative_binomial_durations", name, measure, typical, spread, 2)

@@ -1,0 +1,239 @@
+"""The recursions of semi-Markov chains, in log space.
+
+The filter holds a mass for each state and each age, so a step costs states x (ages + states), and a
+sequence is linear in its length. A sequence begins with a new segment, and its end censors its last
+one (Johnson and Willsky 2013).
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_bnp.core.types import Key, PerAtom, Scalar
+from numpyro_bnp.models.hmm.chains import for_each
+from numpyro_bnp.models.hmm.log_chains import Chain
+from numpyro_bnp.models.hsmm.tables import Table
+from numpyro_bnp.ops.chunks import at, put
+from numpyro_bnp.ops.draws import invert, open_uniform
+from numpyro_bnp.ops.special import IMPOSSIBLE
+
+T = TypeVar("T")
+ByStep = Annotated[Array, "steps states"]
+
+# A gradient stores the filter only at every this many steps, and recomputes those between.
+_BLOCK_STEPS = 64
+
+
+def _log_sum(x: Array, axis: int = 0) -> Array:
+    peak = lax.stop_gradient(x.max(axis, keepdims=True))
+    return jnp.log(jnp.exp(jnp.maximum(x - peak, -80.0)).sum(axis)) + peak.squeeze(axis)
+
+
+class _Filtered(NamedTuple):
+    """Log masses. Each step's are relative to the sum of ``levels`` so far."""
+
+    levels: Annotated[Array, "steps"]
+    predicted: ByStep  #: of being in each state, before the step's observation
+    entries: ByStep  #: of a segment that begins at this step, before its observation
+    exits: ByStep  #: of a segment that ends with this step
+    oldest: ByStep  #: of the segments at the last age, without the probability of reaching it
+    emissions: ByStep  #: less the step's level
+
+
+def _forward(chain: Chain, table: Table, total: Callable[..., Array], scored: bool) -> _Filtered:
+    """The masses of the ages lie in a ring, where each new segment replaces the oldest.
+
+    :param total: sums over the paths, or takes the best.
+    :param scored: whether ``levels`` and ``predicted`` must be exact, which doubles the work.
+    """
+    steps, size = chain.emissions.shape
+    span = min(table.ends.shape[1] - 1, steps)
+
+    def by_state(weights: Array) -> Callable[[Scalar, Array, PerAtom], PerAtom]:
+        twice = jnp.tile(weights[:, span - 1 :: -1], 2)
+
+        def weigh(slot: Scalar, ring: Array, oldest: PerAtom) -> PerAtom:
+            young = total(ring + lax.dynamic_slice_in_dim(twice, span - 1 - slot, span, 1), 1)
+            return total(jnp.stack([young, oldest + weights[:, span]]), 0)
+
+        return weigh
+
+    ending, reaching = by_state(table.ends), by_state(table.reaches)
+
+    def step(carry: tuple, emission: PerAtom) -> tuple[tuple, _Filtered]:
+        slot, ring, oldest, entries, exits = carry
+        oldest = total(jnp.stack([at(ring, slot, 1), oldest + table.stays]), 0)
+        ring = put(ring, slot, entries)
+        if scored:
+            predicted = reaching(slot, ring, oldest)
+            level = total(predicted + emission, 0)
+        else:
+            predicted = jnp.maximum(entries, exits)
+            level = (predicted + emission).max()
+            level = jnp.where(level > IMPOSSIBLE / 2, level, emission.max())
+        emission -= level
+        ring, oldest = ring + emission[:, None], oldest + emission
+        exits = ending(slot, ring, oldest)
+        following = total(exits[:, None] + chain.transitions, 0)
+        return ((slot + 1) % span, ring, oldest, following, exits), _Filtered(
+            level, predicted, entries, exits, oldest, emission
+        )
+
+    length = min(_BLOCK_STEPS, steps)
+    blocks = jnp.pad(chain.emissions, [(0, -steps % length), (0, 0)]).reshape(-1, length, size)
+    nothing = jnp.full(size, IMPOSSIBLE, float)
+    start = jnp.int32(0), jnp.repeat(nothing[:, None], span, 1), nothing, chain.initial, nothing
+    found = lax.scan(jax.checkpoint(partial(lax.scan, step), prevent_cse=False), start, blocks)[1]
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:steps], found)
+
+
+def _trace_back(
+    chain: Chain, table: Table, filtered: _Filtered, choose: Callable[[Scalar, int, Array], Scalar]
+) -> tuple[Array, Scalar]:
+    """Pick the segments from the last to the first. Also returns the log sum over all paths.
+
+    :param choose: ``choose(step, 0, logits)`` picks a state, with 1 an age, and with 2 both.
+    """
+    steps, size = filtered.exits.shape
+    ends, reaches = (x[:, : steps + 1] for x in table[:2])
+    span = ends.shape[1] - 1
+    entries = jnp.pad(filtered.entries.T, [(0, 0), (span - 1, 0)], constant_values=IMPOSSIBLE)
+    emissions = jnp.pad(filtered.emissions.T, [(0, 0), (span - 1, 0)])
+    overtime = jnp.full(span + 1, 2 * IMPOSSIBLE).at[-2].set(0.0).at[-1].set(table.stays)
+
+    def masses(t: Scalar, state: Scalar) -> Array:
+        begun, seen = (
+            lax.dynamic_slice(x, (state, t), (1, span))[0, ::-1] for x in (entries, emissions)
+        )
+        return jnp.append(begun + jnp.cumsum(seen), filtered.oldest[t, state])
+
+    def step(carry: tuple[Scalar, Scalar, Array, Array]) -> tuple[Scalar, Scalar, Array, Array]:
+        t, state, closing, marks = carry
+        age = choose(t, 1, masses(t, state) + closing)
+        # At the last age, step back once, and ask again whether the segment had reached it.
+        old, first = age == span, jnp.where(age == span, t, t - age)
+        before = choose(
+            first - 1, 0, at(filtered.exits, first - 1) + at(chain.transitions, state, 1)
+        )
+        closing = jnp.where(old, overtime, at(ends, before))
+        return (
+            first - 1,
+            jnp.where(old, state, before),
+            closing,
+            put(marks, jnp.maximum(first, 0), state),
+        )
+
+    last, states = chain.last.astype(jnp.int32), jnp.arange(size, dtype=jnp.int32)
+    final = jax.vmap(partial(masses, last))(states) + reaches
+    state = choose(last, 2, final.ravel()) // (span + 1)
+    start = last, state, reaches[state], jnp.full(steps, -1, jnp.int32)
+    marks = lax.while_loop(lambda carry: carry[0] >= 0, step, start)[3]
+    path = marks[lax.cummax(jnp.where(marks >= 0, np.arange(steps), 0))]
+    return path, jnp.where(
+        chain.live[0], (filtered.levels * chain.live).sum() + _log_sum(final.ravel()), 0.0
+    )
+
+
+class SemiChain(NamedTuple):
+    """A batch of sequences, as in ``hmm.chains``, whose transitions never stay in their state."""
+
+    chain: Chain
+    table: Table
+
+    @classmethod
+    def of(cls, chain: Chain, table: Table) -> Self:
+        """Drop the chain's self-transitions, and make its log weights finite."""
+        initial, emissions = (jnp.maximum(x, IMPOSSIBLE) for x in (chain.initial, chain.emissions))
+        return cls(Chain(initial, leaving(chain.transitions), emissions, chain.live), table)
+
+    def _each(self, fn: Callable[..., T], *args: Array) -> T:
+        return for_each(fn, self.chain, *args)
+
+    def _filter(self) -> _Filtered:
+        return self._each(lambda chain: _forward(chain, self.table, _log_sum, True))
+
+    @jax.jit
+    def log_prob_steps(self) -> Annotated[Array, "sequences steps"]:
+        """The log density of each step given those before it."""
+        levels = self._filter().levels
+        return jnp.where(self.chain.live, jnp.where(levels < IMPOSSIBLE / 2, -jnp.inf, levels), 0.0)
+
+    @jax.jit
+    def predicted(self) -> Annotated[Array, "sequences steps states"]:
+        """The log probability of each state, given the steps before it."""
+        return jax.nn.log_softmax(self._filter().predicted)
+
+    @jax.jit
+    def marginals(self) -> Annotated[Array, "sequences steps states"]:
+        """The probability of a state is the slope of the log density in its emission."""
+
+        def log_prob(emissions: Array) -> Scalar:
+            return (
+                self._replace(chain=self.chain._replace(emissions=emissions)).log_prob_steps().sum()
+            )
+
+        slopes = jnp.maximum(jax.grad(log_prob)(self.chain.emissions), 0.0)
+        return jnp.where(self.chain.live[..., None], slopes / slopes.sum(-1, keepdims=True), 0.0)
+
+    @jax.jit
+    def sample(self, key: Key) -> tuple[Array, Array]:
+        """Draw the paths. The second result is each sequence's log density."""
+
+        def one(chain: Chain, u: Array) -> tuple[Array, Scalar]:
+            def choose(t: Scalar, which: int, logits: Array) -> Scalar:
+                return invert(u[t, which], jnp.exp(logits - logits.max()))
+
+            filtered = _forward(chain, self.table, _log_sum, False)
+            return _trace_back(chain, self.table, filtered, choose)
+
+        return self._each(one, open_uniform(key, (*self.chain.live.shape, 3)))
+
+    @jax.jit
+    def best_paths(self) -> Array:
+        def one(chain: Chain) -> Array:
+            filtered = _forward(chain, self.table, jnp.max, False)
+            return _trace_back(
+                chain, self.table, filtered, lambda t, _, x: x.argmax().astype(jnp.int32)
+            )[0]
+
+        return self._each(one)
+
+
+def leaving(transitions: Array) -> Array:
+    """The log probability of each next state, given that it is another."""
+    others = ~np.eye(transitions.shape[-1], dtype=bool)
+    least = np.finfo(np.float32).min
+    logits = jnp.where(others, jnp.maximum(transitions, least), -jnp.inf)
+    return jnp.maximum(jax.nn.log_softmax(logits), IMPOSSIBLE)
+
+
+def walk(
+    key: Key,
+    transitions: Array,
+    table: Table,
+    groups: Array,
+    states: Array,
+    ages: Array,
+    num_steps: int,
+) -> Array:
+    """Draw the ``num_steps`` that follow these ``states`` and ``ages``, with no observations.
+
+    :param transitions: as for ``hmm.chains.walk``, as is ``groups``.
+    """
+    rows, hazards = (
+        leaving(transitions).reshape(-1, transitions.shape[-1]),
+        table.ends - table.reaches,
+    )
+
+    def step(carry: tuple[Array, Array], u: Array) -> tuple[tuple[Array, Array], Array]:
+        states, ages = carry
+        leaves = jnp.log(u[0]) < hazards[states, jnp.minimum(ages, hazards.shape[1] - 1)]
+        states = jnp.where(leaves, invert(u[1][:, None], jnp.exp(rows[groups + states])), states)
+        return (states, jnp.where(leaves, 0, ages + 1)), states
+
+    return lax.scan(step, (states, ages), open_uniform(key, (num_steps, 2, len(groups))))[1].T

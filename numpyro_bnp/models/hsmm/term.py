@@ -1,0 +1,212 @@
+"""A hidden semi-Markov model bound to its sequences.
+
+Gibbs draws whole paths, as in the weak-limit sampler of Johnson and Willsky (2013). Like theirs, it
+also draws how often each state would have followed itself before it moved on. With those counts,
+the transitions have the closed forms of an ordinary Markov chain.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+from jax.scipy.special import logsumexp
+from numpyro.distributions import Distribution
+
+from numpyro_bnp.core import whole_numbers
+from numpyro_bnp.core.hierarchy import Hierarchy
+from numpyro_bnp.core.moves import Move
+from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.core.types import Arrays, AtomCounts, Key, Options, Order, PerAtom, PerRow, PyTree
+from numpyro_bnp.models.hmm.log_chains import Chain
+from numpyro_bnp.models.hmm.term import ChainTerm
+from numpyro_bnp.models.hsmm import segments
+from numpyro_bnp.models.hsmm.durations import LearnedDurations
+from numpyro_bnp.models.hsmm.moves import RedrawDurations, ReorderStates
+from numpyro_bnp.models.hsmm.segments import SemiChain
+from numpyro_bnp.models.hsmm.split_merge import SplitMergeStates
+from numpyro_bnp.models.hsmm.tables import Spells, Table, ages_of
+from numpyro_bnp.models.mixture.order import Reorder
+from numpyro_bnp.ops import devices, linalg, threefry
+from numpyro_bnp.ops.draws import invert, log_gamma, open_uniform
+from numpyro_bnp.ops.keys import Keys
+
+# The count of a state's unseen returns to itself is at most exp of this, so that it fits float32.
+# Above the second number it is drawn from a normal law, since JAX's Poisson sampler loses accuracy.
+_LOG_MOST_RETURNS, _MANY_RETURNS = 70.0, 1e4
+
+
+class Segmented(NamedTuple):
+    """All that a sweep draws for the sequences. The first two fields are those of a mixture."""
+
+    labels: PerRow
+    imputed: Array | None = None
+    returns: Any = None  #: for each row of the transitions, its unseen returns to its own state
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SegmentTerm(ChainTerm):
+    """No state follows itself, so the labels of the steps also say where the segments end."""
+
+    #: The law of a duration less one, shared or for each state; or a function from an atom to one.
+    durations: Any
+    max_duration: int = field(metadata={"static": True})
+
+    description: ClassVar[str] = "whole paths of segments"
+
+    @property
+    def names_atoms(self) -> bool:
+        return isinstance(self.durations, Distribution) and bool(self.durations.batch_shape)
+
+    @property
+    def table(self) -> Table:
+        span, size = Table.span(self.max_duration), self.measure.truncation
+        if isinstance(self.durations, Distribution):
+            log_probs = jnp.broadcast_to(
+                whole_numbers.log_probs_of(self.durations, span), (size, span)
+            )
+        else:
+            log_probs = jax.vmap(
+                lambda atom: whole_numbers.log_probs_of(self.durations(atom), span)
+            )(self.measure.pools)
+        return Table.of(log_probs, self.max_duration)
+
+    def spells(self, labels: PerRow, num_states: int | None = None) -> Spells:
+        paths = labels.reshape(self.live.shape)
+        return Spells.of(
+            paths, self.live, num_states or self.measure.truncation, self.max_duration + 1
+        )
+
+    def _semi_chain(self, chain: Chain | None = None) -> SemiChain:
+        return SemiChain.of(chain or self.chain(), self.table)
+
+    def log_prob(self) -> Array:
+        return self._semi_chain().log_prob_steps().sum(1)
+
+    def log_prob_steps(self) -> Array:
+        steps = self._semi_chain().log_prob_steps().ravel()
+        return jnp.where(self.active(self.rows), steps, 0.0).reshape(self.shape)
+
+    def marginals(self) -> Array:
+        return self._semi_chain().marginals().reshape(*self.shape, -1)
+
+    def predictive_log_weights(self, observed: bool) -> Annotated[Array, "rows states"]:
+        return (
+            self._semi_chain(None if observed else self.known_chain())
+            .predicted()
+            .reshape(self.rows.size, -1)
+        )
+
+    def best_labels(self) -> PerRow:
+        return self._semi_chain().best_paths().ravel()
+
+    def draw_labels(self, key: Key, order: PerAtom | slice = slice(None)) -> PerRow:
+        table = self.table
+        table = table._replace(ends=table.ends[order], reaches=table.reaches[order])
+        ranks = SemiChain.of(self.chain_in_order(order), table).sample(key)[0].ravel()
+        return ranks if isinstance(order, slice) else order[ranks]
+
+    def first_states(self, key: Key) -> Array:
+        """A draw of each sequence's first state, with no observations."""
+        initial = self.measure.initial.reshape(-1, self.measure.truncation)[self.matrices]
+        return invert(open_uniform(key, (len(initial), 1)), jnp.exp(initial))
+
+    def walk(self, key: Key, states: Array, ages: Array, num_steps: int) -> Array:
+        groups = self.matrices * self.measure.truncation
+        return segments.walk(
+            key, self.measure.group_log_weights, self.table, groups, states, ages, num_steps
+        )
+
+    def continue_paths(self, key: Key, labels: PerRow, horizon: int) -> Array:
+        """A segment goes on from the age that it has reached."""
+        (first_key, key), paths = threefry.split(key), labels.reshape(self.live.shape)
+        ends, empty = self.last_rows, ~self.live[:, :1]
+        states = jnp.where(empty[:, 0], self.first_states(first_key), labels[ends])
+        later = self.walk(key, states, ages_of(paths).ravel()[ends], horizon)
+        return jnp.where(empty, jnp.concatenate([states[:, None], later[:, :-1]], 1), later)
+
+    def overruns(self, labels: PerRow) -> Array:
+        """Whether some segment is longer than ``max_duration``."""
+        return (self.live & (ages_of(labels.reshape(self.live.shape)) >= self.max_duration)).any()
+
+    def described_atoms(self) -> PyTree:
+        atoms = super().described_atoms()
+        if not isinstance(self.durations, LearnedDurations):
+            return atoms
+        fields = {f"duration_{name}": x for name, x in self.durations.fields.items()}
+        return (atoms if isinstance(atoms, dict) else {"atom": atoms}) | fields
+
+    # What AutoGibbs asks.
+
+    def changes(self, labels: PerRow) -> AtomCounts:
+        """How often each state is followed by each other."""
+        return self.row_counts(labels) * (1 - np.eye(self.measure.truncation))
+
+    def with_returns(self, key: Key, drawn: Segmented) -> Segmented:
+        """Before each change of state comes a geometric number of returns."""
+        gamma_key, poisson_key, normal_key = threefry.split(key, 3)
+        transitions, changes = self.measure.group_log_weights, self.changes(drawn.labels).sum(-1)
+        leaves = logsumexp(jnp.where(np.eye(changes.shape[-1]), -jnp.inf, transitions), -1)
+        log_rates = (
+            log_gamma(gamma_key, jnp.maximum(changes, 1)) + linalg.diagonal(transitions) - leaves
+        )
+        rates = jnp.where(changes > 0, jnp.exp(jnp.minimum(log_rates, _LOG_MOST_RETURNS)), 0.0)
+        few = random.poisson(poisson_key, jnp.minimum(rates, _MANY_RETURNS))
+        many = jnp.round(rates + jnp.sqrt(rates) * random.normal(normal_key, rates.shape))
+        return drawn._replace(returns=jnp.where(rates < _MANY_RETURNS, few, many))
+
+    def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Any:
+        return self.with_returns(
+            devices.own(keys()), Segmented(*super().draw(keys, held, collapsed)[:2])
+        )
+
+    def from_report(self, reported: Arrays) -> Any:
+        return Segmented(
+            reported[""].ravel(), None, jnp.zeros(self.measure.group_log_weights.shape[:-1])
+        )
+
+    def counts(self, labels: Any, hierarchy: Hierarchy) -> Arrays:
+        own = self.changes(labels.labels) + labels.returns[..., None] * np.eye(
+            self.measure.truncation
+        )
+        return super().counts(labels, hierarchy) | {self.measure.name: own}
+
+    def log_prob_given(self, labels: Any, collapsed: bool) -> Array:
+        durations = self.table.log_prob(self.spells(labels.labels))
+        return jnp.append(super().log_prob_given(labels, collapsed), durations)
+
+    def renumber(self, labels: Any, order: Order) -> Any:
+        return super().renumber(labels, order)._replace(returns=labels.returns[..., order[0]])  # type: ignore[call-arg]
+
+    def other_inputs(self) -> PyTree:
+        return super().other_inputs(), replace(self, measure=self.measure.blank()).table
+
+    @classmethod
+    def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
+        return (Reorder(),)
+
+    @classmethod
+    def proposers(cls, site: str, structure: Structure) -> NoReturn:
+        raise ValueError(
+            f"Site {site!r} is a HiddenSemiMarkov, which NaturalSVI cannot fit: without their "
+            "self-transitions, its transitions have no closed-form variational update. Use "
+            "numpyro_bnp.fit, AutoGibbs or NUTS."
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LearningSegmentTerm(SegmentTerm):
+    """Its durations are ``LearnedDurations``, which its moves update and renumber."""
+
+    @classmethod
+    def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
+        return (
+            SplitMergeStates(site, options["split_merge"]),
+            RedrawDurations(site),
+            ReorderStates(site),
+        )
