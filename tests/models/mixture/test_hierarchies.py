@@ -312,8 +312,8 @@ def test_bad_hierarchies_are_refused():
     def model(make, **options):
         bnp.measure("G", make(bnp.measure("G0", bnp.DirichletProcess(1.0, NORMAL), 4)), **options)
 
-    with pytest.raises(ValueError, match="PitmanYorProcess cannot have the measure 'G0'"):
-        trace(model, lambda G0: bnp.PitmanYorProcess(1.0, 0.5, G0))
+    with pytest.raises(ValueError, match="StickBreakingProcess cannot have the measure 'G0'"):
+        trace(model, lambda G0: bnp.StickBreakingProcess(1.0, 0.5, G0))
     with pytest.raises(ValueError, match="truncation must be 4, not 9"):
         trace(model, lambda G0: bnp.DirichletProcess(1.0, G0), truncation=9)
     with pytest.raises(ValueError, match="index into measure 'G'.* is 6"):
