@@ -20,11 +20,12 @@ from scipy import stats
 import numpyro_bnp as bnp
 
 ROWS, DRAWS, BINS = 24, 39, 10
+BASE = bnp.families.Normal(0, 0.2, 3, 2)
 
 
 def root():
     gamma = numpyro.sample("gamma", dist.Gamma(3.0, 2.0))
-    return bnp.measure("G", bnp.DirichletProcess(gamma, bnp.families.Normal(0, 0.2, 3, 2)), 12)
+    return bnp.measure("G", bnp.DirichletProcess(gamma, BASE), 12)
 
 
 def dp(y=None):
@@ -47,7 +48,39 @@ def hmm(y=None):
     numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=ROWS), obs=y)
 
 
-MODELS = {"dp": dp, "hdp": hdp, "hmm": hmm}
+def finite(y=None):
+    concentration = numpyro.sample("concentration", dist.Gamma(3.0, 2.0))
+    G = bnp.measure("G", bnp.MixtureOfFiniteMixtures(dist.Poisson(2.0), concentration, BASE), 12)
+    with numpyro.plate("data", ROWS):
+        numpyro.sample("y", bnp.Mixture(G), obs=y)
+
+
+def logit_sticks(y=None):
+    G = bnp.measure("G", bnp.LogitStickBreakingProcess(dist.Normal(np.zeros(2), 2.0), BASE), 8)
+    x = np.c_[np.ones(ROWS), np.linspace(-1.5, 1.5, ROWS)]
+    numpyro.deterministic("mean at the last row", G.at(x[-1]).integrate()["loc"])
+    with numpyro.plate("data", ROWS):
+        numpyro.sample("y", bnp.Mixture(G.at(x)), obs=y)
+
+
+def hsmm(y=None):
+    G = root()
+    P = bnp.measure("P", bnp.MarkovTransitions(numpyro.sample("alpha", dist.Gamma(3.0, 1.0)), G))
+    durations = bnp.negative_binomial_durations("D", P, typical=3, spread=0.7)
+    numpyro.deterministic("mean duration", G.weights @ durations.mean)
+    numpyro.sample("y", bnp.HiddenSemiMarkov(P, durations, num_steps=ROWS, max_duration=12), obs=y)
+
+
+def hpy(y=None):
+    G, alpha = root(), numpyro.sample("alpha", dist.Gamma(2.0, 1.0))
+    discount = numpyro.sample("discount", dist.Beta(2.0, 2.0))
+    with numpyro.plate("groups", 3):
+        H = bnp.measure("H", bnp.PitmanYorProcess(alpha, discount, G))
+    with numpyro.plate("data", ROWS):
+        numpyro.sample("y", bnp.Mixture(H[np.arange(ROWS) % 3]), obs=y)
+
+
+MODELS = {model.__name__: model for model in (dp, hdp, hmm, finite, logit_sticks, hsmm, hpy)}
 
 
 def quantities(model, values, y):
@@ -74,7 +107,15 @@ def ranks(model, key, thinning):
 
     start = kernel.init(key, 5 * thinning, None, (y,), {})
     draws = jax.lax.scan(advance, start, length=5 + DRAWS)[1]
-    return jax.tree.map(lambda x, true: (x[5:] < true).sum(), draws, quantities(model, truth, y))
+
+    def rank(x, true):
+        """Ties, as of a number of components, are broken at random."""
+        ties = jax.random.randint(
+            jax.random.fold_in(prior_key, 2**20), (), 0, (x[5:] == true).sum() + 1
+        )
+        return (x[5:] < true).sum() + ties
+
+    return jax.tree.map(rank, draws, quantities(model, truth, y))
 
 
 def main(args):
@@ -89,7 +130,7 @@ def main(args):
             print(f"{name}, {quantity}: p = {p_values[-1]:.3f}", flush=True)
             ax.axhspan(*stats.binom.interval(0.99, args.replicates, 1 / BINS), color="0.9")
             ax.bar(range(BINS), counts)
-            ax.set(title=f"{name}: {quantity}", xticks=[])
+            ax.set(title=f"{name}:\n{quantity}", xticks=[])
         for ax in axes[len(found) :]:
             ax.remove()
     figure.savefig(args.output, dpi=100)

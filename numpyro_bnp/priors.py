@@ -22,8 +22,8 @@ def _urn(owner: str, process: object) -> Urn:
     if not isinstance(process, Urn) or checks.is_traced(process.replace(base=None)):
         raise ValueError(
             f"{owner} needs a Dirichlet, Pitman-Yor or normalized inverse-Gaussian process, or a "
-            "mixture of finite mixtures, with constant parameters. For any other, "
-            " simulate the model with Predictive."
+            "mixture of finite mixtures, with constant parameters. For any other, simulate the "
+            "model with Predictive."
         )
     return process
 

@@ -88,15 +88,16 @@ class _Unheld(Move):
 
 
 def chain_of(move, model, args, size, also=None):
-    """Labels that this move alone changes, from one cluster. The sweep redraws all else.
+    """Labels that only this move, or list of moves, changes, from one cluster.
 
-    With ``also``, the draws of that site come second.
+    The sweep redraws all else. With ``also``, the draws of that site come second.
     """
     kernel, program = bnp.AutoGibbs(model, init_clusters=1, verbose=False), Program(model, args)
     plan = kernel._make_plan(program)[0]
     (root,) = plan.moves
-    counters = move.counters(plan.structure, root)
-    kernel.plan = plan = replace(plan, moves={root: [_Unheld(move)]}, counters=counters)
+    chosen = move if isinstance(move, list) else [move]
+    counters = tuple(name for move in chosen for name in move.counters(plan.structure, root))
+    kernel.plan = plan = replace(plan, moves={root: [*map(_Unheld, chosen)]}, counters=counters)
 
     def start():
         return kernel._start(program, plan, 0, KEY, {})[0]._replace(held={root: jnp.int32(size)})

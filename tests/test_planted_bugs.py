@@ -12,8 +12,12 @@ import pytest
 from engines.gibbs import test_moves as alone
 from engines.gibbs import test_partition_moves as partitions
 from engines.variational import test_variational_exact as bounds
+from models.discounted import test_discounted as discounted
+from models.finite import test_finite as finite
 from models.haplotypes import test_genotypes as genotypes
 from models.hmm import test_sequence_inference as sequences
+from models.hsmm import test_hsmm as hsmm
+from models.logit_sticks import test_logit_sticks as logit_sticks
 from models.mixture import test_hierarchies as hierarchies
 from models.mixture import test_mixtures as mixtures
 from models.nested import test_nested as nested
@@ -33,6 +37,38 @@ pytestmark = [
 
 #: What to replace within ``numpyro_bnp``, and a stand-in that takes the right function first.
 BUGS = {
+    "components that cost too little": (
+        "models.finite.weights:log_prior_given_total",
+        lambda right, log_prior, concentration, total: right(log_prior, concentration, 0.8 * total),
+    ),
+    "Stirling numbers of half the discount": (
+        "models.discounted.stirling:_log_ratios",
+        lambda right, n, t, d: right(n, t, d / 2),
+    ),
+    "tables that are reseated for nothing": (
+        "models.discounted.child:DiscountedChild.log_prob_totals",
+        lambda right, *a: 0 * right(*a),
+    ),
+    "masses of the wrong index": (
+        "models.discounted.stable:log_density",
+        lambda right, x, d: right(x, d / 2),
+    ),
+    "sticks that are proposed for nothing": (
+        "models.logit_sticks.edits:_log_proposal",
+        lambda right, *a: 0 * right(*a),
+    ),
+    "ellipses that are scored as too wide": (
+        "models.logit_sticks.regressions:Normals.standardized",
+        lambda right, *a: 0.5 * right(*a),
+    ),
+    "states that seldom return": (
+        "models.hsmm.returns:log_gamma",
+        lambda right, key, a: right(key, a) - 5.0 * (a.ndim == 1),
+    ),
+    "a division without its proposal": (
+        "models.hsmm.split_merge:_divide",
+        lambda right, *a: (right(*a)[0], jnp.zeros(())),
+    ),
     "a shared covariance that is too narrow": (
         "families.learned_covariance:_lower_root",
         lambda right, matrix: 1.05 * right(matrix),
@@ -187,6 +223,14 @@ rephasing = genotypes.test_rephasing_alone_has_its_conditional
 
 #: A bug, the check that must catch it, and that check's arguments.
 CASES = [
+    ("components that cost too little", finite.test_gibbs_matches_enumeration),
+    ("Stirling numbers of half the discount", discounted.test_gibbs_matches_enumeration),
+    ("tables that are reseated for nothing", discounted.test_split_merge_alone_matches_enumeration),
+    ("masses of the wrong index", discounted.test_nuts_matches_enumeration),
+    ("sticks that are proposed for nothing", logit_sticks.test_the_edits_alone_match_enumeration),
+    ("ellipses that are scored as too wide", logit_sticks.test_gibbs_matches_enumeration),
+    ("states that seldom return", hsmm.test_gibbs_matches_enumeration),
+    ("a division without its proposal", hsmm.test_split_merge_alone_matches_enumeration),
     *(("half the concentration", binding, 1.0, 0.0, 4, engine) for engine in mixtures.ENGINES),
     *(("sticks that do not shorten", binding, -0.3, 0.6, 4, engine) for engine in mixtures.ENGINES),
     *(("swapped stick parameters", sticks, engine) for engine in mixtures.ENGINES),

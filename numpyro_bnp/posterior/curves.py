@@ -192,6 +192,6 @@ def predictive(
     if not found:
         raise ValueError(
             "predictive needs a site of scalar observations. For vectors, use plots.density or "
-            "draws from fit.predict."
+            "draws from fit.predict. For Symbols, use mean_weights."
         )
     return found

@@ -22,7 +22,7 @@ from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.special import log_multichoose
 
 # Lanes are taken this many at a time, in the first of these that can hold their cell.
-_WIDTHS = 128, 2048, 2**16
+_WIDTHS = 128, 1024, 8192, 2**16
 
 
 class _Lanes(NamedTuple):

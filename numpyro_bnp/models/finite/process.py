@@ -116,7 +116,9 @@ class MixtureOfFiniteMixtures(GibbsTypeUrn):
         """The probability of more than 1, ..., ``size`` components, which bounds their mass."""
         beyond = np.exp(np.asarray(self.log_prior, float))[..., :0:-1].cumsum(-1)[..., ::-1]
         padding = [(0, 0)] * (beyond.ndim - 1) + [(0, size)]
-        return np.pad(beyond, padding, "edge")[..., :size]
+        return np.broadcast_to(
+            np.pad(beyond, padding, "edge")[..., :size], (*self.batch_shape, size)
+        )
 
     # The partition. With t clusters, k components can hold them in k! / (k - t)! ways.
 
@@ -133,8 +135,8 @@ class MixtureOfFiniteMixtures(GibbsTypeUrn):
             self._truncated(truncation), num_draws, jnp.arange(truncation + 2)
         )
         log_v = logsumexp(terms, -1)
-        ratios = jnp.where(log_v[1:] > IMPOSSIBLE / 2, jnp.exp(jnp.diff(log_v)), 0.0)
-        return -self.concentration, self.concentration * ratios
+        log_ratios = jnp.where(log_v[1:] > IMPOSSIBLE / 2, jnp.diff(log_v), -jnp.inf)
+        return -self.concentration, jnp.log(self.concentration) + log_ratios
 
     def _log_probs_given(self, sizes: PerAtom) -> Array:
         """The law of the number of components given a partition, whatever its order."""

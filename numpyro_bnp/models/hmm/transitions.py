@@ -11,6 +11,7 @@ from jax.nn import sigmoid
 
 from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.child import Child
+from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.types import AtomCounts, Input, Key, LogWeights
 from numpyro_bnp.models.sticks.pitman_yor import DirichletProcess
@@ -22,6 +23,13 @@ from numpyro_bnp.ops.special import digamma, floored, inverse_digamma, log_multi
 # Float32 cannot count further, so any stays beyond these are shared out in proportion. Only the
 # unseen returns of a semi-Markov chain are so many.
 _MANY_STAYS = 2.0**24
+#: Those can even overflow. So this times ``1 + x`` stands for this times ``exp(x)``.
+MOST_STAYS = 1e30
+
+
+def _read_stays(counts: AtomCounts) -> tuple[AtomCounts, Array]:
+    """The counts up to ``MOST_STAYS``, and for each row the log of the factor beyond that."""
+    return jnp.minimum(counts, MOST_STAYS), jnp.maximum(diagonal(counts) / MOST_STAYS - 1, 0.0)
 
 
 class Sticky(Child):
@@ -45,11 +53,16 @@ class Sticky(Child):
         shared, same = self._log_shared(base), np.eye(base.shape[-1], dtype=bool)
         return jnp.where(same, jnp.logaddexp(shared, safe_log(self.stickiness)[..., None]), shared)
 
+    def log_weights(
+        self, sample: Sample, base: LogWeights, counts: AtomCounts | None
+    ) -> LogWeights:
+        return super().log_weights(sample, base, None if counts is None else _read_stays(counts)[0])
+
     def least_tables(self, counts: AtomCounts) -> Array:
         return jnp.concatenate([super().least_tables(counts), 0 * counts[..., :1]], -1)
 
     def draw_tables(self, key: Key, base: LogWeights, counts: AtomCounts) -> Array:
-        share_key, stay_key, key = threefry.split(key, 3)
+        (share_key, stay_key, key), (counts, excess) = threefry.split(key, 3), _read_stays(counts)
         shared, stays = jnp.exp(self._log_shared(base)), diagonal(counts)
         shapes = jnp.stack(jnp.broadcast_arrays(diagonal(shared), self.stickiness))
         gammas = log_gamma(share_key, shapes)
@@ -59,7 +72,8 @@ class Sticky(Child):
         sticky = jnp.where(self.stickiness > 0, stays - seated, 0.0)[..., None]
         seated = jnp.where(self.stickiness > 0, seated, stays)[..., None]
         drawn = tables.draw_tables(key, shared, jnp.where(np.eye(counts.shape[-1]), seated, counts))
-        return jnp.concatenate([drawn, sticky], -1)
+        later = random.poisson(threefry.fold_in(stay_key, 1), diagonal(shared) * excess)
+        return jnp.concatenate([drawn + later[..., None] * np.eye(counts.shape[-1]), sticky], -1)
 
     def expected_tables(self, base: LogWeights, counts: AtomCounts) -> Array:
         """The expected tables, with a last column that is not a mean.
@@ -76,7 +90,9 @@ class Sticky(Child):
     def log_prob_seating(self, tables: Array, counts: AtomCounts) -> Array:
         sticky, shared = tables[..., -1], tables[..., :-1].sum(-1)
         kappa = jnp.where(sticky > 0, floored(self.stickiness), 1.0)
-        return self.log_prob_tables(shared, counts.sum(-1)) + log_multichoose(kappa, sticky)
+        counts, excess = _read_stays(counts)
+        log_prob = self.log_prob_tables(shared, counts.sum(-1)) + log_multichoose(kappa, sticky)
+        return log_prob - self.concentration * excess
 
 
 class MarkovTransitions(DirichletProcess):

@@ -95,7 +95,7 @@ def _learned(
 ) -> LearnedDurations:
     if not isinstance(measure, Measure):
         raise ValueError(
-            f"{owner}({name!r}) needs the transitions' measure, not a  {type(measure).__name__}."
+            f"{owner}({name!r}) needs the transitions' measure, not a {type(measure).__name__}."
         )
     typical, spread = (
         inputs.finite(f"{owner}: typical", typical),

@@ -206,10 +206,9 @@ class SemiChain(NamedTuple):
 
 def leaving(transitions: Array) -> Array:
     """The log probability of each next state, given that it is another."""
-    others = ~np.eye(transitions.shape[-1], dtype=bool)
-    least = np.finfo(np.float32).min
-    logits = jnp.where(others, jnp.maximum(transitions, least), -jnp.inf)
-    return jnp.maximum(jax.nn.log_softmax(logits), IMPOSSIBLE)
+    others = ~np.eye(transitions.shape[-1], dtype=bool) & (transitions > -jnp.inf)
+    logits = jax.nn.log_softmax(jnp.where(others, transitions, np.finfo(np.float32).min))
+    return jnp.where(others, jnp.maximum(logits, IMPOSSIBLE), IMPOSSIBLE)
 
 
 def walk(
@@ -233,6 +232,7 @@ def walk(
     def step(carry: tuple[Array, Array], u: Array) -> tuple[tuple[Array, Array], Array]:
         states, ages = carry
         leaves = jnp.log(u[0]) < hazards[states, jnp.minimum(ages, hazards.shape[1] - 1)]
+        leaves &= rows[groups + states].max(1) > IMPOSSIBLE / 2  # it has somewhere to go
         states = jnp.where(leaves, invert(u[1][:, None], jnp.exp(rows[groups + states])), states)
         return (states, jnp.where(leaves, 0, ages + 1)), states
 

@@ -21,6 +21,7 @@ from numpyro_bnp.core.types import Key, PerRow, Scalar
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hsmm.durations import Coordinates, LearnedDurations
 from numpyro_bnp.models.hsmm.moves import DurationsMove, log_joint
+from numpyro_bnp.models.hsmm.returns import prior_of_changes
 from numpyro_bnp.models.hsmm.segments import SemiChain
 from numpyro_bnp.models.hsmm.tables import Spells, Table, ages_of
 from numpyro_bnp.models.mixture.split_merge import EARLY_ATTEMPTS
@@ -156,10 +157,8 @@ def _log_prob_path(clusters: Clusters, term: "SegmentTerm", labels: PerRow) -> S
 
     Without its own state, a row of transitions is Dirichlet in the parameters that are left.
     """
-    hierarchy, name = clusters.hierarchy, term.measure.name
-    base = hierarchy.parent_log_weights(name, hierarchy.log_weights)
-    prior, changes = hierarchy.levels[name].process.parameters(base), term.changes(labels)
-    totals = jnp.where(np.eye(term.measure.truncation), 0.0, prior).sum(-1)
+    (prior, totals), changes = prior_of_changes(clusters, term), term.changes(labels)
+    base = clusters.hierarchy.parent_log_weights(term.measure.name, clusters.hierarchy.log_weights)
     log_prob = log_rising(prior, changes).sum() - log_rising(totals, changes.sum(-1)).sum()
     log_prob += weighted_logs(term.first_counts(labels), base).sum()
     return log_prob + term.measure.flat_family.log_marginal(term.row_statistics(labels)).sum()
@@ -271,7 +270,7 @@ class SplitMergeStates(DurationsMove):
 
         start = _State(drawn.labels, partition.sites[site]), jnp.zeros((3, 2), int)
         state, counts = lax.fori_loop(0, attempts * ~clock.holding, attempt, start)
-        labels = {self.site: term.with_returns(keys(), drawn._replace(labels=state.labels))}
+        labels = {self.site: drawn._replace(labels=state.labels)}  # RedrawReturns comes next
         tally: Tally = {name: tuple(counts[i]) for i, name in enumerate(counters)}
         return partition._replace(
             labels=labels, sites=partition.sites | {site: state.coordinates}

@@ -1,8 +1,6 @@
 """A hidden semi-Markov model bound to its sequences.
 
-Gibbs draws whole paths, as in the weak-limit sampler of Johnson and Willsky (2013). Like theirs, it
-also draws how often each state would have followed itself before it moved on. With those counts,
-the transitions have the closed forms of an ordinary Markov chain.
+Gibbs draws whole paths, as in the weak-limit sampler of Johnson and Willsky (2013).
 """
 
 from collections.abc import Sequence
@@ -12,7 +10,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, random
+from jax import Array
 from jax.scipy.special import logsumexp
 from numpyro.distributions import Distribution
 
@@ -26,17 +24,14 @@ from numpyro_bnp.models.hmm.term import ChainTerm
 from numpyro_bnp.models.hsmm import segments
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
 from numpyro_bnp.models.hsmm.moves import RedrawDurations, ReorderStates
+from numpyro_bnp.models.hsmm.returns import RedrawReturns, draw_returns
 from numpyro_bnp.models.hsmm.segments import SemiChain
 from numpyro_bnp.models.hsmm.split_merge import SplitMergeStates
 from numpyro_bnp.models.hsmm.tables import Spells, Table, ages_of
 from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.ops import devices, linalg, threefry
-from numpyro_bnp.ops.draws import invert, log_gamma, open_uniform
+from numpyro_bnp.ops.draws import invert, open_uniform
 from numpyro_bnp.ops.keys import Keys
-
-# The count of a state's unseen returns to itself is at most exp of this, so that it fits float32.
-# Above the second number it is drawn from a normal law, since JAX's Poisson sampler loses accuracy.
-_LOG_MOST_RETURNS, _MANY_RETURNS = 70.0, 1e4
 
 
 class Segmented(NamedTuple):
@@ -146,22 +141,14 @@ class SegmentTerm(ChainTerm):
         """How often each state is followed by each other."""
         return self.row_counts(labels) * (1 - np.eye(self.measure.truncation))
 
-    def with_returns(self, key: Key, drawn: Segmented) -> Segmented:
-        """Before each change of state comes a geometric number of returns."""
-        gamma_key, poisson_key, normal_key = threefry.split(key, 3)
-        transitions, changes = self.measure.group_log_weights, self.changes(drawn.labels).sum(-1)
-        leaves = logsumexp(jnp.where(np.eye(changes.shape[-1]), -jnp.inf, transitions), -1)
-        log_rates = (
-            log_gamma(gamma_key, jnp.maximum(changes, 1)) + linalg.diagonal(transitions) - leaves
-        )
-        rates = jnp.where(changes > 0, jnp.exp(jnp.minimum(log_rates, _LOG_MOST_RETURNS)), 0.0)
-        few = random.poisson(poisson_key, jnp.minimum(rates, _MANY_RETURNS))
-        many = jnp.round(rates + jnp.sqrt(rates) * random.normal(normal_key, rates.shape))
-        return drawn._replace(returns=jnp.where(rates < _MANY_RETURNS, few, many))
-
     def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Any:
-        return self.with_returns(
-            devices.own(keys()), Segmented(*super().draw(keys, held, collapsed)[:2])
+        labels, imputed = super().draw(keys, held, collapsed)[:2]
+        transitions, own = self.measure.group_log_weights, np.eye(self.measure.truncation)
+        log_odds = linalg.diagonal(transitions) - logsumexp(
+            jnp.where(own, -jnp.inf, transitions), -1
+        )
+        return Segmented(
+            labels, imputed, draw_returns(devices.own(keys()), self.changes(labels), log_odds)
         )
 
     def from_report(self, reported: Arrays) -> Any:
@@ -187,7 +174,7 @@ class SegmentTerm(ChainTerm):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        return (Reorder(),)
+        return RedrawReturns(site), Reorder()
 
     @classmethod
     def proposers(cls, site: str, structure: Structure) -> NoReturn:
@@ -207,6 +194,7 @@ class LearningSegmentTerm(SegmentTerm):
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
         return (
             SplitMergeStates(site, options["split_merge"]),
+            RedrawReturns(site),
             RedrawDurations(site),
             ReorderStates(site),
         )

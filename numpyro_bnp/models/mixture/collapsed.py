@@ -53,7 +53,7 @@ def _order(
         prior, proposal = log_ratios(clusters, old, new)
         both, numbers = jnp.stack([old, new]), np.arange(len(old))
         opened = (numbers > 0) & (numbers < (both > 0).sum(1, keepdims=True))
-        urn = jnp.log(jnp.where(opened, restaurant.openings[:-1], 1.0)).sum(1)
+        urn = jnp.where(opened, restaurant.log_openings[:-1], 0.0).sum(1)
         joined = log_rising(1 - restaurant.discount, jnp.maximum(both - 1, 0))
         urn += (joined - gammaln(both + 1)).sum(1)  # the prior above is that of the counts
         return jnp.log(open_uniform(key)) < (prior - proposal)[0] - (urn[1] - urn[0])

@@ -46,7 +46,7 @@ class Restaurant:
     active: PerRow
     prior: Predictor
     discount: Scalar
-    openings: Array  #: the weight of a new cluster, by the number of other clusters
+    log_openings: Array  #: the log weight of a new cluster, by the number of other clusters
 
     def __post_init__(self) -> None:
         self.prior_scores = jax.vmap(lambda row: self.prior.score(row, jnp.zeros(()))[0])(self.rows)
@@ -71,13 +71,13 @@ class Restaurant:
                 at(self.prior_scores, i),
             )
             alone = size == 1
-            weight = jnp.where(alone, opens[0], size - 1 - self.discount)
-            stay = jnp.where(alone, fresh, score)
+            weight = jnp.where(alone, 1.0, size - 1 - self.discount)
+            stay = jnp.where(alone, fresh + opens[0], score)
             odds = (seating.sizes - self.discount) * _bounded_exp(logits - stay)
             odds = lax.optimization_barrier(
                 jnp.where(near & (seating.sizes > 0) & (own == 0), odds, 0.0)
             )
-            new = jnp.where(alone | full, 0.0, opens[1] * _bounded_exp(fresh - stay))
+            new = jnp.where(alone | full, 0.0, _bounded_exp(fresh + opens[1] - stay))
             leaves = at(u, t) * (weight + new + loop_matmul(odds, jnp.ones_like(odds))) > weight
             return leaves & active & (alone | free), odds, new
 
@@ -85,7 +85,7 @@ class Restaurant:
             """Most rows stay, so an inner loop that changes nothing looks for one that leaves."""
             t, seating, moved = carry
             (labels, sizes, predictors), occupied = seating, (seating.sizes > 0).sum()
-            opens = lax.dynamic_slice_in_dim(self.openings, occupied - 1, 2)
+            opens = lax.dynamic_slice_in_dim(self.log_openings, occupied - 1, 2)
             full = occupied == len(sizes)
             t, leaves, odds, opening = lax.while_loop(
                 lambda c: (c[0] < count) & ~c[1],
@@ -143,10 +143,9 @@ class Restaurant:
             split,
         )
         queue, merged = queue._replace(length=possible * queue.length), occupied - ~split
-        opens = at(self.openings, merged)
 
         def weigh(sizes: Array, row: Rows) -> Array:
-            return jnp.where(sizes > 0, sizes - self.discount, opens)
+            return jnp.where(sizes > 0, sizes - self.discount, 1.0)
 
         sides, logits, three, totals = allocate(
             u, self.rows, self.prior, queue, jnp.zeros(3), weigh, lambda n, _, joins: n + joins
@@ -155,6 +154,7 @@ class Restaurant:
         places, (one, other, union) = jnp.arange(self.rows.size), logits.T
         gains = jnp.where(places > 1, jnp.logaddexp(one, other), other) - union
         log_odds = jnp.where((places > 0) & (places < queue.length), gains, 0.0).sum()
+        log_odds += at(self.log_openings, merged)
 
         def seat(a: PyTree, b: PyTree) -> tuple[PerAtom, Predictor]:
             return put(put(seating[1:], first, a), second, b)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,6 +15,7 @@ from numpyro_bnp.models.sticks.stick_breaking import BetaSticks
 from numpyro_bnp.models.sticks.urn import GibbsTypeUrn
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.draws import seat_customers
+from numpyro_bnp.ops.special import floored
 
 
 class PitmanYorProcess(BetaSticks, GibbsTypeUrn):
@@ -43,7 +45,8 @@ class PitmanYorProcess(BetaSticks, GibbsTypeUrn):
         return seat_customers(key, self.concentration, self.discount, num_draws)
 
     def urn_weights(self, num_draws: Scalar, truncation: int) -> tuple[Scalar, Array]:
-        return self.discount, self.concentration + self.discount * np.arange(truncation + 1.0)
+        openings = self.concentration + self.discount * np.arange(truncation + 1.0)
+        return self.discount, jnp.log(floored(openings))
 
     def log_prob_sizes(self, sizes: Array) -> Array:
         return partitions.log_prob_sizes(self.concentration, self.discount, sizes)

@@ -123,7 +123,7 @@ class GibbsTypeUrn(Urn, ABC):
 
     @abstractmethod
     def urn_weights(self, num_draws: Scalar, truncation: int) -> tuple[Scalar, Array]:
-        """The discount, and the last draw's weight for a new cluster beside 0, 1, ... others.
+        """The discount, and the last draw's log weight for a new cluster beside 0, 1, ... others.
 
         The process is unbatched here, and there is an entry for up to ``truncation`` others.
         """

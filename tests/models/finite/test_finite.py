@@ -101,6 +101,13 @@ def test_the_galaxy_table_of_miller_and_harrison():
     assert "G_num_components" in result.summary().index
 
 
+@pytest.mark.slow
+def test_a_large_concentration_still_opens_clusters():
+    """The weight of a new cluster is then far below the least float."""
+    model = model_of(bnp.MixtureOfFiniteMixtures(dist.Poisson(2.0), 50.0, NORMAL), 10)
+    assert (fit(bnp.AutoGibbs(model), two_bumps(400)).get_samples()["G_num_components"] == 2).all()
+
+
 def test_the_priors_match_enumeration():
     masses = {}
     for labels in map(np.array, itertools.product(range(14), repeat=3)):

@@ -28,6 +28,7 @@ from scipy import stats
 from scipy.special import roots_genlaguerre
 
 import numpyro_bnp as bnp
+from numpyro_bnp.models.hsmm.returns import RedrawReturns
 from numpyro_bnp.models.hsmm.split_merge import SplitMergeStates
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
@@ -116,7 +117,10 @@ def test_gibbs_matches_enumeration():
 @pytest.mark.slow
 def test_split_merge_alone_matches_enumeration():
     labels = moves.chain_of(
-        SplitMergeStates("y", 3.0), model, (Y, bnp.negative_binomial_durations, 2.0), 60_000
+        [SplitMergeStates("y", 3.0), RedrawReturns("y")],
+        model,
+        (Y, bnp.negative_binomial_durations, 2.0),
+        20_000,
     )
     assert_partitions(labels[:, LIVE], exact(alpha=2.0)[0])
 
@@ -129,6 +133,26 @@ def test_nuts_matches_enumeration():
     ).get_samples()
     labels = np.asarray(bnp.sample_assignments(KEY, model, samples, *arguments)["y"])
     assert_partitions(labels[:, LIVE], exact(True, 2.0)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stickiness", [0.0, 2.0])
+def test_two_states_leave_the_concentration_at_its_prior(stickiness):
+    """They must alternate. A small concentration makes the unseen returns overflow a float."""
+
+    def two_states(y):
+        alpha = numpyro.sample("alpha", dist.Gamma(0.5, 1.0))
+        G = bnp.measure("G", bnp.DirichletProcess(1.0, NORMAL), 2)
+        P = bnp.measure("P", bnp.MarkovTransitions(alpha, G, stickiness))
+        numpyro.sample(
+            "y", bnp.HiddenSemiMarkov(P, dist.Poisson(2.0), num_steps=30, max_duration=20), obs=y
+        )
+
+    alpha = fit(
+        bnp.AutoGibbs(two_states), 3.0 * (np.arange(30) // 3 % 2), draws=40_000
+    ).get_samples()["alpha"]
+    cuts = np.array([0.001, 0.01, 0.1, 1.0])
+    assert_mean(alpha[:, None] < cuts, stats.gamma.cdf(cuts, 0.5))
 
 
 RATES, LOCS, INITIAL = (
