@@ -9,10 +9,12 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
+from scipy import special
 
 from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.models.hsmm.tables import Table
 from numpyro_bnp.ops.special import gammaln, log_multichoose
 
 #: The suffix of the latent site, by which the moves find it.
@@ -79,6 +81,20 @@ class LearnedDurations(dist.Distribution):
             log_multichoose(shape, value)
             + value * jax.nn.log_sigmoid(odds)
             + shape * jax.nn.log_sigmoid(-odds)
+        )
+
+    def table(self, max_duration: int) -> Table:
+        """Slice sampling makes many of these, so they use ratios of successive probabilities."""
+        values, logs = np.arange(Table.span(max_duration), dtype=float), self.logs[..., None]
+        if not self.has_shape:
+            return Table.of(
+                values * logs[0] - jnp.exp(logs[0]) - special.gammaln(values + 1), max_duration
+            )
+        shape, odds = jnp.exp(logs[1]), logs[0] - logs[1]
+        ratios = jnp.log((shape + values[:-1]) / (values[:-1] + 1) * jax.nn.sigmoid(odds))
+        return Table.of(
+            jnp.cumsum(jnp.concatenate([shape * jax.nn.log_sigmoid(-odds), ratios], -1), -1),
+            max_duration,
         )
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:

@@ -11,7 +11,7 @@ from numpyro_bnp.core.moves import Clock, Move, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import PerAtom, Scalar
 from numpyro_bnp.models.hsmm.durations import SITE_SUFFIX, Coordinates
-from numpyro_bnp.models.hsmm.tables import Spells, Table
+from numpyro_bnp.models.hsmm.tables import Spells
 from numpyro_bnp.models.mixture.order import reorder
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.keys import Keys
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def log_joint(term: "SegmentTerm", spells: Spells, coordinates: Coordinates) -> PerAtom:
     """For each state, the log of its parameters' prior times the probability of its durations."""
-    table = Table.of_law(term.durations.at(coordinates), term.max_duration)
+    table = term.durations.at(coordinates).table(term.max_duration)
     return table.log_prob(spells) - (jnp.square(coordinates) + LOG_2PI).sum(1) / 2
 
 

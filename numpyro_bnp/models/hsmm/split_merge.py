@@ -110,7 +110,7 @@ def _fit_sides(term: "SegmentTerm", sides: PerRow, loose: Scalar) -> SemiChain:
     emissions = jnp.stack([*scores, jnp.where(sides < 2, IMPOSSIBLE, 0.0)], 1)
     coordinates = _duration_laws(term, term.spells(sides, 3)).loc
 
-    table = Table.of_law(term.durations.at(coordinates), term.max_duration)
+    table = term.durations.at(coordinates).table(term.max_duration)
     softening = jnp.where(loose, 0.3, 1.0) * np.array([[1.0], [1.0], [0.0]])
     table = Table(table.ends * softening, table.reaches * softening, table.stays)
     counts = _transitions(term, sides) + jnp.where(loose, 2.0, 0.2)

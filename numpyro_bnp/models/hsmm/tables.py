@@ -9,7 +9,6 @@ from typing import Annotated, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
-from numpyro.distributions import Distribution
 
 from numpyro_bnp.core import whole_numbers
 from numpyro_bnp.core.types import PerAtom
@@ -67,11 +66,6 @@ class Table(NamedTuple):
         sums = tail_sums(jnp.exp(lumped))
         reaches = jnp.where(sums > _UNDERFLOW, jnp.log(jnp.maximum(sums, _UNDERFLOW)), lumped)
         return cls(lumped.at[:, -1].add(math.log(hazard)), reaches, jnp.log1p(-hazard))
-
-    @classmethod
-    def of_law(cls, law: Distribution, max_duration: int) -> Self:
-        """:param law: of the durations less one, with one for each state."""
-        return cls.of(whole_numbers.log_probs_of(law, cls.span(max_duration)), max_duration)
 
     @staticmethod
     def span(max_duration: int) -> int:

@@ -190,6 +190,10 @@ class SegmentTerm(ChainTerm):
 class LearningSegmentTerm(SegmentTerm):
     """Its durations are ``LearnedDurations``, which its moves update and renumber."""
 
+    @property
+    def table(self) -> Table:
+        return self.durations.table(self.max_duration)
+
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
         return (

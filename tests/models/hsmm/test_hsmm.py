@@ -217,6 +217,19 @@ def test_a_forecast_goes_on_from_the_age_reached():
     assert_mean(future, mass @ LOCS[paths[:, 5:]] / mass.sum())
 
 
+@pytest.mark.parametrize("kind", [bnp.poisson_durations, bnp.negative_binomial_durations])
+def test_learned_durations_have_their_law(kind):
+    sites, values = trace(model, Y, kind), np.arange(30)[:, None]
+    law, mean = sites["y"]["fn"].durations, np.asarray(sites["D_mean"]["value"], float) - 1
+    shape = np.asarray(sites["D_shape"]["value"], float) if "D_shape" in sites else None
+    exact = stats.poisson(mean) if shape is None else stats.nbinom(shape, shape / (shape + mean))
+    np.testing.assert_allclose(law.log_prob(values), exact.logpmf(values), 1e-4, 1e-4)
+    np.testing.assert_allclose(law.variance, exact.var(), 1e-4)
+    table = law.table(30)
+    np.testing.assert_allclose(table.ends.T[:30], exact.logpmf(values), 1e-4, 1e-4)
+    np.testing.assert_allclose(np.exp(table.reaches.T[1:]), exact.sf(values), 1e-3, 1e-30)
+
+
 def test_durations_may_come_from_the_atoms():
     by_atom = trace(fixed, STEPS, lambda loc: dist.Poisson(jax.numpy.exp(loc)))["y"]["fn"]
     by_state = trace(fixed, STEPS, dist.Poisson(np.exp(LOCS)))["y"]["fn"]
