@@ -9,7 +9,7 @@
 - ``curves`` gives the law of a new observation, and ``subjects`` integrates out random effects.
 - ``sequences``, ``topic_models``, ``haplotypes`` and ``lifetimes`` each serve one kind of model.
 - ``truncation`` checks the number of atoms, ``densities`` evaluates densities for plots, and
-  ``inference_data`` converts a fit for ArviZ.
+  ``inference_data`` converts a fit for ArviZ, with the names that ``dimensions`` gives.
 """
 
 from numpyro_bnp.posterior.assignments import sample_assignments

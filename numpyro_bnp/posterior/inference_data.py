@@ -15,11 +15,10 @@ from numpyro.infer import HMC, MCMC
 from numpyro_bnp.core import compat
 from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.counts import Counts
-from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.pytree import is_outdated
 from numpyro_bnp.core.table import Table
-from numpyro_bnp.core.types import Arrays, Input, Key, Message
+from numpyro_bnp.core.types import Arrays, Input, Key
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Program, Run, flat_params, placeholder
 from numpyro_bnp.engines.snapshot import Snapshot, matched
@@ -27,7 +26,6 @@ from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
 from numpyro_bnp.engines.variational import VariationalFit
 from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
-from numpyro_bnp.models.hsmm.durations import SITE_SUFFIX
 from numpyro_bnp.models.nested.likelihood import NestedMixture
 from numpyro_bnp.models.nested.term import groups_of
 from numpyro_bnp.models.topics.likelihood import BagOfWords
@@ -35,6 +33,7 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.columns import given_table
+from numpyro_bnp.posterior.dimensions import layout, transitions
 from numpyro_bnp.posterior.draws import Draws, absent_documents, root_of
 from numpyro_bnp.posterior.prediction import replicate
 from numpyro_bnp.posterior.subjects import Subjects
@@ -49,44 +48,6 @@ _STATISTIC_NAMES = {
 }
 
 
-def _dims(site: Message, measure: str | None, root: str | None, square: bool) -> list[str]:
-    """Name a site's axes after its plates, and after the atoms if the site belongs to a measure.
-
-    :param measure: the measure that the site belongs to, if any. ``root`` is that measure's root.
-    :param square: whether that measure is a transition matrix, with a group for each atom.
-    """
-    name, ndim = site["name"], np.ndim(site["value"])
-    dims = [f"{name}_dim_{axis}" for axis in range(ndim)]
-    frames = site["cond_indep_stack"]
-    batch = max((-frame.dim for frame in frames), default=0)
-    if site["type"] == "sample":
-        batch = ndim - site["fn"].event_dim
-        named = site["infer"].get("event_dims", ())
-        dims[ndim - len(named) :] = named
-    elif name == f"{measure}_weights":
-        batch = ndim - 1 - square
-    for frame in frames:
-        if (
-            0 <= batch + frame.dim < ndim
-            and np.shape(site["value"])[batch + frame.dim] == frame.size
-        ):
-            dims[batch + frame.dim] = frame.name
-    if square:
-        dims[batch] = f"{root}_from"
-    if site["type"] == "sample" and isinstance(fn := unwrap(site["fn"])[0], HiddenMarkov):
-        dims[ndim - fn.event_dim] = f"{name}_step"
-    elif measure != root:
-        dims[-1] = f"{root}_atom"
-    elif measure is not None and batch < ndim and name != f"{measure}_raw_weights":
-        dims[batch] = f"{measure}_stick" if name == f"{measure}_sticks" else f"{measure}_atom"
-    return dims
-
-
-def _transitions(run: Run) -> set[str]:
-    """The measures that are the transition matrices of hidden Markov models."""
-    return {name for name in run.messages if run.measure(name).initial is not None}
-
-
 def _pointwise(run: Run, name: str) -> Array:
     """A site's log likelihood, in the smallest parts that cross-validation can leave out."""
     fn = run.sites[name]["fn"]
@@ -98,33 +59,6 @@ def _pointwise(run: Run, name: str) -> Array:
     if isinstance(base, NestedMixture | PolyaUrn) and stock and mask is None:
         return base.log_prob_pointwise(run.sites[name]["value"])
     return fn.log_prob(run.sites[name]["value"])
-
-
-def _layout(run: Run) -> tuple[dict[str, list[str]], set[str]]:
-    """The dimension names of every variable, and the sites whose meaning depends on the labels."""
-    owners = {
-        site: name
-        for name, msg in run.messages.items()
-        for part in (msg["weights"], msg["atoms"])
-        for site in part.sites + part.records
-    }
-    roots = {site: root_of(run, run.measure(name)) for site, name in owners.items()}
-    dims = {
-        n: _dims(site, owners.get(n), roots.get(n), owners.get(n) in _transitions(run))
-        for n, site in (run.sites | run.deterministics).items()
-    }
-    for name in run.messages:
-        groups = dims[run.weights_site(name)["name"]][:-1]
-        dims[f"{name}_max_weight"] = groups
-        dims[f"{name}_num_clusters"] = groups[len(groups) - len(run.measure(name).pool_shape) :]
-    of_bases = (site for msg in run.messages.values() for site in msg["base"].sites)
-    numbered = {*run.sites_of(Labels), *owners, *(s for s in of_bases if "_raw_" in s)}
-    for name in (
-        site.removesuffix(SITE_SUFFIX) for site in run.latents if site.endswith(SITE_SUFFIX)
-    ):
-        numbered |= {name + suffix for suffix in (SITE_SUFFIX, "_mean", "_shape")}
-    label_free = (f"{n}_{end}" for n, m in run.messages.items() for end in m["process"].label_free)
-    return dims, numbered.difference(label_free)
 
 
 class Chained(ABC):
@@ -298,7 +232,7 @@ def to_arviz(
     subjects = Subjects.of(draws, integrate_out) if integrate_out else None
 
     def one(key: Key, run: Run) -> tuple[dict, ...]:
-        found, numbered = _layout(run)
+        found, numbered = layout(run)
         names.update(found)
         hidden.update(
             () if raw else numbered, flat_params({n: s["value"] for n, s in run.params.items()})
@@ -314,7 +248,7 @@ def to_arviz(
         for name in run.inner_measures & sizes.keys():
             summaries[f"{name}_num_clusters"] = (sizes[name] > 0).sum()
         absent = absent_documents(run, samples)
-        for name in run.messages.keys() - absent - _transitions(run) - run.inner_measures:
+        for name in run.messages.keys() - absent - transitions(run) - run.inner_measures:
             summaries[f"{name}_max_weight"] = run.measure(name).weights.max(-1)
         for name in run.sites_of(BagOfWords):
             root = root_of(run, measure := run.fn(name).measure)

@@ -76,3 +76,13 @@ def test_the_digits():
 @parametrize_with_checks([DirichletProcessMixture(**QUICK)], expected_failed_checks=exceptions)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.slow
+def test_a_finite_mixture_gives_the_number_of_groups():
+    X = np.random.default_rng(0).normal(np.repeat([[0.0, 0.0], [8.0, 8.0]], 60, 0))
+    options = {"engine": "variational", "num_samples": 100, "random_state": 0}
+    probs = DirichletProcessMixture(process="finite", **options).fit(X).num_components_probs_
+    assert probs.sum() == pytest.approx(1) and probs[2] > 0.9
+    with pytest.raises(ValueError, match='Pass process="finite"'):
+        DirichletProcessMixture(num_components=3).fit(X)

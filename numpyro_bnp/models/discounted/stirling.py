@@ -50,13 +50,11 @@ def _fold_lanes(
     A cell that needs more lanes than the widest batch has gets NaN.
     """
     values, needs = jnp.where(needs > _WIDTHS[-1], jnp.nan, 0 * d), needs.astype(jnp.int32)
-    for narrower, width in pairwise((1, *_WIDTHS)):
-        sizes = jnp.where((needs > narrower) & (needs <= width), needs, 0)
+
+    def fold(values: Array, sizes: Array, width: int) -> Array:
         ends = jnp.cumsum(sizes)
 
-        def batch(
-            carry: tuple[Array, Array], sizes: Array = sizes, ends: Array = ends, width: int = width
-        ) -> tuple[Array, Array]:
+        def batch(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             places = carry[0] + jnp.arange(width, dtype=jnp.int32)
             cells = jnp.minimum(jnp.searchsorted(ends, places, "right"), len(ends) - 1)
             real = (places < ends[-1]) & (ends[cells] <= carry[0] + width)
@@ -67,9 +65,10 @@ def _fold_lanes(
             )
             return carry[0] + real.sum(dtype=jnp.int32), fn(carry[1], lanes)
 
-        values = lax.while_loop(
-            lambda c, ends=ends: c[0] < ends[-1], batch, (jnp.int32(0), values)
-        )[1]
+        return lax.while_loop(lambda carry: carry[0] < ends[-1], batch, (jnp.int32(0), values))[1]
+
+    for narrower, width in pairwise((1, *_WIDTHS)):
+        values = fold(values, jnp.where((needs > narrower) & (needs <= width), needs, 0), width)
     return values
 
 

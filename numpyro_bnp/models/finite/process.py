@@ -36,12 +36,11 @@ def _tabulate(name: str, law: Distribution) -> tuple[Any, int]:
     if traced:
         bound = getattr(law.support, "upper_bound", MOST_COMPONENTS)
         return table, MOST_COMPONENTS if checks.is_traced(bound) else int(np.min(bound)) + 1
-    table = np.asarray(table)
+    known = np.asarray(table)
     checks.require(
-        f"{name}: each probability", np.exp(table), np.isfinite, "a number", "Check its parameters."
+        f"{name}: each probability", np.exp(known), np.isfinite, "a number", "Check its parameters."
     )
-    possible = table > IMPOSSIBLE / 2
-    return table, MOST_COMPONENTS - int(possible[..., ::-1].argmax(-1).max())
+    return known, MOST_COMPONENTS - int((known > IMPOSSIBLE / 2)[..., ::-1].argmax(-1).max())
 
 
 class MixtureOfFiniteMixtures(GibbsTypeUrn):
@@ -97,7 +96,7 @@ class MixtureOfFiniteMixtures(GibbsTypeUrn):
         return weights.log_joint(self._truncated(counts.shape[-1]), self.concentration, counts)
 
     def realize(self, name: str, sample: Sample, shape: Shape, evidence: Any) -> Weights:
-        size, counts = shape[-1], np.zeros(shape) if evidence is None else evidence
+        size, counts = shape[-1], jnp.zeros(shape) if evidence is None else evidence
         law = weights.ComponentsAndSticks(self._truncated(size), self.concentration, counts)
         k, log_weights = law.read(sample("raw_weights", law))
         binds = (k == size).any() & (size < self.most_components)

@@ -50,7 +50,7 @@ class HiddenMarkov(Likelihood):
         for a few long sequences.
     """
 
-    pytree_data_fields = (
+    pytree_data_fields: tuple[str, ...] = (
         "kernel",
         "lengths",
         "covariates",
@@ -59,7 +59,7 @@ class HiddenMarkov(Likelihood):
         "_step_support",
         "bounds",
     )
-    pytree_aux_fields = ("parallel", "_covariate_dims", "_missing_dims")
+    pytree_aux_fields: tuple[str, ...] = ("parallel", "_covariate_dims", "_missing_dims")
 
     def __init__(
         self,

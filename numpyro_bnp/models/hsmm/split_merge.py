@@ -130,7 +130,7 @@ def _divide(key: Key, term: "SegmentTerm", present: PerRow, draw: Scalar) -> tup
         return jnp.where(present < 2, paths.ravel(), 2), model, log_totals.sum()
 
     start, cuts = _first_sides(u, term, present < 2)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: _fit_sides(term, start, True)))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: _fit_sides(term, start, cuts)))
     drawn, (chain, table), log_total = lax.fori_loop(0, _ROUNDS, fit, (start, blank, jnp.zeros(())))
 
     def mirrored(sides: PerRow) -> PerRow:

@@ -16,12 +16,12 @@ from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.moves import Clock, Move, Tally
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Key, PerAtom, PerRow, Scalar
 from numpyro_bnp.models.logit_sticks.moves import sticks_obstacle
 from numpyro_bnp.models.logit_sticks.regressions import Coefficients, Normals, Regressions
 from numpyro_bnp.models.mixture.allocation import Queue, allocate, log_anchor_odds
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows
-from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops import linalg, sticks, threefry
 from numpyro_bnp.ops.chunks import pick, select, take_rows
 from numpyro_bnp.ops.draws import log_gamma, open_uniform, round_at_random
@@ -217,9 +217,8 @@ class EditSticks(Move):
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Tally]:
         ((site, drawn),), root, key = partition.labels.items(), clusters.measure.name, keys()
-        plain = replace(
-            clusters, terms={site: cast(MixtureTerm, clusters.terms[site]).completed(drawn)}
-        )
+        term = cast(MixtureRows, clusters.terms[site]).completed(drawn)
+        plain = replace(clusters, terms={site: cast(Term, term)})
         regressions, name = Regressions.of(plain), f"{root}_sticks"
         dealings = round_at_random(keys(), self.rate * self.deals)
 

@@ -89,18 +89,19 @@ class LogitMeasure(Measure):
 
 def _read_normal(name: str, law: object) -> tuple[Any, Any]:
     """The mean vector of a normal law, and the Cholesky factor of its covariance."""
-    inner, mask = unwrap(law) if isinstance(law, dist.Distribution) else (None, None)
-    if isinstance(law, dist.Distribution) and len(law.shape()) == 1 and mask is None:
-        zeros = np.zeros(law.shape())
-        if type(inner) is dist.Normal:
+    found = f"a {type(law).__name__}"
+    if isinstance(law, dist.Distribution):
+        (inner, mask), zeros = unwrap(law), np.zeros(law.shape())
+        found, usable = (
+            f"a {type(inner).__name__} of shape {law.shape()}",
+            zeros.ndim == 1 and mask is None,
+        )
+        if usable and type(inner) is dist.Normal:
             scale = inputs.positive(f"{name}: scale", inner.scale)
             return inputs.finite(f"{name}: loc", inner.loc) + zeros, scale * np.eye(len(zeros))
-        if type(inner) in (dist.MultivariateNormal, dist.LowRankMultivariateNormal):
+        if usable and type(inner) in (dist.MultivariateNormal, dist.LowRankMultivariateNormal):
             tril = inputs.finite(f"{name}: the Cholesky factor of its covariance", inner.scale_tril)
             return inputs.finite(f"{name}: loc", inner.loc) + zeros, tril
-    found = f"a {type(inner or law).__name__}" + (
-        f" of shape {law.shape()}" if isinstance(law, dist.Distribution) else ""
-    )
     raise ValueError(
         f"{name} must be a normal law of one vector, with an entry for each feature, such as "
         f"Normal(np.zeros(num_features), 5.0) or a MultivariateNormal. It is {found}."
