@@ -226,7 +226,7 @@ CASES = [
     ("components that cost too little", finite.test_gibbs_matches_enumeration),
     ("Stirling numbers of half the discount", discounted.test_gibbs_matches_enumeration),
     ("tables that are reseated for nothing", discounted.test_split_merge_alone_matches_enumeration),
-    ("masses of the wrong index", discounted.test_nuts_matches_enumeration),
+    ("masses of the wrong index", discounted.test_nuts_has_the_next_word),
     ("sticks that are proposed for nothing", logit_sticks.test_the_edits_alone_match_enumeration),
     ("ellipses that are scored as too wide", logit_sticks.test_gibbs_matches_enumeration),
     ("states that seldom return", hsmm.test_gibbs_matches_enumeration),

@@ -126,22 +126,30 @@ def language(words, context=CONTEXT):
         numpyro.sample("y", bnp.Symbols(G[context]), obs=words)
 
 
+def next_word(discounts, weights):
+    """The law of a further word in the first context, averaged over these discounts."""
+    levels = [(1.0, 0.5, [0] * 6), (0.5, discounts, [*CONTEXT, 0])]
+    masses = [
+        prob_labels(lambda x: 0.25 ** len(x), [*WORDS, word], levels) @ weights for word in range(4)
+    ]
+    return masses / np.sum(masses)
+
+
+@pytest.mark.slow
+def test_nuts_has_the_next_word():
+    fixed = numpyro.handlers.condition(language, {"d": np.full(2, 0.6)})
+    samples = fit(NUTS(fixed, target_accept_prob=0.9), WORDS, warmup=500, draws=4000).get_samples()
+    assert_mean(samples["G_weights"][:, 0], next_word(np.array([0.6]), np.ones(1)))
+
+
 @pytest.mark.slow
 def test_the_next_word_matches_enumeration():
     """Each group has its own discount, which NUTS moves. That of a single word is uninformed."""
 
-    def evidence(words, context):
-        levels = [(1.0, 0.5, 0 * context), (0.5, DISCOUNTS, context)]
-        return prob_labels(lambda x: 0.25 ** len(x), words, levels) @ (
-            WEIGHTS * stats.beta.pdf(DISCOUNTS, 2, 2)
-        )
-
-    after = [evidence(np.append(WORDS, word), np.append(CONTEXT, 0)) for word in range(4)]
+    exact = next_word(DISCOUNTS, WEIGHTS * stats.beta.pdf(DISCOUNTS, 2, 2))
     samples = fit(bnp.AutoGibbs(language), WORDS, draws=10_000).get_samples()
-    assert_mean(samples["G_weights"][:, 0], after / evidence(WORDS, CONTEXT))
-    assert_mean(
-        bnp.mean_weights(KEY, language, samples, WORDS)["G"][:, 0], after / evidence(WORDS, CONTEXT)
-    )
+    assert_mean(samples["G_weights"][:, 0], exact)
+    assert_mean(bnp.mean_weights(KEY, language, samples, WORDS)["G"][:, 0], exact)
 
 
 @pytest.mark.parametrize("d", [0.002, 0.3, 0.7, 0.97])
