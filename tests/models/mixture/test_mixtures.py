@@ -112,7 +112,6 @@ def test_partitions_under_a_truncation_that_binds(concentration, discount, size,
 
 
 @slow
-@core
 @pytest.mark.parametrize("engine", ENGINES)
 def test_general_sticks_for_two_groups_over_shared_atoms(engine):
     a, b = np.array([[2, 0.5, 1], [0.3, 1, 4]]), np.array([[1, 2, 0.5], [3, 1, 1]])
