@@ -116,11 +116,12 @@ def test_gibbs_matches_enumeration():
 
 @pytest.mark.slow
 def test_split_merge_alone_matches_enumeration():
+    """By itself it enters some partitions only once in 2,000 sweeps, so the chain is long."""
     labels = moves.chain_of(
         [SplitMergeStates("y", 3.0), RedrawReturns("y")],
         model,
         (Y, bnp.negative_binomial_durations, 2.0),
-        20_000,
+        100_000,
     )
     assert_partitions(labels[:, LIVE], exact(alpha=2.0)[0])
 
