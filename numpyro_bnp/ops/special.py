@@ -158,3 +158,8 @@ def slope_only(x: Array) -> Array:
 def log_split_ways(a: Array, b: Array) -> Array:
     """``log(a! b! / (a + b)!)``."""
     return betaln(a + 1, b + 1) + jnp.log1p(a + b)
+
+
+def log_rising_of_mean(a: Array, n: Array) -> Array:
+    """:func:`log_rising` for an expected count. One below 1 is taken as the chance of a single row."""
+    return jnp.where(n < 1, n * jnp.log(a), log_rising(a, jnp.maximum(n, 1.0)))

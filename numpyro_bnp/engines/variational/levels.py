@@ -8,7 +8,6 @@ import operator
 from dataclasses import replace
 from functools import partial
 
-import jax.numpy as jnp
 from jax import lax
 
 from numpyro_bnp.core.augmented import Augmented
@@ -19,7 +18,7 @@ from numpyro_bnp.core.summaries import Summaries
 from numpyro_bnp.core.types import Arrays, AtomCounts, Scalar
 from numpyro_bnp.engines.conjugate import Evidence
 from numpyro_bnp.engines.program import Run
-from numpyro_bnp.ops.special import log_rising, weighted_logs
+from numpyro_bnp.ops.special import log_rising, log_rising_of_mean, weighted_logs
 
 
 def _upper_levels(
@@ -72,8 +71,7 @@ def _child_offset(hierarchy: Hierarchy, name: str, seating: Seating) -> Scalar:
     """A collapsed child's part of the ELBO, less what the quadrature and the rows account for."""
     child, n = hierarchy.levels[name].process, seating.counts[name]
     c = child.parameters(hierarchy.parent_log_weights(name, seating.log_weights))
-    # A count below 1 is the chance of one row, as in expected_tables.
-    by_atom = jnp.where(n < 1, n * jnp.log(c), log_rising(c, jnp.maximum(n, 1.0)))
+    by_atom = log_rising_of_mean(c, n)
     by_group = log_rising(child.total, n.sum(-1)) + child.log_prob_seating(seating.tables[name], n)
     return by_atom.sum() - by_group.sum() - weighted_logs(n, seating.log_weights[name]).sum()
 

@@ -1,5 +1,7 @@
 """When a variational fit prunes its topics."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from numpyro_bnp.core.proposals import Fitted, Schedule, Workbench
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries, Summary
 from numpyro_bnp.core.types import AtomCounts, Key, Scalar
-from numpyro_bnp.models.topics import pruning
+from numpyro_bnp.models.topics import births, pruning
 from numpyro_bnp.models.topics.expectation import local_prior
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.linalg import matmul
@@ -23,32 +25,45 @@ _FIRST_PASS, _FIRST_MINIBATCH = 4, 16
 _STEPS_TO_ADJUST = 4
 # Removing topics also resets the step size to what it was at this step.
 _RESTART_STEP = 4
+# A run has at most this many rounds in which topics are born, lest births and pruning take turns.
+_MOST_ROUNDS_OF_BIRTHS = 8
 
 
-def _prune(fitted: Fitted, _: None, key: Key) -> tuple[Summaries, Scalar]:
-    """Prune, judging by a sample of documents. Returns the summaries and the number removed."""
+def _edit(
+    fitted: Fitted, key: Key, change: Callable[..., pruning.Edit]
+) -> tuple[Summaries, Scalar]:
+    """Judge by a sample of documents. Returns the summaries and how many topics came or went."""
     hierarchy, summaries = fitted.clusters.hierarchy, dict(fitted.summaries)
     term = cast("DocumentTerm", max(fitted.clusters.terms.values(), key=lambda t: t.rows.size))
-    term = term.take_units(pruning.some_documents(key, term.rows.corpus, pruning.PRUNING_DOCUMENTS))
+    term = term.take_units(pruning.documents_to_judge(key, term.rows.corpus))
     child, parent_log_weights = local_prior(hierarchy, term, fitted.seating().log_weights)
     child = Child(jnp.minimum(child.concentration, pruning.FIRST_CONCENTRATION))
     words, prior = (
         summaries[hierarchy.root].statistics["counts"].T,
         child.parameters(parent_log_weights),
     )
-    pruned = pruning.prune(term.rows.corpus, term.smoothing, words, prior)
+    edit = change(term.rows.corpus, term.smoothing, words, prior)
 
     def transfer(counts: AtomCounts) -> AtomCounts:
-        return matmul(counts.reshape(-1, counts.shape[-1]), pruned.weights).reshape(counts.shape)
+        return matmul(counts.reshape(-1, counts.shape[-1]), edit.weights).reshape(counts.shape)
 
     for name in hierarchy.levels:
         counts, extra = summaries[name]
         if name == hierarchy.root:
-            extra = {"counts": pruned.words.T}
+            extra = {"counts": edit.words.T}
         elif extra is not None:
             extra = extra | {"tables": transfer(extra["tables"])}
         summaries[name] = Summary(transfer(counts), extra)
-    return summaries, pruned.removed
+    return summaries, edit.changes
+
+
+def _prune(fitted: Fitted, _: None, key: Key) -> tuple[Summaries, Scalar]:
+    return _edit(fitted, key, pruning.prune)
+
+
+def _split(fitted: Fitted, _: None, key: Key) -> tuple[Summaries, Scalar]:
+    sample_key, key = threefry.split(key)
+    return _edit(fitted, sample_key, partial(births.split, key))
 
 
 class Pruner(Schedule):
@@ -79,6 +94,7 @@ class Pruner(Schedule):
         self.first, self.origin = _FIRST_MINIBATCH if minibatch else _FIRST_PASS, 0
         self.due, self.growth = max(self.first, 1 << first_step.bit_length()), 4
         self.again: int | None = None
+        self.births_left = _MOST_ROUNDS_OF_BIRTHS
 
     def is_forming(self, step: int) -> bool:
         return step < 4 * self.first or self.again is not None
@@ -90,9 +106,24 @@ class Pruner(Schedule):
         steps = step + 1
         if not (converged or steps in (self.due, self.again)):
             return None
-        summaries, removed = bench.call_on_rows(_prune, None, threefry.fold_in(key, step))
+        key = threefry.fold_in(key, step)
+        summaries, changes = bench.call_on_rows(_prune, None, key)
+        import os
+
+        if os.environ.get("DBG"):
+            print(
+                step, (bench.sizes() > 1).sum(), "removed", changes, bench.state.concentrations.loc
+            )
+        if not changes and self.births_left and (bench.sizes() <= 1).any():
+            grown, changes = bench.call_on_rows(_split, None, key)
+            if os.environ.get("DBG"):
+                print("  born", changes)
+            summaries, self.births_left = (
+                grown if changes else summaries,
+                self.births_left - bool(changes),
+            )
         self.again = None
-        if removed:
+        if changes:
             self.again, self.origin, self.growth = (
                 steps + _STEPS_TO_ADJUST,
                 steps - _RESTART_STEP,

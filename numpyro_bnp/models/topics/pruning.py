@@ -1,5 +1,6 @@
 """Seeding topics, and pruning those that the data do not need. Both engines use this."""
 
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ from jax import Array, lax
 
 from numpyro_bnp.core.counts import Counts
 from numpyro_bnp.core.types import Key, Scalar
+from numpyro_bnp.models.topics.evidence import Sample, merge_gains
 from numpyro_bnp.models.topics.tallies import Window, expected_tallies, fold_windows, word_totals
 from numpyro_bnp.ops import devices, threefry
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
@@ -15,8 +17,9 @@ from numpyro_bnp.ops.special import floored
 
 #: The documents' concentration at the start, and its cap while the topics take shape.
 FIRST_CONCENTRATION = 5.0
-#: Pruning looks at up to this many documents.
-PRUNING_DOCUMENTS = 1024
+# Merges, deletions and births are judged on this many documents, or on as many more as have this
+# many non-zero counts.
+_JUDGED_DOCUMENTS, _JUDGED_ENTRIES = 1024, 2**17
 # Topics are seeded from a sample of this many documents, or of more if there are more topics.
 _SEED_DOCUMENTS = 1024
 # This fraction of a seeded topic comes from one document, and the rest from the whole sample.
@@ -51,6 +54,12 @@ def some_documents(key: Key, corpus: Counts, size: int) -> Array:
     return jnp.minimum(spots.astype(jnp.int32), len(corpus) - 1)
 
 
+def documents_to_judge(key: Key, corpus: Counts) -> Array:
+    """The numbers of the documents on which edits are judged."""
+    short = _JUDGED_ENTRIES * len(corpus) // max(corpus.capacity, 1)
+    return some_documents(key, corpus, max(_JUDGED_DOCUMENTS, short))
+
+
 def mean_topics(smoothing: Array, word_counts: Array) -> Array:
     """The posterior mean of the topics, shaped (words, topics).
 
@@ -78,11 +87,24 @@ def seed_topics(key: Key, corpus: Counts, size: int) -> Array:
     return mixed * (totals[:, -1].sum() / (count * size))
 
 
-class Pruning(NamedTuple):
+class Edit(NamedTuple):
     #: The fraction of each old topic's document counts and tables that goes to each new topic.
     weights: Annotated[Array, "old new"]
     words: Annotated[Array, "words topics"]  #: the new word counts
-    removed: Scalar  #: how many topics were removed, leaving out the trivially small
+    changes: Scalar  #: how many topics were removed or born, leaving out the trivially small
+
+
+def by_size(weights: Array, words: Array, changes: Scalar) -> Edit:
+    """The edit that goes on to sort the new topics, with the largest first."""
+    order = jnp.argsort(-words.sum(0))
+    return Edit(weights[:, order], words[:, order], changes)
+
+
+def share_out(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) -> Sample:
+    """Fit the documents' weights under the mean topics."""
+    topics = mean_topics(smoothing, word_counts)
+    tallies = expected_tallies(corpus, topics, prior, local_iterations(corpus))[0]
+    return Sample(corpus, topics, prior, tallies)
 
 
 def _occupied_cells(counts: Array) -> Array:
@@ -103,18 +125,10 @@ def _nearest_mixtures(topics: Array, others: Array) -> Array:
     return lax.fori_loop(0, _PROJECTION_STEPS, step, others.astype(float))
 
 
-def _round(corpus: Counts, word_counts: Array, topics: Array, prior: Array) -> Pruning:
-    """Make as many worthwhile merges and deletions as do not clash, and sort the topics by size."""
-    sizes, numbers = word_counts.sum(0), jnp.arange(topics.shape[1])
-    by_document = expected_tallies(corpus, topics, prior, local_iterations(corpus))[0].documents
-    weights = (prior + by_document) / (prior + by_document).sum(1, keepdims=True)
-    live = sizes > 1
-    others = live & (numbers != numbers[:, None])
-    closeness = matmul(jnp.sqrt(topics).T, jnp.sqrt(topics))
-    partners, mixtures = (
-        jnp.where(others, closeness, -1).argmax(1),
-        _nearest_mixtures(topics, others),
-    )
+def _akaike_gains(sample: Sample, word_counts: Array, partners: Array, mixtures: Array) -> Array:
+    """The parameters freed less the log likelihood lost, by merging and by deleting each topic."""
+    corpus, topics, weights = sample.corpus, sample.topics, sample.weights
+    sizes, by_document = word_counts.sum(0), sample.tallies.documents
     share = sizes / floored(sizes + sizes[partners])
     # A topic may merge with its partner, or be deleted in favour of a mixture of the others. Either
     # adds an outer product to the documents x words probabilities. The merges' columns come first.
@@ -142,9 +156,37 @@ def _round(corpus: Counts, word_counts: Array, topics: Array, prior: Array) -> P
         jnp.stack([seen + seen[partners], seen])
     )
     # What was measured on the sample of documents is scaled up to all the topic's tokens.
-    gains = parameters_freed(word_counts) + scale * net
+    return parameters_freed(word_counts) + scale * net
+
+
+def _nearest(columns: Array, others: Array) -> Array:
+    """For each column, the one of the ``others`` at the least angle to it."""
+    products = matmul(columns.T, columns)
+    return jnp.where(others, products * lax.rsqrt(floored(jnp.diagonal(products))), -1).argmax(1)
+
+
+def _round(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) -> Edit:
+    """Make as many worthwhile merges and deletions as do not clash, and sort the topics by size."""
+    sample = share_out(corpus, smoothing, word_counts, prior)
+    sizes, numbers = word_counts.sum(0), jnp.arange(word_counts.shape[1])
+    live = sizes > 1
+    others = live & (numbers != numbers[:, None])
+    # Copies of a topic share its words. Pieces of it share no words, but occur in the same texts.
+    by_words = _nearest(jnp.sqrt(sample.topics), others)
+    by_documents = _nearest(devices.joined(sample.tallies.documents), others)
+    candidates, mixtures = (
+        jnp.stack([by_words, by_documents]),
+        _nearest_mixtures(sample.topics, others),
+    )
+    merges = lax.map(partial(merge_gains, sample, smoothing, word_counts), candidates)
+    of_copies, deletions = _akaike_gains(sample, word_counts, by_words, mixtures)
+    merges = merges.at[0].max(of_copies)
+    partners, seen = (
+        candidates[merges.argmax(0), numbers],
+        devices.total(sample.tallies.words.sum(0)),
+    )
     judged = live & others.any(1) & ((seen > _ENOUGH_TOKENS) | (2 * seen > sizes))
-    gains = jnp.where(judged, gains, -jnp.inf)
+    gains = jnp.where(judged, jnp.stack([merges.max(0), deletions]), -jnp.inf)
     merging = gains[0] > 0
     targets = jnp.where(merging[:, None], partners[:, None] == numbers, mixtures)
 
@@ -161,14 +203,12 @@ def _round(corpus: Counts, word_counts: Array, topics: Array, prior: Array) -> P
     targets = jnp.where(gone, 0.0, targets)
     stay = jnp.eye(len(sizes))
     moved = jnp.where(gone[:, None], targets / floored(targets.sum(1, keepdims=True)), stay)
-    order = jnp.argsort(-(sizes @ moved))
+
     words = matmul(word_counts, jnp.where((gone & ~merging)[:, None], 0.0, moved))
-    return Pruning(
-        moved[:, order], words[:, order], (gone & (sizes > _TRIVIAL_SHARE * sizes.sum())).sum()
-    )
+    return by_size(moved, words, (gone & (sizes > _TRIVIAL_SHARE * sizes.sum())).sum())
 
 
-def prune(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) -> Pruning:
+def prune(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) -> Edit:
     """Merge topics with their nearest, or hand them to a mixture of the others, by Akaike's rule.
 
     A topic is removed if that loses fewer nats of log likelihood than it frees parameters. Those
@@ -182,10 +222,10 @@ def prune(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) ->
     :param prior: the Dirichlet parameters of those documents' weights, shaped (documents, topics).
     """
 
-    def step(carry: tuple[Pruning, Array]) -> tuple[Pruning, Array]:
+    def step(carry: tuple[Edit, Array]) -> tuple[Edit, Array]:
         weights, words, removed = carry[0]
-        new = _round(corpus, words, mean_topics(smoothing, words), matmul(prior, weights))
-        return Pruning(matmul(weights, new.weights), new.words, removed + new.removed), new.removed
+        new = _round(corpus, smoothing, words, matmul(prior, weights))
+        return Edit(matmul(weights, new.weights), new.words, removed + new.changes), new.changes
 
-    start = Pruning(jnp.eye(prior.shape[1]), word_counts, jnp.zeros((), int))
+    start = Edit(jnp.eye(prior.shape[1]), word_counts, jnp.zeros((), int))
     return lax.while_loop(lambda carry: carry[1] > 0, step, (start, jnp.ones((), int)))[0]

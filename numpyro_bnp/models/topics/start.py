@@ -38,7 +38,7 @@ def _fit_topics(key: Key, corpus: Counts, smoothing: Array, count: int) -> tuple
     :return: the word counts, shaped (words, topics), and each topic's share of the tables.
     """
     size, (seed_key, key, pruning_key) = smoothing.shape[1], threefry.split(key, 3)
-    sample = corpus[pruning.some_documents(pruning_key, corpus, pruning.PRUNING_DOCUMENTS)]
+    sample = corpus[pruning.documents_to_judge(pruning_key, corpus)]
 
     def prior(tables: Array, rows: int) -> Array:
         return jnp.broadcast_to(pruning.FIRST_CONCENTRATION * tables / tables.sum(), (rows, size))

@@ -1,0 +1,88 @@
+"""The evidence that two topics are one, by which merges and births are judged.
+
+It is the change in the variational bound when the topics and the documents' weights are integrated
+out (Teh, Newman and Welling 2007), at the present share of each token among the topics. Hughes, Kim
+and Sudderth (2015) judge merges likewise.
+"""
+
+from typing import Annotated, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import xlogy
+
+from numpyro_bnp.core.counts import Counts
+from numpyro_bnp.models.topics.tallies import Tallies, Window, fold_windows
+from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.ops.special import floored, log_rising_of_mean
+
+PerTopic = Annotated[Array, "topics"]
+
+
+class Sample(NamedTuple):
+    """Some documents, with their tokens shared out among the topics."""
+
+    corpus: Counts
+    topics: Annotated[Array, "words topics"]
+    prior: Annotated[Array, "documents topics"]  #: the Dirichlet parameters of their weights
+    tallies: Tallies
+
+    @property
+    def weights(self) -> Annotated[Array, "documents topics"]:
+        total = self.prior + self.tallies.documents
+        return total / total.sum(1, keepdims=True)
+
+
+def word_gains(smoothing: Array, word_counts: Array, partners: PerTopic) -> PerTopic:
+    """The change in the log marginal likelihood of the words if each topic joins its partner."""
+
+    def log_marginal(counts: Array) -> Array:
+        by_word = log_rising_of_mean(smoothing, counts).sum(0)
+        return by_word - log_rising_of_mean(smoothing.sum(0), counts.sum(0))
+
+    alone = log_marginal(word_counts)
+    return log_marginal(word_counts + word_counts[:, partners]) - alone - alone[partners]
+
+
+def label_gains(sample: Sample, partners: PerTopic) -> PerTopic:
+    """Likewise for the log prior of the tokens' topics and their entropy, over all the devices."""
+    weights, prior, counts = sample.weights, sample.prior, sample.tallies.documents
+
+    def add_entropy(total: Array, w: Window) -> Array:
+        mass = sample.topics[w.words] * weights[w.documents[w.document_index], None]
+        own = mass.reshape(w.words.size, -1)
+        own /= floored(own.sum(1, keepdims=True))
+        other = own[:, partners]
+        both = floored(own + other)
+        change = own * jnp.log(floored(own / both)) + other * jnp.log(floored(other / both))
+        return total + matmul(w.counts.reshape(-1).astype(float), change)
+
+    entropy = fold_windows(add_entropy, jnp.zeros(len(partners)), sample.corpus)
+    alone = log_rising_of_mean(floored(prior), counts)
+    joined = log_rising_of_mean(floored(prior + prior[:, partners]), counts + counts[:, partners])
+    return devices.total(entropy + (joined - alone - alone[:, partners]).sum(0))
+
+
+def merge_gains(
+    sample: Sample, smoothing: Array, word_counts: Array, partners: PerTopic
+) -> PerTopic:
+    """The gain of the whole corpus, whose counts are ``word_counts``, from merging each pair.
+
+    The words and the labels each give a part that grows with the tokens, and those nearly cancel.
+    So both are measured on the same sample and scaled up. The rest, which is the price of a second
+    topic's probabilities, comes from the whole corpus.
+    """
+    sizes, seen_words = word_counts.sum(0), devices.total(sample.tallies.words)
+    share = sizes / floored(sizes + sizes[partners])
+    own, other = sample.topics, sample.topics[:, partners]
+    union = floored(share * own + (1 - share) * other)
+
+    def misfit(counts: Array) -> Array:
+        parts = (counts, own), (counts[:, partners], other)
+        return sum((xlogy(n, floored(p) / union).sum(0) for n, p in parts), jnp.zeros(()))
+
+    seen = seen_words.sum(0)
+    scale = (sizes + sizes[partners]) / floored(seen + seen[partners])
+    price = word_gains(smoothing, word_counts, partners) + misfit(word_counts)
+    return price + scale * (label_gains(sample, partners) - misfit(seen_words))
