@@ -34,8 +34,8 @@ from numpyro_bnp.distributions import (
 )
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.truncation import TruncationWarning
-from numpyro_bnp.engines.variational import NaturalSVI, Stream, VariationalFit
-from numpyro_bnp.fitting import ConvergenceWarning, Fit, fit, load
+from numpyro_bnp.engines.variational import Stream
+from numpyro_bnp.fitting import ConvergenceWarning, Fit, NaturalSVI, VariationalFit, fit, load
 from numpyro_bnp.posterior import (
     Clustering,
     CompletedTables,

@@ -1,5 +1,6 @@
 """A scikit-learn estimator over the mixture of a table. Importing it needs scikit-learn."""
 
+import warnings
 from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, Self
@@ -94,7 +95,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
     :ivar n_components_: the number of clusters, and ``weights_`` their mean weights.
     :ivar num_components_probs_: for ``"finite"``, the probabilities of 0, 1, 2, ... groups.
     :ivar clustering_: the :class:`~numpyro_bnp.Clustering`, whose ``describe()`` says what each is.
-    :ivar converged_: whether the chains agreed; for a variational fit it is ``True``.
+    :ivar converged_: whether the chains agreed, or the variational fit stopped changing.
     :ivar engine_: the engine that ran. ``model_``, ``samples_`` and ``table_`` are the arguments
         for the package's other calls, such as ``impute``.
     """
@@ -175,7 +176,15 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
             bnp.NaturalSVI(self.model_, batch_size, verbose=False),
             threefry.split(key),
         )
-        fit, self.converged_ = engine.run(key, _STEPS, table, progress_bar=self.verbose), True
+        fit = engine.run(key, _STEPS, table, progress_bar=self.verbose)
+        self.converged_ = fit.converged
+        if not fit.converged:
+            warnings.warn(
+                f"The variational fit was still changing after {_STEPS} steps. For more, run "
+                "NaturalSVI on this estimator's model_ and table_.",
+                bnp.ConvergenceWarning,
+                stacklevel=3,
+            )
         return jax.device_get(fit.sample_posterior(draw_key, self.num_samples))
 
     def fit(self, X: Input, y: object = None) -> Self:

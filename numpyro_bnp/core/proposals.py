@@ -11,7 +11,7 @@ from numpyro_bnp.core.augmented import Relaxed
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries
-from numpyro_bnp.core.types import Arrays, Key, PyTree
+from numpyro_bnp.core.types import Arrays, Key, PyTree, Scalar
 
 T = TypeVar("T")
 
@@ -37,6 +37,10 @@ class Fitted(NamedTuple):
     clusters: Clusters  #: it has terms only in :meth:`Workbench.call_on_rows`
     summaries: Summaries
     seating: Callable[[], Seating]
+    #: The means of the unconstrained sites of atoms that have no closed form, by slot.
+    atom_position: Arrays
+    #: From another such position to the atom in each slot, and the log prior of them all.
+    atoms_at: Callable[[Arrays], tuple[PyTree, Scalar]]
 
 
 class Workbench(Protocol):
@@ -63,6 +67,14 @@ class Workbench(Protocol):
         """``fn(fitted, by_device, *args)`` on each device, with its own part of ``by_device``."""
 
 
+class Newborn(NamedTuple):
+    """New atoms with no closed form. Their sites are unconstrained, and laid out by slot."""
+
+    flags: np.ndarray  #: which slots get one
+    loc: Arrays
+    log_scale: Arrays  #: an upper limit. Below it, an atom keeps the spread of its source
+
+
 class Proposal(NamedTuple):
     """A trial state, which is kept if after a few passes it gains more than ``cost`` nats."""
 
@@ -71,6 +83,7 @@ class Proposal(NamedTuple):
     sources: np.ndarray | None = None
     emptied: np.ndarray | None = None  #: for each slot, whether its atom goes back to the prior
     cost: float = 0.0
+    newborn: Newborn | None = None
 
 
 class Proposer(ABC):

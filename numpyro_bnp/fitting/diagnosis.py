@@ -17,7 +17,7 @@ _SETTLED_ESS, _APART_R_HAT = 30, 1.05
 
 
 class ConvergenceWarning(UserWarning):
-    """``fit`` stopped before its chains agreed, or some of their steps diverged."""
+    """A fit may be wrong: its chains disagree or diverged, or its stream may be sorted."""
 
 
 def _normal_scores(x: Series) -> Series:

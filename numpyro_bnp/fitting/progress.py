@@ -32,6 +32,7 @@ class Progress:
     compile_seconds: float = 0.0
     #: ``converged``, ``time``, ``interrupted`` or ``not finite``; empty while it runs.
     outcome: str = ""
+    from_variational_fit: bool = False  #: whether the present chains started at draws from one
 
 
 def now() -> float:

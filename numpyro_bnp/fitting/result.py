@@ -8,30 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax import random
 
-from numpyro_bnp.core import checks
 from numpyro_bnp.core.archives import PathLike
 from numpyro_bnp.core.primitives import WithTruncations
-from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.frozen import frozen
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.program import Program
-from numpyro_bnp.engines.snapshot import Snapshot, matched
+from numpyro_bnp.engines.snapshot import Snapshot
 from numpyro_bnp.engines.truncation import TOLERATED
+from numpyro_bnp.fitting.answers import Answers, by_entry, describe
 from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, standard_error, watched
 from numpyro_bnp.fitting.progress import Progress
 from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.storage import Fingerprint, Stored
-from numpyro_bnp.posterior.clustering import Clustering, clusters
-from numpyro_bnp.posterior.inference_data import Chained, to_arviz
-from numpyro_bnp.posterior.prediction import predict
+from numpyro_bnp.posterior.inference_data import Chained
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# The summary lists the entries of a latent site only if it has at most this many.
-_MOST_ENTRIES = 50
 _STOPS = {
     "time": "it reached max_seconds",
     "interrupted": "it was interrupted",
@@ -48,7 +42,7 @@ def first_draw(draws: Draw) -> dict[str, np.ndarray]:
     return {name: np.array(x[0, 0]) for name, x in draws.sites.items()}
 
 
-class Fit(Chained):
+class Fit(Answers, Chained):
     """Posterior draws, with the model and the data as they were. Print it for the verdict."""
 
     def __init__(self, data: Snapshot, draws: Draw, progress: Progress) -> None:
@@ -83,43 +77,14 @@ class Fit(Chained):
         Monte Carlo error of the mean, the effective sample size and R-hat. Sites of more than 50
         entries are left out, and are in :meth:`to_arviz`.
         """
-        import pandas as pd  # ArviZ brings it, but accelerator images may lack both
-
-        checks.require("summary: prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
-        series, levels = dict(self._diagnosis.series), [(1 - prob) / 2, (1 + prob) / 2]
-        for name in self._progress.shown:
-            if (x := self._draws.sites[name])[0, 0].size <= _MOST_ENTRIES:
-                series |= {f"{name}{list(i)}": x[:, :, *i] for i in np.ndindex(x.shape[2:])}
-        rows = [
-            (x.mean(), x.std(), *np.quantile(x, levels), standard_error(x), *Mixing.of(x)[::-1])
-            for x in (np.asarray(x, float) for x in series.values())
-        ]
-        ends = (f"{100 * level:.3g}%" for level in levels)
-        return pd.DataFrame(rows, list(series), ["mean", "sd", *ends, "mcse", "ess", "r_hat"])
-
-    def to_arviz(self, **options: Any) -> Any:
-        """As :func:`numpyro_bnp.to_arviz`, whose keyword arguments it takes."""
-        return to_arviz(self, **options)
-
-    def clusters(
-        self, key: Key | None = None, *, site: str | None = None, loss: str = "vi"
-    ) -> Clustering:
-        """As :func:`numpyro_bnp.clusters`, for the rows that were fitted. The key has a default."""
-        program, samples = self._data.unchanged(), self.get_samples(group_by_chain=True)
-        key = random.key(0) if key is None else key
-        args, kwargs = program.args, program.kwargs
-        return clusters(key, program.model, samples, *args, site=site, loss=loss, **kwargs)
-
-    def predict(self, key: Key, /, *args: object, **kwargs: object) -> Arrays:
-        """By observed site, new observations for each draw.
-
-        ``args`` and ``kwargs`` go to the model, and need not hold observations. With none, these
-        are replicates of the data that were fitted.
-        """
-        fitted = self._data.program
-        new = matched(Program(fitted.model, args, kwargs), fitted)
-        program = new if args or kwargs else self._data.unchanged()
-        return predict(key, program, self.get_samples(), list(self._draws.log_likelihoods))
+        shown = {name: self._draws.sites[name] for name in self._progress.shown}
+        series = dict(self._diagnosis.series) | by_entry(shown)
+        mixing = [Mixing.of(x) for x in series.values()]
+        return describe(series, prob).assign(
+            mcse=[standard_error(x) for x in series.values()],
+            ess=[x.ess for x in mixing],
+            r_hat=[x.r_hat for x in mixing],
+        )
 
     def save(self, path: PathLike) -> None:
         """Write the draws and the verdict, for :func:`load`. The file never holds half a fit."""
@@ -178,6 +143,11 @@ class Fit(Chained):
             f"{size:,} draws of each are kept.",
             self._divergences(),
         ]
+        if progress.from_variational_fit:
+            lines.append(
+                "The chains all began at one variational fit, so their agreement does not show "
+                "that there is no other mode."
+            )
         for name, atoms in progress.truncations.items():
             lines.append(f"The truncation of measure {name!r} was raised to {atoms}.")
         for name, x in self._draws.binding.items():

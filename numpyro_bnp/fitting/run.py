@@ -22,17 +22,19 @@ from numpyro.util import is_prng_key
 
 from numpyro_bnp.core import checks, compat, memory
 from numpyro_bnp.core.archives import PathLike
-from numpyro_bnp.core.types import Key
+from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.frozen import frozen
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.chains import Chains, Draw
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.snapshot import Snapshot
 from numpyro_bnp.engines.truncation import warn_if_truncated
+from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.fitting.diagnosis import ConvergenceWarning, Diagnosis, Mixing, watched
 from numpyro_bnp.fitting.progress import Bar, Progress, now
 from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.result import Fit, first_draw, with_truncations
+from numpyro_bnp.fitting.starts import starting_draws
 from numpyro_bnp.fitting.storage import Fingerprint, Stored
 from numpyro_bnp.fitting.truncations import raised
 from numpyro_bnp.models.hsmm.term import SegmentTerm
@@ -72,8 +74,15 @@ class _Run:
     """One call of :func:`fit`. It starts afresh whenever it raises a truncation."""
 
     def __init__(
-        self, key: Key, kernel: AutoGibbs, program: Program, progress: Progress, bar: Bar
+        self,
+        key: Key,
+        kernel: AutoGibbs,
+        program: Program,
+        progress: Progress,
+        bar: Bar,
+        given: Arrays,
     ) -> None:
+        self.given = given
         self.kernel, self.program, self.progress, self.bar = kernel, program, progress, bar
         self.keys, self.began = threefry.split(key, progress.num_chains), now()
         self.reservoir, self.pace = Reservoir(progress.num_samples), math.inf
@@ -112,7 +121,9 @@ class _Run:
     def _plan(self) -> Chains:
         self.bar.show("compiling", 0)
         self.planned, self.running = now(), False
-        return Chains(self.kernel, with_truncations(self.program, self.progress), self.keys)
+        # Draws with fewer atoms cannot start the chains of a raised truncation.
+        given = {} if self.progress.truncations else self.given
+        return Chains(self.kernel, with_truncations(self.program, self.progress), self.keys, given)
 
     def _require_room(self) -> None:
         size, chains = self.progress.num_samples, self.progress.num_chains
@@ -136,6 +147,7 @@ class _Run:
             chains.restore(stored.chains)
             self.running = True
             return
+        progress.from_variational_fit = bool(self.given) and not progress.truncations
         structure = chains.plan.structure
         owned = {
             s for node in structure.nodes.values() for s in node.weight_sites + node.atom_sites
@@ -318,6 +330,7 @@ def fit(
     kernel: AutoGibbs | None = None,
     model_kwargs: Mapping[str, object] | None = None,
     count_compiling: bool = True,
+    init_state: Approximation | None = None,
 ) -> Fit:
     """Sample the posterior of ``model(*args, **model_kwargs)`` until the chains agree.
 
@@ -336,6 +349,8 @@ def fit(
     :param checkpoint: a file to which the run is saved about every ten seconds. If it exists, the
         run continues from it.
     :param kernel: an ``AutoGibbs(model, ...)`` with other options than the defaults.
+    :param init_state: a ``NaturalSVI`` fit of the same model. Each chain starts at its own draw
+        from it, unless a truncation must be raised. Such chains may agree and yet miss a mode.
     """
     if not callable(model) or not isinstance(key, jax.Array | np.ndarray) or not is_prng_key(key):
         raise ValueError("Call fit(key, model, ...), with a key such as jax.random.key(0).")
@@ -360,8 +375,9 @@ def fit(
         key if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else random.wrap_key_data(key)
     )
     program = frozen(Program(model, args, model_kwargs or {}))
+    given = {} if init_state is None else starting_draws(key, init_state, program, num_chains)
     with closing(Bar(progress_bar)) as bar:
-        run = _Run(key, kernel, program, progress, bar)
+        run = _Run(key, kernel, program, progress, bar, given)
         result = run(min(max_seconds, 1e9), count_compiling, checkpoint)
     for problem in result._verdict() * (not result.converged), result._divergences():
         if problem:

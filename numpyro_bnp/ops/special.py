@@ -161,5 +161,5 @@ def log_split_ways(a: Array, b: Array) -> Array:
 
 
 def log_rising_of_mean(a: Array, n: Array) -> Array:
-    """:func:`log_rising` for an expected count. One below 1 is taken as the chance of a single row."""
+    """:func:`log_rising` for an expected count. One below 1 is the chance of a single row."""
     return jnp.where(n < 1, n * jnp.log(a), log_rising(a, jnp.maximum(n, 1.0)))

@@ -23,7 +23,7 @@ from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Program, Run, flat_params, placeholder
 from numpyro_bnp.engines.snapshot import Snapshot, matched
 from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
-from numpyro_bnp.engines.variational import VariationalFit
+from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.nested.likelihood import NestedMixture
@@ -39,8 +39,6 @@ from numpyro_bnp.posterior.prediction import replicate
 from numpyro_bnp.posterior.subjects import Subjects
 from numpyro_bnp.posterior.topic_models import MIN_SHARE
 
-# By default, the draws from a variational fit hold no more numbers than this.
-_MOST_NUMBERS = 2**27
 _STATISTIC_NAMES = {
     "accept_prob": "acceptance_rate",
     "num_steps": "n_steps",
@@ -89,15 +87,13 @@ def _sample_stats(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(
-    fit: MCMC | VariationalFit | Chained, key: Key, num_samples: int | None
+    fit: MCMC | Approximation | Chained, key: Key, num_samples: int | None
 ) -> tuple[Arrays, Arrays]:
     """A fit's draws by chain, and its sampler's statistics."""
     if isinstance(fit, Chained):
         return fit.get_samples(group_by_chain=True), _sample_stats(fit._fields()[0])
-    if isinstance(fit, VariationalFit):
-        if num_samples is None:
-            size = sum(x.size for x in jax.tree.leaves(fit._state.summaries))
-            num_samples = int(np.clip(_MOST_NUMBERS // (2 * size + 1), 10, 1000))
+    if isinstance(fit, Approximation):
+        num_samples = fit._default_draws if num_samples is None else num_samples
         return {name: x[None] for name, x in fit.sample_posterior(key, num_samples).items()}, {}
     if not isinstance(fit, MCMC) or getattr(fit.sampler, "model", None) is None:
         raise ValueError(
@@ -137,7 +133,7 @@ def _require_same_energy(mcmc: MCMC, program: Program) -> None:
 
 def _program(fit: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Program:
     """The model with these arguments, or else with its data as they were fitted."""
-    has_data = isinstance(fit, VariationalFit | Chained)
+    has_data = isinstance(fit, Approximation | Chained)
     fitted = (
         fit._data.program if has_data else Program(fit.sampler.model, *compat.arguments_of(fit))
     )
@@ -176,7 +172,7 @@ def _portable(name: str) -> str:
 
 
 def to_arviz(
-    fit: MCMC | VariationalFit | Chained,
+    fit: MCMC | Approximation | Chained,
     /,
     *args: object,
     raw: bool = False,

@@ -17,7 +17,7 @@ from numpyro_bnp.core.counts import Counts, as_counts
 from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.types import Arrays, Input, Key
 from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.engines.variational import VariationalFit
+from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.families import Categorical
 from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.ops import threefry
@@ -90,18 +90,18 @@ def _aligned_means(samples: Mapping[str, Input], name: str) -> tuple[np.ndarray,
 
 
 def topics(
-    fit: VariationalFit | Mapping[str, Input], name: str, min_share: float = MIN_SHARE
+    fit: Approximation | Mapping[str, Input], name: str, min_share: float = MIN_SHARE
 ) -> Topics:
     """The mean topics of the root measure ``name`` that have ``min_share`` of its weight or more.
 
     :param fit: a ``NaturalSVI`` fit, or any engine's draws. Each draw's topics are matched to
         those of the last, so draws from several chains may be mixed.
     """
-    means = fit._mean_law(name) if isinstance(fit, VariationalFit) else None
+    means = fit._mean_law(name) if isinstance(fit, Approximation) else None
     if means is not None and isinstance(means[1], Categorical):
         shares, counts = (np.asarray(x, float) for x in (means[0], means[1].concentration))
         probs = counts / counts.sum(1, keepdims=True)
-    elif isinstance(fit, VariationalFit):
+    elif isinstance(fit, Approximation):
         shares, probs = _aligned_means(fit.sample_posterior(random.key(0), 100), name)
     else:
         shares, probs = _aligned_means(fit, name)

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -58,15 +59,19 @@ class Chains:
     """Making one plans the sweep. :meth:`compile` must come before the other methods.
 
     :param keys: one for each chain.
+    :param given: values of latent sites to start from, with the chains along their first axis.
     """
 
-    def __init__(self, kernel: AutoGibbs, program: Program, keys: Array) -> None:
+    def __init__(
+        self, kernel: AutoGibbs, program: Program, keys: Array, given: Arrays | None = None
+    ) -> None:
         self.kernel, self.program, self.size = kernel, program, len(keys)
         self.plan, self.sharded = kernel._make_plan(program)
         self.batched = in_one_batch() and not self.sharded
         self._kind, self._x64 = random.key_impl(keys), jax.enable_x64.value
-        words = np.asarray(random.key_data(keys))
-        self._keys = [words] if self.batched else list(words)
+        starts = np.asarray(random.key_data(keys)), jax.device_get(given or {})
+        by_chain = (jax.tree.map(itemgetter(i), starts) for i in range(self.size))
+        self._starts = [starts] if self.batched else list(by_chain)
         self._data = self.sharded.data if self.sharded else None
         self._pool = ThreadPoolExecutor(1 if self.sharded else os.cpu_count())
         #: One state for each chain, or one for the whole batch.
@@ -92,9 +97,9 @@ class Chains:
     def _on(self, data: PyTree) -> Program:
         return self.sharded.program(data) if self.sharded else self.program
 
-    def _first(self, words: Array, data: PyTree) -> tuple[GibbsState, Arrays]:
-        key = random.wrap_key_data(words, impl=self._kind)
-        state, failures = self.kernel._start(self._on(data), self.plan, 2**20, key, {})
+    def _first(self, start: tuple[Array, Arrays], data: PyTree) -> tuple[GibbsState, Arrays]:
+        key = random.wrap_key_data(start[0], impl=self._kind)
+        state, failures = self.kernel._start(self._on(data), self.plan, 2**20, key, start[1])
         return _plain(state), failures
 
     def _draw(self, program: Program, state: GibbsState, binding: Arrays) -> Draw:
@@ -151,14 +156,14 @@ class Chains:
         elif self.batched:
             first, advance = jax.vmap(first, (0, None)), jax.vmap(advance, (0, None, None, None))
         start = jit(first, None if self.sharded else 0)
-        finish = start.prepare(self._keys[0], self._data)
+        finish = start.prepare(self._starts[0], self._data)
 
         def begin() -> list[tuple[GibbsState, Arrays]]:
             program = finish()
-            return jax.block_until_ready([program(words, self._data) for words in self._keys])
+            return jax.block_until_ready([program(x, self._data) for x in self._starts])
 
         started, one = self._submit(begin), np.int32(1)
-        like = start.eval_shape(self._keys[0], self._data)[0]
+        like = start.eval_shape(self._starts[0], self._data)[0]
         like = started.result()[0][0] if self.sharded else jax.tree.map(_zeros, like)
         busy = not self.sharded and self.size >= (os.cpu_count() or 1)
         sweeps = jit(advance, None if self.sharded else 1, one_core=busy)

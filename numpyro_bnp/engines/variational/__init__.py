@@ -1,7 +1,6 @@
-"""Natural-gradient variational inference."""
+"""Natural-gradient variational inference. ``fitting/variational.py`` has its public face."""
 
-from numpyro_bnp.engines.variational.batches import Stream
-from numpyro_bnp.engines.variational.engine import NaturalSVI
-from numpyro_bnp.engines.variational.fit import VariationalFit
+from numpyro_bnp.engines.variational.fit import Approximation
+from numpyro_bnp.engines.variational.streams import Stream
 
-__all__ = ["NaturalSVI", "Stream", "VariationalFit"]
+__all__ = ["Approximation", "Stream"]

@@ -1,4 +1,4 @@
-"""The result of a variational fit."""
+"""A fitted variational distribution: its draws, its guide and its file."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,12 +28,16 @@ from numpyro_bnp.engines.variational.guide import (
 )
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import State
+from numpyro_bnp.engines.variational.verdict import Verdict
 from numpyro_bnp.ops.keys import Keys
+
+# By default, the draws from a fit hold no more numbers than this.
+_MOST_NUMBERS = 2**27
 
 
 @dataclass(frozen=True, eq=False)
-class VariationalFit:
-    """What :meth:`NaturalSVI.run` returns."""
+class Approximation:
+    """A fitted variational distribution."""
 
     #: The negative ELBO before each step, including the steps of any fit that this one continued.
     losses: np.ndarray
@@ -42,6 +46,8 @@ class VariationalFit:
     _num_rows: int = field(repr=False)
     _priors: dict[str, np.ndarray] = field(repr=False)  # as they were when it was fitted
     _data: Snapshot = field(repr=False)
+    _streamed: bool = field(repr=False)  # if so, ``_data`` has only a sample of the rows
+    _verdict: Verdict = field(repr=False)
 
     def __getstate__(self) -> dict[str, object]:
         """Make the standard ``pickle`` fail with advice.
@@ -64,6 +70,11 @@ class VariationalFit:
     def _program(self) -> Program:
         """The model and its arguments; for streamed data, a sample of the rows."""
         return self._objective.program(None)
+
+    @property
+    def _default_draws(self) -> int:
+        size = sum(x.size for x in jax.tree.leaves(self._state.summaries))
+        return int(np.clip(_MOST_NUMBERS // (2 * size + 1), 10, 1000))
 
     @property
     def params(self) -> dict[str, PyTree]:
@@ -138,7 +149,7 @@ class VariationalFit:
     def save(self, path: PathLike) -> None:
         """Write the fit for :meth:`NaturalSVI.load`. An interrupted save leaves ``path`` whole."""
         extras = {"losses": self.losses, "num_rows": self._num_rows}
-        storage.write(path, self._state, extras | self._priors)
+        storage.write(path, self._state, extras | self._priors | self._verdict.arrays())
 
     def _mean_law(self, name: str) -> tuple[np.ndarray, Family] | None:
         """A root's geometric mean weights and the law of its atoms, if they have closed forms."""

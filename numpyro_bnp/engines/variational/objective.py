@@ -106,9 +106,10 @@ class Objective:
         position = lax.stop_gradient(learned.bases) | position
         return self.program(batch.arrays).run({}, position, draw=placeholder, params=params)
 
-    def centre(self, state: State, batch: Batch = NO_ROWS) -> Run:
-        """Run the model with each normal site at its mean in unconstrained space."""
-        return self.run(batch, state.learned, state.concentrations.loc | state.learned.normals.loc)
+    def centre(self, state: State, batch: Batch = NO_ROWS, moved: Arrays | None = None) -> Run:
+        """Run the model with each normal site at its unconstrained mean, unless it is ``moved``."""
+        means = state.concentrations.loc | state.learned.normals.loc
+        return self.run(batch, state.learned, means | (moved or {}))
 
     @cached_property
     def row_counts(self) -> Callable[[State], Arrays]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,13 @@ _TRIAL_PASSES, _GRADIENT_TRIAL_PASSES = 12, 30
 _MAX_PASSES_TO_CATCH_UP = 20
 # At most this many proposals are kept between one step and the next.
 _MAX_KEPT_PROPOSALS = 50
+
+
+class Step(NamedTuple):
+    loss: float
+    before: State
+    after: State
+    settled: bool = False  #: whether it gained less than the tolerance, and no edit helped
 
 
 class NonFiniteStep(Exception):
@@ -205,8 +213,8 @@ class Search:
 
     def climb(
         self, key: Key, seed: list[int], state: State, batch: Batch, steps: range, num_rows: int
-    ) -> Iterator[tuple[float, State, State]]:
-        """Full-batch steps. Yields each one's loss, with the states before and after it."""
+    ) -> Iterator[Step]:
+        """Full-batch steps, until one is settled."""
         previous = np.inf
         for schedule in self.schedules:
             schedule.begin(steps.start, minibatch=False)
@@ -222,8 +230,9 @@ class Search:
                 rng = np.random.default_rng([*seed, i])
                 state, moved = self.move(key, rng, state, batch, converged or i >= 15)
             state = self.scheduled_edits(key, i, state, batch, converged and not self.is_forming(i))
-            yield loss, before, state
-            if converged and not (moved or self.is_forming(i)):
+            settled = converged and not (moved or self.is_forming(i))
+            yield Step(loss, before, state, settled)
+            if settled:
                 return
 
 

@@ -1,5 +1,7 @@
 """The first state of a fit."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,6 +10,7 @@ from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.summaries import Summary, no_statistics
 from numpyro_bnp.core.types import Arrays, Key
+from numpyro_bnp.engines.program import Run
 from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.hyperpriors import first_estimates
@@ -61,6 +64,12 @@ def start(objective: Objective, key: Key, batch: Batch) -> tuple[State, Arrays, 
     return _settle_atoms(objective, state, batch, labels), labels, failures
 
 
+def log_prior(run: Run, sites: Iterable[str]) -> Array:
+    """The log prior of these sites in unconstrained space."""
+    parts = (run.log_prob(site).sum() + run.log_jacobians[site].sum() for site in sites)
+    return sum(parts, jnp.zeros(()))
+
+
 def _settle_atoms(objective: Objective, state: State, batch: Batch, labels: Arrays) -> State:
     """Move atoms that have no closed form to their posterior modes given the starting labels.
 
@@ -76,12 +85,12 @@ def _settle_atoms(objective: Objective, state: State, batch: Batch, labels: Arra
         return state
 
     def loss(atoms: Arrays) -> Array:
-        run = objective.run(batch, state.learned, state.concentrations.loc | normals.loc | atoms)
-        total = sum(run.log_prob(site).sum() + run.log_jacobians[site].sum() for site in atoms)
+        run = objective.centre(state, batch, atoms)
+        total = log_prior(run, atoms)
         for site in (site for node in nodes for site in node.terms):
             seeded = batch.term(run, site).log_prob_seeded(structure.labels_of(site, labels))
             total += devices.count() * seeded
-        return -total  # type: ignore[return-value]
+        return -total
 
     rprop = optax.rprop(0.1, max_step_size=1e30)
 

@@ -12,13 +12,13 @@ from jax import Array
 from jax.sharding import Mesh
 
 from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.proposals import Fitted, Proposal
+from numpyro_bnp.core.proposals import Fitted, Newborn, Proposal
 from numpyro_bnp.core.summaries import Summaries
-from numpyro_bnp.core.types import PyTree
+from numpyro_bnp.core.types import Arrays, PyTree, Scalar
 from numpyro_bnp.engines.variational import levels
 from numpyro_bnp.engines.variational.batches import LAYOUT, NO_ROWS, Batch
 from numpyro_bnp.engines.variational.objective import Objective
-from numpyro_bnp.engines.variational.start import prior_normals
+from numpyro_bnp.engines.variational.start import log_prior, prior_normals
 from numpyro_bnp.engines.variational.state import Learned, Normals, State
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
 
@@ -44,7 +44,15 @@ class Lender:
         else:
             clusters = batch.clusters(run, structure, self.root)
         seating = partial(levels.seat, structure, run, state.summaries)
-        return fn(Fitted(clusters, state.summaries, seating), *args)
+        means = {s: x for s, x in state.learned.normals.loc.items() if s in self.node.atom_sites}
+
+        def atoms_at(by_slot: Arrays) -> tuple[PyTree, Scalar]:
+            position = {site: x.reshape(means[site].shape) for site, x in by_slot.items()}
+            run = self.objective.centre(state, batch, position)
+            return run.measure(self.root).flat_atoms, log_prior(run, position)
+
+        position = jax.tree.map(clusters.measure.flatten, means)
+        return fn(Fitted(clusters, state.summaries, seating, position, atoms_at), *args)
 
     def _on_rows(
         self, fn: Callable[..., T], batch: Batch, state: State, by_device: PyTree, args: tuple
@@ -73,14 +81,19 @@ class Lender:
         emptied = (
             np.zeros(len(proposal.sources), bool) if proposal.emptied is None else proposal.emptied
         )
-        return self._move_atoms(state, proposal.sources, emptied)
+        return self._move_atoms(state, proposal.sources, emptied, proposal.newborn)
 
     def _trace_atoms(
-        self, state: State, sources: Annotated[Array, "slots"], emptied: Annotated[Array, "slots"]
+        self,
+        state: State,
+        sources: Annotated[Array, "slots"],
+        emptied: Annotated[Array, "slots"],
+        newborn: Newborn | None,
     ) -> State:
         """Rearrange atoms that have no closed form, along with the optimiser's state for them.
 
         Slot ``k`` takes the normal law of slot ``sources[k]``, or returns to the prior if emptied.
+
         """
         sites, flatten = (
             self.node.atom_sites,
@@ -100,20 +113,25 @@ class Lender:
             parts = (q | {s: move(q[s], shapes[s]) for s in sites} for q in learned.normals)
             return learned._replace(normals=Normals(*parts))
 
-        def reset(old: Array, prior: Array) -> Array:
-            flags = emptied.reshape(-1, *(1,) * (flatten(old).ndim - 1))
-            return jnp.where(flags, flatten(prior), flatten(old)).reshape(old.shape)
+        def reset(flags: Array | np.ndarray, old: Array, new: Array) -> Array:
+            flags = flags.reshape(-1, *(1,) * (flatten(old).ndim - 1))
+            return jnp.where(flags, new, flatten(old)).reshape(old.shape)
 
         learned, optimizer = jax.tree.map(
             follow, (state.learned, state.optimizer), is_leaf=lambda x: isinstance(x, Learned)
         )
         state = state._replace(learned=learned, optimizer=optimizer)
         prior = prior_normals(self.objective, jax.random.key(0), state, sites)
-        parts = (
-            q | {s: reset(q[s], p[s]) for s in sites}
+        loc, log_scale = (
+            q | {s: reset(emptied, q[s], flatten(p[s])) for s in sites}
             for q, p in zip(learned.normals, prior, strict=True)
         )
-        return state._replace(learned=learned._replace(normals=Normals(*parts)))
+        if newborn is not None:
+            for site in sites:
+                narrower = jnp.minimum(flatten(log_scale[site]), newborn.log_scale[site])
+                loc[site] = reset(newborn.flags, loc[site], newborn.loc[site])
+                log_scale[site] = reset(newborn.flags, log_scale[site], narrower)
+        return state._replace(learned=learned._replace(normals=Normals(loc, log_scale)))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import no_statistics
 from numpyro_bnp.core.types import PerAtom, PyTree, Scalar
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.chunks import put, select, take_rows
 
 
 def split_gain(pair: Family, halves: PyTree) -> tuple[Scalar, PyTree]:
@@ -44,12 +44,22 @@ class Bisection(NamedTuple):
     entropy: Scalar  #: of the rows' choices between the halves
 
 
+class Anchor(NamedTuple):
+    """A whole cluster that may stand as the first half of a bisection, whatever the rows choose."""
+
+    used: Scalar
+    statistics: PyTree  #: of one atom
+    size: Scalar
+    num_seeds: int  #: the second half starts from this many of the first rows of each sample
+
+
 def bisect(
     u: Array,
     family: Family,
     samples: Sequence[tuple[Rows, Array]],
     iterations: int,
     run: Array | None = None,
+    anchor: Anchor | None = None,
 ) -> Bisection:
     """Fit two clusters to a few rows by variational EM, starting each from one of the rows.
 
@@ -87,11 +97,20 @@ def bisect(
         halves = Bisection(
             statistics, *devices.total((weights.sum(1), (entr(shares) * copies).sum()))
         )
-        law = family.posterior(statistics)
+        if anchor is not None:
+            free, whole = (halves.statistics, halves.sizes), (anchor.statistics, anchor.size)
+            held = select(anchor.used, put(free, 0, whole, axis=0), free)
+            halves = Bisection(*held, halves.entropy)
+        law = family.posterior(halves.statistics)
         logits = jnp.concatenate([law.expected_log_likelihood(rows) for rows, _ in samples], 1)
         logits = sum_over_runs(logits) + jnp.log1p(halves.sizes)[:, None]
         return (jnp.where(valid, jax.nn.sigmoid(logits - logits[::-1]), 0.0), halves, law), None
 
     seeds = sum_over_runs(((valid_before == ranks[:, None]) & valid).astype(float)) * valid
+    if anchor is not None:
+        first_rows = np.concatenate(
+            [np.arange(rows.size) < anchor.num_seeds for rows, _ in samples]
+        )
+        seeds = jnp.where(anchor.used, valid & first_rows, seeds)
     blank = Bisection(no_statistics(family, samples[0][0]), jnp.zeros(2), jnp.zeros(()))
     return lax.scan(refine, (seeds, blank, family), length=iterations)[0][1]

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core.proposals import Fitted, Proposal
+from numpyro_bnp.core.proposals import Fitted, Newborn, Proposal
 from numpyro_bnp.core.summaries import Summaries, Summary
-from numpyro_bnp.core.types import PyTree
+from numpyro_bnp.core.types import Arrays, PyTree
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.linalg import transpose
 
@@ -36,6 +36,13 @@ class Edit(NamedTuple):
     @property
     def changes_order(self) -> bool:
         return bool(np.any(self.sources[:, 0] != np.arange(len(self.sources))))
+
+    def newborn(self, halves: tuple[Arrays, Arrays]) -> Newborn:
+        """The atoms with no closed form that it takes from the halves of the trial splits."""
+        half = self.statistics[:, 0] - len(self.sources)
+        return Newborn(
+            half >= 0, *jax.tree.map(lambda x: np.asarray(x)[np.maximum(half, 0)], halves)
+        )
 
     def proposal(self, summaries: Summaries) -> Proposal:
         return Proposal(summaries, self.sources[:, 0], self.shares[:, 0] == 0)

@@ -18,6 +18,7 @@ from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.draws import categorical
 from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.ops.special import floored
 
 # Multiples of this, modulo 1, cover the unit interval evenly.
 _INVERSE_GOLDEN_RATIO = 0.6180339887
@@ -27,6 +28,7 @@ class Survey(NamedTuple):
     """What births, merges and deletions need to know of one term's rows."""
 
     slots: PerRow  #: a slot drawn from each row's q(label); -1 if the row is inactive
+    scores: PerRow  #: each row's part of the ELBO, for one copy of it
     #: The entropy of the labels that merging two clusters would lose, summed over the rows whose
     #: likeliest cluster is the first. Every device holds the total over all devices.
     entropy: Annotated[Array, "slots atoms"]
@@ -37,18 +39,21 @@ def no_survey(term: MixtureRows) -> Survey:
     size, pools = term.measure.truncation, term.measure.num_pools
     what, cure = f"Comparing all pairs of {size} atoms", "Lower truncation=, or pass moves=False."
     memory.require(what, 64 * pools * size * size, cure)
-    return Survey(jnp.full(term.rows.size, -1, jnp.int32), jnp.zeros((pools * size, size)))
+    slots = jnp.full(term.rows.size, -1, jnp.int32)
+    return Survey(slots, jnp.zeros(slots.shape), jnp.zeros((pools * size, size)))
 
 
-def _survey(term: MixtureRows, chunk: Rows, numbers: PerRow, weights: AtomsByRows) -> Survey:
-    """The survey of one chunk, given its rows' numbers and their q(label) as ``weights``."""
+def _survey(
+    term: MixtureRows, chunk: Rows, numbers: PerRow, weights: AtomsByRows, log_probs: Array
+) -> Survey:
+    """The survey of one chunk, given its rows' numbers, their q(label) and their ELBOs."""
     measure, best = term.measure, weights.max(0)
     lost = xlogy(best + weights, best + weights) - xlogy(best, best) - xlogy(weights, weights)
     entropy = matmul(term.spread(chunk, (weights == best).astype(float)), lost.T)
     # These labels only choose rows for trial splits, so evenly spread numbers serve as uniforms.
     u = ((numbers % 4181) * _INVERSE_GOLDEN_RATIO + 0.5) % 1
     slots = measure.slots(chunk.group, categorical(u, jnp.log(weights)))
-    return Survey(jnp.where(best > 0, slots, -1), entropy)
+    return Survey(jnp.where(best > 0, slots, -1), log_probs / floored(weights.sum(0)), entropy)
 
 
 def expect_rows(term: MixtureRows, means: Means, marginals: Array | None = None) -> Expectation:
@@ -72,11 +77,16 @@ def expect_rows(term: MixtureRows, means: Means, marginals: Array | None = None)
         summary = combine(law, summary, term.summarize(frozen, weights, law), (1.0, 1.0))
         if surveying is not None:
             # Only this chunk's slots pass through lax.cond, which would copy those of all the rows.
-            none = Survey(jnp.full_like(numbers, -1), jnp.zeros_like(survey.entropy))
-            new = lax.cond(
-                surveying, partial(_survey, term, frozen, numbers, weights), lambda: none
+            none = Survey(
+                jnp.full_like(numbers, -1), jnp.zeros(numbers.shape), jnp.zeros_like(survey.entropy)
             )
-            survey = Survey(survey.slots.at[numbers].max(new.slots), survey.entropy + new.entropy)
+            found = weights, lax.stop_gradient(log_probs)
+            new = lax.cond(surveying, partial(_survey, term, frozen, numbers, *found), lambda: none)
+            survey = Survey(
+                survey.slots.at[numbers].max(new.slots),
+                survey.scores.at[numbers].add(new.scores),
+                survey.entropy + new.entropy,
+            )
         # Kahan summation: a float32 total over millions of rows would lose whole nats.
         addend = log_probs.sum() - elbo[1]
         total = elbo[0] + addend

@@ -9,7 +9,6 @@ from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import xlogy
 
 from numpyro_bnp.core.counts import Counts
 from numpyro_bnp.models.topics.tallies import Tallies, Window, fold_windows
@@ -32,6 +31,17 @@ class Sample(NamedTuple):
     def weights(self) -> Annotated[Array, "documents topics"]:
         total = self.prior + self.tallies.documents
         return total / total.sum(1, keepdims=True)
+
+
+def occupied_cells(counts: Array) -> PerTopic:
+    """The non-empty cells in each column. A fractional count below 1 fills that much of a cell."""
+    return jnp.minimum(counts, 1.0).sum(0)
+
+
+def shared_cells(counts: Array, partners: PerTopic) -> PerTopic:
+    """How many fewer cells are occupied once a column is added to its partner."""
+    cells = occupied_cells(counts)
+    return cells + cells[partners] - occupied_cells(counts + counts[:, partners])
 
 
 def word_gains(smoothing: Array, word_counts: Array, partners: PerTopic) -> PerTopic:
@@ -64,25 +74,19 @@ def label_gains(sample: Sample, partners: PerTopic) -> PerTopic:
     return devices.total(entropy + (joined - alone - alone[:, partners]).sum(0))
 
 
-def merge_gains(
-    sample: Sample, smoothing: Array, word_counts: Array, partners: PerTopic
-) -> PerTopic:
+def merge_gains(sample: Sample, word_counts: Array, partners: PerTopic) -> PerTopic:
     """The gain of the whole corpus, whose counts are ``word_counts``, from merging each pair.
 
-    The words and the labels each give a part that grows with the tokens, and those nearly cancel.
-    So both are measured on the same sample and scaled up. The rest, which is the price of a second
-    topic's probabilities, comes from the whole corpus.
+    The labels' gain and the words' loss of log likelihood both grow with the tokens, and nearly
+    cancel, so they are measured on the same sample and scaled up. The merge also gains a nat for
+    each word probability that it frees, by Akaike's rule. :func:`word_gains` would give several,
+    and so merge small topics that help to predict real texts.
     """
     sizes, seen_words = word_counts.sum(0), devices.total(sample.tallies.words)
-    share = sizes / floored(sizes + sizes[partners])
-    own, other = sample.topics, sample.topics[:, partners]
+    share, seen = sizes / floored(sizes + sizes[partners]), seen_words.sum(0)
+    own, other = floored(sample.topics), floored(sample.topics[:, partners])
     union = floored(share * own + (1 - share) * other)
-
-    def misfit(counts: Array) -> Array:
-        parts = (counts, own), (counts[:, partners], other)
-        return sum((xlogy(n, floored(p) / union).sum(0) for n, p in parts), jnp.zeros(()))
-
-    seen = seen_words.sum(0)
+    lost = seen_words * jnp.log(own / union) + seen_words[:, partners] * jnp.log(other / union)
     scale = (sizes + sizes[partners]) / floored(seen + seen[partners])
-    price = word_gains(smoothing, word_counts, partners) + misfit(word_counts)
-    return price + scale * (label_gains(sample, partners) - misfit(seen_words))
+    net = label_gains(sample, partners) - lost.sum(0)
+    return shared_cells(word_counts, partners) + scale * net

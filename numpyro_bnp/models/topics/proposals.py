@@ -1,4 +1,4 @@
-"""When a variational fit prunes its topics."""
+"""When a variational fit merges, deletes and splits its topics."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 
 # The first pruning comes after this many full passes, or this many minibatches.
 _FIRST_PASS, _FIRST_MINIBATCH = 4, 16
-# If topics were removed, the others get this many steps to adjust before the next pruning.
+# If topics came or went, they all get this many steps to adjust before the next pruning.
 _STEPS_TO_ADJUST = 4
-# Removing topics also resets the step size to what it was at this step.
+# That also resets the step size to what it was at this step.
 _RESTART_STEP = 4
 # A run has at most this many rounds in which topics are born, lest births and pruning take turns.
 _MOST_ROUNDS_OF_BIRTHS = 8
+# Births cost a dozen passes over a sample, and are tried only if this share of the atoms is empty.
+_ROOM_FOR_BIRTHS = 0.1
 
 
 def _edit(
@@ -67,19 +69,19 @@ def _split(fitted: Fitted, _: None, key: Key) -> tuple[Summaries, Scalar]:
 
 
 class Pruner(Schedule):
-    """Prunes topics early, again soon after any were removed, and otherwise ever more rarely.
+    """Edits topics early, again soon after many have changed, and otherwise ever more rarely.
 
-    A topic model's objective is its log likelihood, which favours more topics and so cannot judge a
-    removal. :func:`pruning.prune` judges by Akaike's criterion instead. That is a heuristic, and no
-    bound is sure to rise. The schedule is this package's own. The nearest published method is the
-    merging and deleting of Hughes, Kim and Sudderth (2015), which the ELBO judges.
+    A topic model's objective is its log likelihood, which favours more topics and so cannot judge
+    an edit. :func:`pruning.prune` and :func:`births.split` have criteria of their own, and no bound
+    is sure to rise. Births are tried once nothing is left to prune. The schedule is this package's
+    own. The nearest published method is that of Hughes, Kim and Sudderth (2015).
 
     Until pruning settles, the topics count as forming, and the documents' concentration is capped.
     Without the cap, documents would spread evenly over topics that look alike. That would raise the
     concentration, which would in turn keep those topics alike.
     """
 
-    name = "pruning"
+    name = "births, merges, pruning"
 
     def __init__(self) -> None:
         self.begin(0, minibatch=False)
@@ -108,22 +110,13 @@ class Pruner(Schedule):
             return None
         key = threefry.fold_in(key, step)
         summaries, changes = bench.call_on_rows(_prune, None, key)
-        import os
-
-        if os.environ.get("DBG"):
-            print(
-                step, (bench.sizes() > 1).sum(), "removed", changes, bench.state.concentrations.loc
-            )
-        if not changes and self.births_left and (bench.sizes() <= 1).any():
+        live = bench.sizes() > 1
+        if not changes and self.births_left and (~live).mean() >= _ROOM_FOR_BIRTHS:
             grown, changes = bench.call_on_rows(_split, None, key)
-            if os.environ.get("DBG"):
-                print("  born", changes)
-            summaries, self.births_left = (
-                grown if changes else summaries,
-                self.births_left - bool(changes),
-            )
+            if changes:
+                summaries, self.births_left = grown, self.births_left - 1
         self.again = None
-        if changes:
+        if changes > pruning.UNSETTLING_SHARE * live.sum():
             self.again, self.origin, self.growth = (
                 steps + _STEPS_TO_ADJUST,
                 steps - _RESTART_STEP,

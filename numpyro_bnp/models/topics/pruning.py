@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from numpyro_bnp.core.counts import Counts
 from numpyro_bnp.core.types import Key, Scalar
-from numpyro_bnp.models.topics.evidence import Sample, merge_gains
+from numpyro_bnp.models.topics.evidence import Sample, merge_gains, occupied_cells, shared_cells
 from numpyro_bnp.models.topics.tallies import Window, expected_tallies, fold_windows, word_totals
 from numpyro_bnp.ops import devices, threefry
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
@@ -17,6 +17,8 @@ from numpyro_bnp.ops.special import floored
 
 #: The documents' concentration at the start, and its cap while the topics take shape.
 FIRST_CONCENTRATION = 5.0
+#: An edit of more than this share of the topics calls for another look at them all.
+UNSETTLING_SHARE = 0.03
 # Merges, deletions and births are judged on this many documents, or on as many more as have this
 # many non-zero counts.
 _JUDGED_DOCUMENTS, _JUDGED_ENTRIES = 1024, 2**17
@@ -107,11 +109,6 @@ def share_out(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array
     return Sample(corpus, topics, prior, tallies)
 
 
-def _occupied_cells(counts: Array) -> Array:
-    """The non-empty cells in each column. A fractional count below 1 fills that much of a cell."""
-    return jnp.minimum(counts, 1.0).sum(0)
-
-
 def _nearest_mixtures(topics: Array, others: Array) -> Array:
     """For each topic, the weights of the mixture of other topics that is closest to it.
 
@@ -143,10 +140,7 @@ def _akaike_gains(sample: Sample, word_counts: Array, partners: Array, mixtures:
         return losses - matmul(counts, jnp.log(ratios).reshape(counts.size, -1))[0]
 
     def parameters_freed(counts: Array) -> Array:
-        cells = _occupied_cells(counts)
-        return jnp.stack(
-            [cells + cells[partners] - _occupied_cells(counts + counts[:, partners]), cells]
-        )
+        return jnp.stack([shared_cells(counts, partners), occupied_cells(counts)])
 
     losses = fold_windows(step, jnp.zeros(2 * len(sizes)), corpus)
     net, seen = devices.total(
@@ -178,7 +172,7 @@ def _round(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) -
         jnp.stack([by_words, by_documents]),
         _nearest_mixtures(sample.topics, others),
     )
-    merges = lax.map(partial(merge_gains, sample, smoothing, word_counts), candidates)
+    merges = lax.map(partial(merge_gains, sample, word_counts), candidates)
     of_copies, deletions = _akaike_gains(sample, word_counts, by_words, mixtures)
     merges = merges.at[0].max(of_copies)
     partners, seen = (
@@ -209,10 +203,13 @@ def _round(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) -
 
 
 def prune(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) -> Edit:
-    """Merge topics with their nearest, or hand them to a mixture of the others, by Akaike's rule.
+    """Merge topics in pairs, or hand them to a mixture of the others, where the data allow it.
 
-    A topic is removed if that loses fewer nats of log likelihood than it frees parameters. Those
-    are counted as the occupied cells of the documents x topics and the topics x words counts.
+    By Akaike's rule, a topic is removed if that loses fewer nats of log likelihood than it frees
+    parameters. Those are counted as the occupied cells of the documents x topics and the topics x
+    words counts. That count fails for documents of a few words, so two topics are also merged if
+    :func:`evidence.merge_gains` favours it, with the documents' weights integrated out.
+
     Rounds follow one another with no fitting between, because spare topics that go on learning take
     words from the others and break them up.
 
@@ -228,4 +225,8 @@ def prune(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) ->
         return Edit(matmul(weights, new.weights), new.words, removed + new.changes), new.changes
 
     start = Edit(jnp.eye(prior.shape[1]), word_counts, jnp.zeros((), int))
-    return lax.while_loop(lambda carry: carry[1] > 0, step, (start, jnp.ones((), int)))[0]
+
+    def unsettled(carry: tuple[Edit, Array]) -> Array:
+        return carry[1] > UNSETTLING_SHARE * (carry[0].words.sum(0) > 1).sum()
+
+    return lax.while_loop(unsettled, step, (start, jnp.full((), prior.shape[1], int)))[0]

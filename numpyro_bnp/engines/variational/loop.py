@@ -1,33 +1,30 @@
-"""``NaturalSVI``: the loop of a fit."""
+"""The loop of a variational fit: its restarts, its steps, and when it stops."""
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import optax
 from jax import random
-from jax.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.archives import PathLike
 from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.proposals import Proposer
 from numpyro_bnp.core.summaries import combine
 from numpyro_bnp.core.types import Key, Scalar
-from numpyro_bnp.engines.program import Model, Program
-from numpyro_bnp.engines.snapshot import Snapshot, matched, with_own_arguments
-from numpyro_bnp.engines.truncation import warn_if_truncated
-from numpyro_bnp.engines.variational import priors, storage
-from numpyro_bnp.engines.variational.batches import Batch, Source, make_source
-from numpyro_bnp.engines.variational.fit import VariationalFit
-from numpyro_bnp.engines.variational.objective import Objective, Outcome, family_of
-from numpyro_bnp.engines.variational.search import NonFiniteStep, Search, culprits, is_move_step
-from numpyro_bnp.engines.variational.state import Layout, State, param_constraints
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.engines.snapshot import Snapshot
+from numpyro_bnp.engines.variational import priors, storage, verdict
+from numpyro_bnp.engines.variational.batches import Batch, Source
+from numpyro_bnp.engines.variational.fit import Approximation
+from numpyro_bnp.engines.variational.objective import Outcome, family_of
+from numpyro_bnp.engines.variational.search import (
+    NonFiniteStep,
+    Search,
+    Step,
+    culprits,
+    is_move_step,
+)
+from numpyro_bnp.engines.variational.state import State
+from numpyro_bnp.engines.variational.verdict import Level, Restart, Sizes, Verdict
 
 # Beyond this many rows, even a full-batch fit takes its start from a sample.
 _MAX_ROWS_FOR_FULL_START = 2**18
@@ -37,175 +34,71 @@ _START_STEPS, _GRADIENT_START_STEPS = 100, 16
 # Minibatch fits try proposals on a fresh sample at this step, and each time that the count doubles.
 _FIRST_MINIBATCH_PROPOSAL = 255
 
-#: For each step, its loss and the states before and after it.
-Steps = Iterator[tuple[float, State, State]]
-
-
-def _default_step_size(step: ArrayLike) -> ArrayLike:
-    return 0.05 * (1 + step / 200) ** -0.75
-
-
-class NaturalSVI:
-    """Variational inference, by closed-form natural-gradient steps wherever the model allows.
-
-    A full step is the coordinate ascent of Blei and Jordan (2006), and a minibatch step is the
-    stochastic variational inference of Hoffman, Blei, Wang and Paisley (2013).
-
-    :param batch_size: rows in a step. By default a step is a pass over all of them.
-    :param optimizer: an Optax optimiser for the sites and params that have no closed form. The
-        default is Adam, with a step size that decays from 0.05.
-    :param num_restarts: how many starts to try. The one with the highest ELBO is kept.
-    :param moves: whether to try births, merges, deletions and reordering; or a list of your own
-        instances of ``protocols.Proposer``, to try as well as those.
-    :param tolerance: a fit with no noise stops once a step gains less than this many nats for each
-        row and no proposal helps. 0 turns that off.
-    :param patience: a noisy fit stops once the mean loss of this many steps gains less than that
-        over the same number before them. By default it takes all its steps.
-    :param verbose: whether to print the plan, which is also kept as :attr:`plan`.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        batch_size: int | None = None,
-        *,
-        optimizer: optax.GradientTransformation | None = None,
-        num_restarts: int = 1,
-        moves: bool | Sequence[Proposer] = True,
-        tolerance: float = 1e-5,
-        patience: int | None = None,
-        verbose: bool = True,
-    ) -> None:
-        if optimizer is not None:
-            if isinstance(optimizer, optax.MultiSteps):
-                optimizer = optimizer.gradient_transformation()
-            if not isinstance(optimizer, optax.GradientTransformation):
-                raise ValueError("optimizer must be an Optax optimiser, such as optax.adam(0.01).")
-        checks.require("tolerance", tolerance, lambda t: t >= 0, "zero or more")
-        if isinstance(moves, Sequence) and not all(isinstance(x, Proposer) for x in moves):
-            raise ValueError(f"moves must be a bool or a list of protocols.Proposer, not {moves}.")
-        self.model, self.moves, self.tolerance = model, moves, tolerance
-        self.batch_size = None if batch_size is None else checks.size("batch_size", batch_size)
-        self.optimizer = optimizer or optax.adam(_default_step_size, b2=0.99)
-        self.num_restarts = checks.size("num_restarts", num_restarts)
-        self.patience = None if patience is None else checks.size("patience", patience)
-        self._verbose = verbose
-        #: The update of each site, once a run has begun.
-        self.plan: Layout | None = None
-
-    def _prepare(self, program: Program) -> tuple[Source, Search]:
-        source = make_source(with_own_arguments(program), self.batch_size)
-        layout = Layout.make(source.structure, param_constraints(source.program()), self.moves)
-        optimizer = self.optimizer if layout.has_gradients else optax.identity()
-        objective = Objective(layout, source.program, optimizer, source.mesh)
-        return source, Search(objective, self.tolerance)
-
-    def run(
-        self,
-        rng_key: Key,
-        num_steps: int,
-        /,
-        *args: object,
-        progress_bar: bool = True,
-        init_state: VariationalFit | None = None,
-        **kwargs: object,
-    ) -> VariationalFit:
-        """Take up to ``num_steps`` steps. ``args`` and ``kwargs`` go to the model.
-
-        Ctrl-C ends the run with a warning, and returns the fit so far.
-
-        :param init_state: an earlier fit of the same model, to be continued.
-        :raises FloatingPointError: on a step that is not finite. The error names the site, and its
-            attribute ``fit`` holds the last good state.
-        """
-        num_steps = checks.size("num_steps", num_steps, least=0)
-        program = Program(self.model, args, kwargs)
-        if init_state is not None:
-            program = matched(program, init_state._data.program)
-        source, search = self._prepare(program)
-        if self._verbose and str(search.objective.layout) != str(self.plan):
-            print(search.objective.layout)
-        self.plan = search.objective.layout
-        loop = _Loop(self, source, search, num_steps, progress_bar)
-        try:
-            if init_state is None:
-                others = (
-                    threefry.fold_in(rng_key, -i % 2**31) for i in range(1, self.num_restarts)
-                )
-                progress = loop.from_scratch([rng_key, *others])
-            else:
-                arrays = storage.named(init_state._state) | init_state._priors
-                state = loop.restore("init_state", arrays)
-                state = loop.rescale(state, source.size / max(init_state._num_rows, 1))
-                progress = loop.finish(rng_key, state, init_state.losses)
-        except KeyboardInterrupt:
-            if (latest := loop.latest()) is None:
-                raise
-            progress = latest
-            warnings.warn(
-                f"NaturalSVI was interrupted after {len(progress.losses)} steps, and returns the "
-                "fit so far. To go on, pass it as init_state=.",
-                stacklevel=2,
-            )
-        fit = loop.result(progress)
-        weighted = (name for name, node in source.structure.roots.items() if node.weight_sites)
-        # If the rows on an atom are Poisson with mean n, it is occupied with probability 1 - e^-n.
-        warn_if_truncated({name: -np.expm1(-loop.last_sizes(fit, name)) for name in weighted})
-        return fit
-
-    def load(self, path: PathLike, /, *args: object, **kwargs: object) -> VariationalFit:
-        """Read a fit that ``save`` wrote. ``args`` and ``kwargs`` go to the model."""
-        arrays = storage.FORMAT.read(path)
-        loop = _Loop(self, *self._prepare(Program(self.model, args, kwargs)), 0, False)
-        fit = loop.result(Progress(loop.restore(str(path), arrays), list(arrays["losses"])))
-        return replace(fit, _num_rows=int(arrays["num_rows"]), _priors=priors.stored(arrays))
+Fit = TypeVar("Fit", bound=Approximation)
 
 
 class Progress(NamedTuple):
     state: State
     losses: list[float]
+    stop: str = "steps"  #: as in :class:`Verdict`
 
 
 def _seed(key: Key) -> list[int]:
     return np.asarray(random.key_data(key)).tolist()
 
 
-def _final_loss(losses: list[float] | np.ndarray, noisy: bool) -> float:
-    """The last loss, or for a noisy fit the mean of the last quarter. Restarts are ranked by it."""
-    return float(np.mean(losses[-max(len(losses) // 4 * noisy, 1) :])) if len(losses) else 0.0
-
-
-def _read_late(steps: Iterator[tuple[Outcome, State, State]]) -> Steps:
+def _read_late(steps: Iterator[tuple[Outcome, State, State]]) -> Iterator[Step]:
     """Check each step only once the next has been sent, so that the device need not wait."""
     for (outcome, before, after), _ in pairwise(chain[Any](steps, [None])):
         if fault := culprits(outcome):
             raise NonFiniteStep(fault)
-        yield float(outcome.loss), before, after
+        yield Step(float(outcome.loss), before, after)
 
 
-class _Loop:
-    """One call of ``run`` or ``load``."""
+class Loop(Generic[Fit]):
+    """One call of ``NaturalSVI.run`` or ``load``, whose result is of the class ``kind``."""
 
     def __init__(
-        self, engine: NaturalSVI, source: Source, search: Search, num_steps: int, progress_bar: bool
+        self,
+        kind: type[Fit],
+        source: Source,
+        search: Search,
+        num_steps: int = 0,
+        patience: int | None = None,
+        progress_bar: bool = False,
     ) -> None:
-        self.engine, self.source, self.search = engine, source, search
-        self.num_steps, self.progress_bar = num_steps, progress_bar
+        self.kind, self.source, self.search = kind, source, search
+        self.num_steps, self.patience, self.progress_bar = num_steps, patience, progress_bar
+        self.restarts: tuple[Restart, ...] = ()
         self.rescale = jit(self._rescale)
         self.finished: list[Progress] = []  # the restarts that have ended
         self.current: Progress | None = None
         #: While the fit works on a sample, the rows that each of its rows stands for.
         self.factor = 1.0
 
-    def result(self, progress: Progress) -> VariationalFit:
-        objective, state = self.search.objective, progress.state
-        losses, data = np.array(progress.losses, float), Snapshot.of(self.source.program())
-        return VariationalFit(
-            losses, objective, state, self.source.size, priors.record(objective, state), data
+    def result(self, progress: Progress) -> Fit:
+        objective, state, source = self.search.objective, progress.state, self.source
+        losses, data = np.array(progress.losses, float), Snapshot.of(source.program())
+        notes = [source.disorder, source.unread]
+        if source.batch_size and self.search.proposers and source.sample_size < source.size:
+            notes.append(
+                f"Clusters were sought in samples of {source.sample_size:,} of the {source.size:,} "
+                "rows, so one that is both rare and near another may be missed. A run without "
+                "batch_size looks at all the rows, and can take this fit as init_state=."
+            )
+        stop = "disorder" if source.disorder else progress.stop
+        count = verdict.count_clusters(self._sizes(state))
+        said = Verdict(stop, count, self.restarts, tuple(filter(None, notes)))
+        recorded = priors.record(objective, state)
+        return self.kind(
+            losses, objective, state, source.size, recorded, data, source.streamed, said
         )
 
+    def _sizes(self, state: State) -> Sizes:
+        return {name: lender.sizes(state) for name, lender in self.search.lenders.items()}
+
     def _best(self, runs: list[Progress], noisy: bool) -> Progress:
-        return min(runs, key=lambda run: _final_loss(run.losses, noisy))
+        return min(runs, key=lambda run: Level.of(run.losses, noisy).loss)
 
     def latest(self) -> Progress | None:
         """What an interrupted run has reached, if it has begun."""
@@ -228,7 +121,7 @@ class _Loop:
         }
         return state._replace(summaries=summaries)
 
-    def last_sizes(self, fit: VariationalFit, name: str) -> np.ndarray:
+    def last_sizes(self, fit: Approximation, name: str) -> np.ndarray:
         """The expected rows on the last atom of each pool."""
         return self.search.lenders[name].sizes(fit._state)[:, -1]
 
@@ -251,6 +144,9 @@ class _Loop:
     def _restarts(self, keys: list[Key], run: Callable[[Key], Progress], noisy: bool) -> Progress:
         for key in keys:
             self.finished.append(run(key))
+        if len(keys) > 1:
+            ends = [(Level.of(x.losses, noisy), self._sizes(x.state)) for x in self.finished]
+            self.restarts = verdict.compare(ends)
         return self._best(self.finished, noisy)
 
     def from_scratch(self, keys: list[Key]) -> Progress:
@@ -336,33 +232,41 @@ class _Loop:
             state = search.scheduled_edits(key, i, state, self.source.whole(), False)
             yield outcome, before, state
 
-    def _record(self, results: Steps, state: State, losses: list[float], show: bool) -> Progress:
+    def _record(
+        self, results: Iterator[Step], state: State, losses: list[float], show: bool
+    ) -> Progress:
         """Run the steps, keep their losses, and stop early if ``patience`` runs out."""
-        good, window, first = state, self.engine.patience, len(losses)
+        good, window, first = state, self.patience, len(losses)
+        least_gain = self.search.tolerance * self.source.size * self.source.rows_per_unit
+        stop, earlier = "steps", state
         noisy = self.search.noisy or self.source.batch_size is not None
         self.current = Progress(state, losses)
         # Leaving disable= out lets the environment variable TQDM_DISABLE decide.
         with tqdm(total=self.num_steps, **({} if show else {"disable": True})) as bar:
             try:
-                for loss, good, state in results:  # noqa: B007
+                for loss, good, state, settled in results:  # noqa: B007
                     losses.append(loss)
                     self.current = Progress(state, losses)
                     bar.set_postfix_str(f"loss {loss:.7g}", refresh=False)
                     bar.update()
                     done = len(losses) - first
+                    stop = "tolerance" if settled else stop
+                    earlier = state if 4 * done <= 3 * self.num_steps else earlier
                     if noisy and window and done % window == 0 and done > window:
                         gain = np.mean(losses[-2 * window : -window]) - np.mean(losses[-window:])
-                        if (
-                            gain
-                            < self.engine.tolerance * self.source.size * self.source.rows_per_unit
-                        ):
+                        if gain < least_gain:
+                            stop = "level"
                             break
             except NonFiniteStep as fault:
                 error = FloatingPointError(
                     f"Step {len(losses)} stopped the fit: {fault} is not finite. Check the data "
                     "for NaN, or lower the optimizer's step size. The last good state is error.fit."
                 )
-                error.fit = self.result(Progress(good, losses))  # type: ignore[attr-defined]
+                error.fit = self.result(Progress(good, losses, "not finite"))  # type: ignore[attr-defined]
                 raise error from None
             bar.total = bar.n
-        return Progress(state, losses)
+        if stop == "steps" and (noisy or not least_gain):
+            steady = verdict.have_like_sizes(self._sizes(earlier), self._sizes(state))
+            if steady and verdict.has_levelled(losses[first:], least_gain):
+                stop = "level"
+        return Progress(state, losses, "steps" if self.search.is_forming(len(losses) - 1) else stop)

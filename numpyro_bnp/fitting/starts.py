@@ -1,0 +1,30 @@
+"""Starting chains from a variational fit."""
+
+from numpyro_bnp.core.types import Arrays, Key
+from numpyro_bnp.engines.analysis import analyse
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.sharding import Sharded
+from numpyro_bnp.engines.variational import Approximation
+from numpyro_bnp.ops import threefry
+
+
+def starting_draws(key: Key, fit: Approximation, program: Program, num_chains: int) -> Arrays:
+    """For each chain, a draw of the latent sites that the fit has a law for."""
+    if not isinstance(fit, Approximation):
+        raise ValueError(
+            f"init_state must be a NaturalSVI fit, not {type(fit).__name__}. To continue chains, "
+            "use checkpoint=."
+        )
+    sharded, fitted = Sharded.of(program), fit._objective.layout.structure
+    structure = sharded.structure if sharded else analyse(program)
+    ours, theirs = (
+        {n: x for n, x in s.latents.items() if n not in s.local_sites} for s in (structure, fitted)
+    )
+    for name in (n for n in ours | theirs if ours.get(n) != theirs.get(n)):
+        raise ValueError(
+            f"init_state does not match this model: the latent site {name!r} is "
+            f"{theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here. Use the same "
+            "model and truncation for both."
+        )
+    draws = fit.sample_posterior(threefry.fold_in(key, num_chains), num_chains)
+    return {name: draws[name] for name in ours}

@@ -1,0 +1,153 @@
+"""``NaturalSVI``: one call from a model to a variational fit."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from numpyro_bnp.core import checks
+from numpyro_bnp.core.archives import PathLike
+from numpyro_bnp.core.proposals import Proposer
+from numpyro_bnp.core.types import Key
+from numpyro_bnp.engines.program import Model, Program
+from numpyro_bnp.engines.snapshot import matched, with_own_arguments
+from numpyro_bnp.engines.truncation import warn_if_truncated
+from numpyro_bnp.engines.variational import priors, storage
+from numpyro_bnp.engines.variational.batches import Source
+from numpyro_bnp.engines.variational.loop import Loop, Progress
+from numpyro_bnp.engines.variational.objective import Objective
+from numpyro_bnp.engines.variational.search import Search
+from numpyro_bnp.engines.variational.state import Layout, param_constraints
+from numpyro_bnp.engines.variational.streams import make_source
+from numpyro_bnp.engines.variational.verdict import Verdict
+from numpyro_bnp.fitting.diagnosis import ConvergenceWarning
+from numpyro_bnp.fitting.variational_result import VariationalFit
+from numpyro_bnp.ops import threefry
+
+
+def _default_step_size(step: ArrayLike) -> ArrayLike:
+    return 0.05 * (1 + step / 200) ** -0.75
+
+
+class NaturalSVI:
+    """Variational inference, by closed-form natural-gradient steps wherever the model allows.
+
+    A full step is the coordinate ascent of Blei and Jordan (2006), and a minibatch step is the
+    stochastic variational inference of Hoffman, Blei, Wang and Paisley (2013).
+
+    :param batch_size: rows in a step. By default a step is a pass over all of them.
+    :param optimizer: an Optax optimiser for the sites and params that have no closed form. The
+        default is Adam, with a step size that decays from 0.05.
+    :param num_restarts: how many starts to try. The one with the highest ELBO is kept, and the
+        fit says whether the others agree with it.
+    :param moves: whether to try births, merges, deletions and reordering; or a list of your own
+        instances of ``protocols.Proposer``, to try as well as those.
+    :param tolerance: a fit with no noise stops once a step gains less than this many nats for each
+        row and no proposal helps. 0 turns that off.
+    :param patience: a noisy fit stops once the mean loss of this many steps gains less than that
+        over the same number before them. By default it takes all its steps.
+    :param verbose: whether to print the plan, which is also kept as :attr:`plan`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        batch_size: int | None = None,
+        *,
+        optimizer: optax.GradientTransformation | None = None,
+        num_restarts: int = 1,
+        moves: bool | Sequence[Proposer] = True,
+        tolerance: float = 1e-5,
+        patience: int | None = None,
+        verbose: bool = True,
+    ) -> None:
+        if optimizer is not None:
+            if isinstance(optimizer, optax.MultiSteps):
+                optimizer = optimizer.gradient_transformation()
+            if not isinstance(optimizer, optax.GradientTransformation):
+                raise ValueError("optimizer must be an Optax optimiser, such as optax.adam(0.01).")
+        checks.require("tolerance", tolerance, lambda t: t >= 0, "zero or more")
+        if isinstance(moves, Sequence) and not all(isinstance(x, Proposer) for x in moves):
+            raise ValueError(f"moves must be a bool or a list of protocols.Proposer, not {moves}.")
+        self.model, self.moves, self.tolerance = model, moves, tolerance
+        self.batch_size = None if batch_size is None else checks.size("batch_size", batch_size)
+        self.optimizer = optimizer or optax.adam(_default_step_size, b2=0.99)
+        self.num_restarts = checks.size("num_restarts", num_restarts)
+        self.patience = None if patience is None else checks.size("patience", patience)
+        self._verbose = verbose
+        #: The update of each site, once a run has begun.
+        self.plan: Layout | None = None
+
+    def _prepare(self, program: Program) -> tuple[Source, Search]:
+        source = make_source(with_own_arguments(program), self.batch_size)
+        layout = Layout.make(source.structure, param_constraints(source.program()), self.moves)
+        optimizer = self.optimizer if layout.has_gradients else optax.identity()
+        objective = Objective(layout, source.program, optimizer, source.mesh)
+        return source, Search(objective, self.tolerance)
+
+    def run(
+        self,
+        rng_key: Key,
+        num_steps: int,
+        /,
+        *args: object,
+        progress_bar: bool = True,
+        init_state: VariationalFit | None = None,
+        **kwargs: object,
+    ) -> VariationalFit:
+        """Take up to ``num_steps`` steps. ``args`` and ``kwargs`` go to the model.
+
+        Print the result to see whether it converged. Ctrl-C ends the run with a warning, and
+        returns the fit so far.
+
+        :param init_state: an earlier fit of the same model, to be continued.
+        :raises FloatingPointError: on a step that is not finite. The error names the site, and its
+            attribute ``fit`` holds the last good state.
+        """
+        num_steps = checks.size("num_steps", num_steps, least=0)
+        program = Program(self.model, args, kwargs)
+        if init_state is not None:
+            program = matched(program, init_state._data.program)
+        source, search = self._prepare(program)
+        if self._verbose and str(search.objective.layout) != str(self.plan):
+            print(search.objective.layout)
+        self.plan = search.objective.layout
+        loop = Loop(VariationalFit, source, search, num_steps, self.patience, progress_bar)
+        try:
+            if init_state is None:
+                others = (
+                    threefry.fold_in(rng_key, -i % 2**31) for i in range(1, self.num_restarts)
+                )
+                progress = loop.from_scratch([rng_key, *others])
+            else:
+                arrays = storage.named(init_state._state) | init_state._priors
+                state = loop.restore("init_state", arrays)
+                state = loop.rescale(state, source.size / max(init_state._num_rows, 1))
+                progress = loop.finish(rng_key, state, init_state.losses)
+        except KeyboardInterrupt:
+            if (latest := loop.latest()) is None:
+                raise
+            progress = latest._replace(stop="interrupted")
+            warnings.warn(
+                f"NaturalSVI was interrupted after {len(progress.losses)} steps, and returns the "
+                "fit so far. To go on, pass it as init_state=.",
+                stacklevel=2,
+            )
+        fit = loop.result(progress)
+        for doubt in filter(None, [source.disorder, source.unread]):
+            warnings.warn(doubt, ConvergenceWarning, stacklevel=2)
+        weighted = (name for name, node in source.structure.roots.items() if node.weight_sites)
+        # If the rows on an atom are Poisson with mean n, it is occupied with probability 1 - e^-n.
+        warn_if_truncated({name: -np.expm1(-loop.last_sizes(fit, name)) for name in weighted})
+        return fit
+
+    def load(self, path: PathLike, /, *args: object, **kwargs: object) -> VariationalFit:
+        """Read a fit that ``save`` wrote. ``args`` and ``kwargs`` go to the model."""
+        arrays = storage.FORMAT.read(path)
+        loop = Loop(VariationalFit, *self._prepare(Program(self.model, args, kwargs)))
+        fit = loop.result(Progress(loop.restore(str(path), arrays), list(arrays["losses"])))
+        stored = {"_priors": priors.stored(arrays), "_verdict": Verdict.stored(arrays)}
+        return replace(fit, _num_rows=int(arrays["num_rows"]), **stored)

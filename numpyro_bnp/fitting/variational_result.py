@@ -1,0 +1,101 @@
+"""The result of ``NaturalSVI``."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jax import random
+from numpyro import handlers
+
+from numpyro_bnp.engines.program import Model
+from numpyro_bnp.engines.variational import Approximation
+from numpyro_bnp.engines.variational.verdict import Restart
+from numpyro_bnp.fitting.answers import Answers, by_entry, describe
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# An answer that labels every row in every draw uses about this many labels, or this many draws.
+_MOST_LABELS, _LEAST_DRAWS = 2**24, 25
+
+
+class VariationalFit(Approximation, Answers):
+    """What :meth:`NaturalSVI.run` returns. Print it for the verdict."""
+
+    @property
+    def converged(self) -> bool:
+        """Whether the run reached an optimum. That may be a local one: see :attr:`restarts_agree`.
+
+        A run with no noise must have stopped by its ``tolerance``. In a noisy one, the last quarter
+        of the steps must have neither lowered the loss nor changed the sizes of the clusters.
+        """
+        return self._verdict.converged
+
+    @property
+    def restarts(self) -> tuple[Restart, ...]:
+        """Each start's ``loss`` and ``num_clusters``, and whether it ``agrees`` with the best.
+
+        The best is first. It is empty unless ``num_restarts`` was above 1.
+        """
+        return self._verdict.restarts
+
+    @property
+    def restarts_agree(self) -> bool | None:
+        """Whether every start agrees with the best, or ``None`` if there was only one."""
+        return all(x.agrees for x in self.restarts) if self.restarts else None
+
+    @property
+    def model(self) -> Model:
+        """The model that was fitted."""
+        return self._data.program.model
+
+    @cached_property
+    def _samples(self) -> dict[str, np.ndarray]:
+        drawn = self.sample_posterior(random.key(0), self._default_draws)
+        return {name: np.asarray(x) for name, x in drawn.items()}
+
+    def get_samples(self, group_by_chain: bool = False) -> dict[str, np.ndarray]:
+        """The same draws at every call: 1,000, or fewer if they are large.
+
+        :param group_by_chain: lead with an axis of one chain, and then one of draws.
+        """
+        return {name: x[None] if group_by_chain else x for name, x in self._samples.items()}
+
+    @property
+    def _labelling_draws(self) -> int:
+        rows = max(float(x.sum()) for x in [np.ones(()), *self.counts.values()])
+        return min(max(int(_MOST_LABELS / rows), _LEAST_DRAWS), self._default_draws)
+
+    def _draws_to_label_by(self) -> Mapping[str, np.ndarray]:
+        if self._streamed:
+            raise ValueError(
+                "This fit read its rows from a Stream or a memmap, and has not kept them. Pass "
+                "rows to bnp.clusters(key, model, fit.get_samples(), rows)."
+            )
+        size = self._labelling_draws
+        return {name: x[:size] for name, x in self._samples.items()}
+
+    def _with_params(self, model: Model) -> Model:
+        return handlers.substitute(
+            model, self._objective.layout.constrain(self._state.learned.params)
+        )
+
+    def summary(self, prob: float = 0.9) -> "pd.DataFrame":
+        """Your own sites, and the quantities of :meth:`to_arviz` that do not depend on labels.
+
+        Each has its mean, standard deviation and central interval of probability ``prob``. Such
+        intervals are usually too narrow. The draws are independent, so they have no R-hat. Sites of
+        more than 50 entries are left out, and so is the log likelihood of streamed data.
+        """
+        posterior = self.to_arviz(
+            num_samples=self._labelling_draws, log_likelihood=False, posterior_predictive=False
+        ).posterior
+        partial = {f"{site}_log_likelihood" for site in self._data.checksums if self._streamed}
+        draws = {name: x.values for name, x in posterior.data_vars.items() if name not in partial}
+        return describe(by_entry(draws), prob)
+
+    def __str__(self) -> str:
+        return self._verdict.describe(len(self.losses))
+
+    __repr__ = __str__
