@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import time
 import warnings
+from itertools import product
 from pathlib import Path
 
 import harness
@@ -128,6 +129,37 @@ def perplexity(args):
                 )
 
 
+def made_up(size, lengths, mixing, seed):
+    """Texts on 10 topics over 1,000 words. With no ``mixing``, each text has one topic."""
+    rng = np.random.default_rng(seed)
+    topics, weights = (
+        rng.dirichlet(np.full(1000, 0.02), 10),
+        np.eye(10)[rng.integers(10, size=size)],
+    )
+    weights = rng.dirichlet(np.full(10, mixing), size) if mixing else weights
+    lengths = rng.integers(*lengths, size, endpoint=True)
+    return sparse.csr_array(rng.multinomial(lengths, weights @ topics)), topics
+
+
+def number(_):
+    """How many topics hold over 0.1% of the words, and how many true ones are among them."""
+    has_peer = harness.installed("tomotopy")
+    shapes = (6000, (4, 4)), (3000, (4, 12)), (1000, (30, 50)), (400, (400, 400))
+    for seed, ((size, lengths), mixing) in enumerate(product(shapes, (0, 0.1)), 100):
+        counts, topics = made_up(size, lengths, mixing, seed)
+        found = {}
+        for truncation in 20, 100:
+            engine, corpus = bnp.NaturalSVI(model, verbose=False), bnp.as_counts(counts)
+            fit = engine.run(jax.random.key(seed), 200, corpus, truncation, progress_bar=False)
+            found[f"truncation {truncation}"] = bnp.topics(fit, "G0").probs
+        if has_peer:
+            _, _, probs, sizes = next(tomotopy_hdp(counts))
+            found["tomotopy"] = probs[sizes > 0.001 * sizes.sum()]
+        overlaps = {name: np.sqrt(x) @ np.sqrt(topics).T for name, x in found.items()}
+        parts = (f"{name} {len(x)} ({(x.max(0) > 0.9).sum()} true)" for name, x in overlaps.items())
+        print(f"{lengths} words, mixing {mixing}: {', '.join(parts)}", flush=True)
+
+
 def million(_):
     """Documents of 100 words, each from three of 50 topics over 50,000 words."""
     rng, size, length, width = np.random.default_rng(0), 1_000_000, 100, 50_000
@@ -159,6 +191,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     harness.main(
         perplexity,
+        number,
         million,
         yardstick="a Python file with read_corpus, split and perplexity",
         corpora="LDA-C folders, with commas between them",

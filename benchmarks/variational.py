@@ -24,19 +24,20 @@ def adjusted_rand(a, b):
 def fitted(y, truth, seed=0, batch_size=None, steps=200, model=None):
     model = model or harness.gaussian_model(y)
     with Clock() as clock:
-        fit = bnp.NaturalSVI(model, batch_size).run(
+        fit = bnp.NaturalSVI(model, batch_size, verbose=False).run(
             jax.random.key(seed), steps, y, progress_bar=False
         )
     peak = harness.peak_gigabytes() - y.nbytes / 1e9
     labels = bnp.sample_assignments(KEY, model, fit.sample_posterior(KEY, 25), y[:20_000])["y"]
+    score = adjusted_rand(mode(np.asarray(labels)).mode, truth[:20_000])
     print(
         f"N={len(y):,} D={y.shape[1]} seed {seed}: {(fit.counts['G'] > 0.5).sum()} clusters, "
-        f"ARI {adjusted_rand(mode(np.asarray(labels)).mode, truth[:20_000]):.4f}, "
+        f"ARI {score:.4f}, "
         f"{len(fit.losses)} steps, {clock.running:.1f} s + {clock.compiling:.1f} s compiling, "
         f"peak {peak:.2f} GB beyond the data",
         flush=True,
     )
-    return fit, clock
+    return fit, clock, score
 
 
 def pass_seconds(fit, y, count=20):
@@ -54,7 +55,7 @@ def sklearn_whole(y, truth):
         f"scikit-learn: {len(set(labels))} clusters, ARI {adjusted_rand(labels, truth):.4f}, "
         f"{theirs.n_iter_} iterations, {seconds:.0f} s"
     )
-    return seconds
+    return seconds, adjusted_rand(labels, truth)
 
 
 def seeds(_):
@@ -65,10 +66,10 @@ def seeds(_):
 
 def sklearn(_):
     y, truth = harness.gaussians(200_000)
-    fit, clock = fitted(y, truth)
+    fit, clock, _ = fitted(y, truth)
     seconds = pass_seconds(fit, y)
     if harness.installed("sklearn"):
-        theirs = harness.sklearn_iteration(y), sklearn_whole(y, truth)
+        theirs = harness.sklearn_iteration(y), sklearn_whole(y, truth)[0]
         harness.report("A variational pass there, s", seconds, "scikit-learn", theirs[0])
         harness.report("That fit, with compilation, s", clock.total, "scikit-learn", theirs[1])
 
@@ -107,13 +108,34 @@ def wide(_):
 
 
 def overlapping(_):
+    """A fixed width makes each covariance so costly that the ELBO joins close clusters."""
     y, truth = harness.gaussians(20_000, spread=1.5)
     means = np.stack([y[truth == k].mean(0) for k in range(20)])
     nearest = np.square(y[:, None] - means).sum(-1).argmin(1)
     print(f"the nearest true mean gives ARI {adjusted_rand(nearest, truth):.4f}")
-    fitted(y, truth)
-    if harness.installed("sklearn"):
-        sklearn_whole(y, truth)
+    theirs = sklearn_whole(y, truth)[1] if harness.installed("sklearn") else None
+    for width in "learn", 0.4:
+        base = bnp.families.MultivariateNormal.from_data(y, width=width)
+        ours = fitted(y, truth, model=harness.mixture_model(base))[2]
+        if theirs:
+            name = f"ARI of overlapping clusters, width={width}"
+            harness.report(name, ours, "scikit-learn", theirs, more=True)
+
+
+def rare(_):
+    """A 21st cluster of 1,000 rows in a million, at several distances from one of the others."""
+    for distance in 4, 6, 10:
+        y, truth = harness.gaussians(1_000_000)
+        y[np.flatnonzero(truth == 0)[:1000], 0] += distance
+        for batch_size in None, 4096:
+            engine = bnp.NaturalSVI(harness.gaussian_model(y), batch_size, verbose=False)
+            with Clock() as clock:
+                counts = engine.run(KEY, 200, y, progress_bar=False).counts["G"]
+            print(
+                f"distance {distance}, batches of {batch_size}: {(counts > 0.5).sum()} clusters, "
+                f"the least of {counts[counts > 0.5].min():.0f} rows, in {clock.running:.0f} s",
+                flush=True,
+            )
 
 
 def agreement(_):
@@ -178,5 +200,6 @@ if __name__ == "__main__":
         ten_million,
         wide,
         overlapping,
+        rare,
         bnpy="a Python interpreter that has bnpy",
     )

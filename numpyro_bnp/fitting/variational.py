@@ -149,5 +149,9 @@ class NaturalSVI:
         arrays = storage.FORMAT.read(path)
         loop = Loop(VariationalFit, *self._prepare(Program(self.model, args, kwargs)))
         fit = loop.result(Progress(loop.restore(str(path), arrays), list(arrays["losses"])))
-        stored = {"_priors": priors.stored(arrays), "_verdict": Verdict.stored(arrays)}
-        return replace(fit, _num_rows=int(arrays["num_rows"]), **stored)
+        return replace(
+            fit,
+            _num_rows=int(arrays["num_rows"]),
+            _priors=priors.stored(arrays),
+            _verdict=Verdict.stored(arrays),
+        )

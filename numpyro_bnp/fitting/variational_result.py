@@ -64,7 +64,7 @@ class VariationalFit(Approximation, Answers):
 
     @property
     def _labelling_draws(self) -> int:
-        rows = max(float(x.sum()) for x in [np.ones(()), *self.counts.values()])
+        rows = max([1.0, *(float(x.sum()) for x in self.counts.values())])
         return min(max(int(_MOST_LABELS / rows), _LEAST_DRAWS), self._default_draws)
 
     def _draws_to_label_by(self) -> Mapping[str, np.ndarray]:

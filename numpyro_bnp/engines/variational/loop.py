@@ -33,6 +33,8 @@ _MAX_ROWS_FOR_FULL_START = 2**18
 _START_STEPS, _GRADIENT_START_STEPS = 100, 16
 # Minibatch fits try proposals on a fresh sample at this step, and each time that the count doubles.
 _FIRST_MINIBATCH_PROPOSAL = 255
+# Below this many rows, the verdict advises exact draws.
+_FEW_ROWS = 1000
 
 Fit = TypeVar("Fit", bound=Approximation)
 
@@ -79,20 +81,31 @@ class Loop(Generic[Fit]):
     def result(self, progress: Progress) -> Fit:
         objective, state, source = self.search.objective, progress.state, self.source
         losses, data = np.array(progress.losses, float), Snapshot.of(source.program())
-        notes = [source.disorder, source.unread]
-        if source.batch_size and self.search.proposers and source.sample_size < source.size:
-            notes.append(
-                f"Clusters were sought in samples of {source.sample_size:,} of the {source.size:,} "
-                "rows, so one that is both rare and near another may be missed. A run without "
-                "batch_size looks at all the rows, and can take this fit as init_state=."
-            )
         stop = "disorder" if source.disorder else progress.stop
         count = verdict.count_clusters(self._sizes(state))
-        said = Verdict(stop, count, self.restarts, tuple(filter(None, notes)))
+        said = Verdict(stop, count, self.restarts, tuple(filter(None, self._notes())))
         recorded = priors.record(objective, state)
         return self.kind(
             losses, objective, state, source.size, recorded, data, source.streamed, said
         )
+
+    def _notes(self) -> Iterator[str]:
+        """What a run of this kind may have missed."""
+        source = self.source
+        yield from (source.disorder, source.unread)
+        if not self.search.proposers:
+            return
+        if source.batch_size and source.sample_size < source.size:
+            yield (
+                f"Clusters were sought in samples of {source.sample_size:,} of the {source.size:,} "
+                "rows, so one that is both rare and near another may be missed. A run on arrays, "
+                "without batch_size, looks at all the rows. It can take this fit as init_state=."
+            )
+        if source.size * source.rows_per_unit < _FEW_ROWS:
+            yield (
+                "With so few rows, a variational fit may join clusters that overlap, and bnp.fit "
+                "is quick enough. It can take this fit as init_state=."
+            )
 
     def _sizes(self, state: State) -> Sizes:
         return {name: lender.sizes(state) for name, lender in self.search.lenders.items()}

@@ -42,10 +42,13 @@ class OrderTest:
         if self.size < min(_BLOCK_ROWS, self.first_size):
             return
         share = (self.below + self.first_below) / (self.size + self.first_size)
-        nats = sum(
-            rel_entr(below, size * share) + rel_entr(size - below, size * (1 - share))
-            for size, below in ((self.size, self.below), (self.first_size, self.first_below))
-        ).max(0)
+
+        def surprise(size: int, below: np.ndarray) -> np.ndarray:
+            return rel_entr(below, size * share) + rel_entr(size - below, size * (1 - share))
+
+        nats = (surprise(self.size, self.below) + surprise(self.first_size, self.first_below)).max(
+            0
+        )
         self.size, self.below = 0, 0 * self.below
         if nats.max() > _MOST_NATS:
             self.failed = int(nats.argmax())

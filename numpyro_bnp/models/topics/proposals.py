@@ -37,7 +37,9 @@ def _edit(
     """Judge by a sample of documents. Returns the summaries and how many topics came or went."""
     hierarchy, summaries = fitted.clusters.hierarchy, dict(fitted.summaries)
     term = cast("DocumentTerm", max(fitted.clusters.terms.values(), key=lambda t: t.rows.size))
-    term = term.take_units(pruning.documents_to_judge(key, term.rows.corpus))
+    term = term.take_units(
+        pruning.enough_documents(key, term.rows.corpus, pruning.JUDGED_DOCUMENTS)
+    )
     child, parent_log_weights = local_prior(hierarchy, term, fitted.seating().log_weights)
     child = Child(jnp.minimum(child.concentration, pruning.FIRST_CONCENTRATION))
     words, prior = (

@@ -19,9 +19,10 @@ from numpyro_bnp.ops.special import floored
 FIRST_CONCENTRATION = 5.0
 #: An edit of more than this share of the topics calls for another look at them all.
 UNSETTLING_SHARE = 0.03
-# Merges, deletions and births are judged on this many documents, or on as many more as have this
-# many non-zero counts.
-_JUDGED_DOCUMENTS, _JUDGED_ENTRIES = 1024, 2**17
+#: Merges, deletions and births are judged on this many documents.
+JUDGED_DOCUMENTS = 1024
+# Documents with fewer distinct words than this are sampled in proportionally greater numbers.
+_USUAL_ENTRIES = 64
 # Topics are seeded from a sample of this many documents, or of more if there are more topics.
 _SEED_DOCUMENTS = 1024
 # This fraction of a seeded topic comes from one document, and the rest from the whole sample.
@@ -56,10 +57,10 @@ def some_documents(key: Key, corpus: Counts, size: int) -> Array:
     return jnp.minimum(spots.astype(jnp.int32), len(corpus) - 1)
 
 
-def documents_to_judge(key: Key, corpus: Counts) -> Array:
-    """The numbers of the documents on which edits are judged."""
-    short = _JUDGED_ENTRIES * len(corpus) // max(corpus.capacity, 1)
-    return some_documents(key, corpus, max(_JUDGED_DOCUMENTS, short))
+def enough_documents(key: Key, corpus: Counts, least: int) -> Array:
+    """The numbers of ``least`` documents, or of more if they are short."""
+    shortness = _USUAL_ENTRIES * len(corpus) // max(corpus.capacity, 1)
+    return some_documents(key, corpus, least * max(shortness, 1))
 
 
 def mean_topics(smoothing: Array, word_counts: Array) -> Array:

@@ -38,13 +38,13 @@ def _fit_topics(key: Key, corpus: Counts, smoothing: Array, count: int) -> tuple
     :return: the word counts, shaped (words, topics), and each topic's share of the tables.
     """
     size, (seed_key, key, pruning_key) = smoothing.shape[1], threefry.split(key, 3)
-    sample = corpus[pruning.documents_to_judge(pruning_key, corpus)]
+    sample = corpus[pruning.enough_documents(pruning_key, corpus, pruning.JUDGED_DOCUMENTS)]
 
     def prior(tables: Array, rows: int) -> Array:
         return jnp.broadcast_to(pruning.FIRST_CONCENTRATION * tables / tables.sum(), (rows, size))
 
     def step(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        some = corpus[pruning.some_documents(threefry.fold_in(key, i), corpus, _BATCH)]
+        some = corpus[pruning.enough_documents(threefry.fold_in(key, i), corpus, _BATCH)]
         start, probs = prior(state[1], len(some)), pruning.mean_topics(smoothing, state[0])
         by_document, words = expected_tallies(some, probs, start, pruning.local_iterations(corpus))[
             0
