@@ -20,6 +20,8 @@ from numpyro_bnp.ops.linalg import transpose
 
 #: An atom with more expected rows than this is a cluster.
 OCCUPIED = 0.01
+# If no atom is empty, a birth may displace a cluster of less than this share of its own size.
+_DISPLACED_SHARE = 0.25
 
 
 class Edit(NamedTuple):
@@ -62,7 +64,7 @@ def plan_edit(
         of the two halves.
     :param deleted: slots to empty.
     :return: ``None`` if merges or births were asked for and nothing could be done, as when a pool
-        has no empty atom for a birth.
+        has no atom to spare for a birth.
     """
     sizes, size = by_pool.ravel(), by_pool.shape[1]
     slots = np.arange(len(sizes))
@@ -77,7 +79,11 @@ def plan_edit(
             touched.update(pair)
     for trial, parent, split in births:
         pool = slots[slots // size == parent // size]
-        free = pool[(sizes[sources] * shares).sum(1)[pool] <= OCCUPIED]
+        present = (sizes[sources] * shares).sum(1)
+        free = pool[present[pool] <= OCCUPIED]
+        if not len(free):  # a far smaller cluster may give up its atom
+            small = pool[present[pool] < _DISPLACED_SHARE * sizes[parent] * min(split)]
+            free = np.array(sorted(set(small) - touched, key=lambda slot: present[slot]))
         if parent not in touched and len(free):
             places = [parent, free[0]]
             sources[places, 0], shares[places, 0] = parent, split
