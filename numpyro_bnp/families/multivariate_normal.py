@@ -67,7 +67,10 @@ class MultivariateNormal(InverseWishartFamily):
         return {"loc": loc, "scale_tril": linalg.matmul(typical_tril, multiple)}
 
     def kernel(self, atom: Atoms, *covariates: object) -> dist.Distribution:
-        return dist.MultivariateNormal(atom["loc"], scale_tril=atom["scale_tril"])
+        # The factor is valid as built, and NumPyro's check of it compiles dozens of programs.
+        return dist.MultivariateNormal(
+            atom["loc"], scale_tril=atom["scale_tril"], validate_args=False
+        )
 
     def log_likelihood(self, atoms: Atoms, rows: Rows) -> AtomsByRows:
         return normal_log_likelihoods(linalg.inverse_tril(atoms["scale_tril"]), atoms["loc"], rows)
@@ -79,7 +82,7 @@ class MultivariateNormal(InverseWishartFamily):
     def statistics(self, rows: Rows, weights: AtomsByRows) -> Moments:
         # The prior adds about this to the scatter, so rounding errors far below it do no harm.
         negligible = lax.stop_gradient(jnp.square(linalg.diagonal(self.scale_tril)))
-        return full_moments(rows.features, weights, negligible)
+        return full_moments(rows.features, weights, negligible, all_real=rows.active is None)
 
     def expected_statistics(self, law: Self, rows: Rows, weights: AtomsByRows) -> Moments:
         if rows.missing is None:
@@ -93,7 +96,9 @@ class MultivariateNormal(InverseWishartFamily):
             spread = linalg.einsum("kn,kimn,kjmn->kij", shares, factor, factor)
             return total.merge(moments._replace(scatter=moments.scatter + spread))
 
-        filled = rows._replace(value=jnp.where(rows.missing, 0.0, rows.features)).whole
+        filled = rows._replace(
+            value=jnp.where(rows.missing, 0.0, rows.features), active=~gaps.incomplete
+        ).whole
         return fold_by_gaps(
             add, self.statistics(filled, weights * ~gaps.incomplete), rows.features, gaps
         )

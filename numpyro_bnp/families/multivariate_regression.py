@@ -69,7 +69,7 @@ class MultivariateRegression(RegressionFamily, InverseWishartFamily):
 
     def kernel(self, atom: Atoms, *covariates: Array) -> dist.Distribution:
         mean = self._mean(atom["coefficients"], covariates[0])
-        return dist.MultivariateNormal(mean, scale_tril=atom["scale_tril"])
+        return dist.MultivariateNormal(mean, scale_tril=atom["scale_tril"], validate_args=False)
 
     def log_likelihood(self, atoms: Atoms, rows: Rows) -> AtomsByRows:
         return _log_likelihoods(inverse_tril(atoms["scale_tril"]), atoms["coefficients"], rows)

@@ -125,20 +125,22 @@ def paired_moments(x: Array, weights: Array) -> Moments:
     return _recentre(centre, size, weighted.sum(-1), einsum("kin,kjn->kij", weighted, gaps))
 
 
-def full_moments(x: Array, weights: Array, negligible: Array) -> Moments:
+def full_moments(x: Array, weights: Array, negligible: Array, all_real: bool = False) -> Moments:
     """Moments of ``x`` (rows, D), for each cluster's ``weights`` (K, rows).
 
     One matrix product with the rows' monomials is fastest. Where it would cancel too many digits of
     ``scatter + negligible``, the rows are centred on each cluster's mean instead.
 
     :param negligible: by feature, the prior's scatter. Errors far below it do not matter.
+    :param all_real: whether no row is a stand-in. The centre is then their plain mean, as in
+        ``whitened_squares``, so that the compiler forms the monomials once for both.
     """
     dim = x.shape[1]
 
     few = len(weights) <= 4 or dim > max(len(weights), MAX_UNROLLED)
     if few or weights.size * dim * dim < _FEW_OPERATIONS:
         return paired_moments(x.T, weights)
-    centre = _centre(x, weights)
+    centre = lax.stop_gradient(x.mean(0)) if all_real else _centre(x, weights)
     i, j = np.indices((dim + 1, dim + 1))
     row, column = np.maximum(i, j), np.minimum(i, j)
     raw = matmul(weights, monomials(x - centre).T)[:, row * (row + 1) // 2 + column]
