@@ -48,7 +48,7 @@ def salso(_):
                 subprocess.run(command, check=True, capture_output=True)
                 seconds, *theirs = np.loadtxt(f"{folder}/out")
             a, b = (bnp.credible_ball(z, x, loss=loss).distances.mean() for x in (ours, theirs))
-            print(f"{clock.total:.2f} s, and salso {seconds:.2f} s")
+            print(f"{clock.total:.3f} s, and salso {seconds:.3f} s")
             harness.report(f"Expected {loss} loss, {name}", a, "salso", b)
 
 

@@ -3,8 +3,8 @@
 - ``draws`` runs a model at each draw, and ``agreement`` checks that the draws can be trusted.
 - ``assignments`` draws the rows' labels, and ``local`` the measures of new groups and documents.
   ``mean_weights`` averages over the weights of the groups that were fitted.
-- ``partitions`` summarises drawn labels, by the optimiser in ``partition_search``. ``clustering``
-  then follows each cluster through the draws.
+- ``partitions`` summarises drawn labels, by the optimiser in ``partition_search`` and
+  ``partition_descent``. ``clustering`` then follows each cluster through the draws.
 - ``profiles`` describes the clusters by the user's ``columns``, and ``imputation`` fills gaps.
 - ``curves`` gives the law of a new observation, and ``subjects`` integrates out random effects.
 - ``sequences``, ``topic_models``, ``haplotypes`` and ``lifetimes`` each serve one kind of model.

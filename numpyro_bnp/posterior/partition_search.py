@@ -1,29 +1,26 @@
-"""A greedy search for the partition of least mean distance from some draws.
+"""A search for the partition of least mean distance from some draws.
 
 Between partitions ``a`` and ``b``, both the variation of information and Binder's loss are
 ``sum f(a's sizes) + sum f(b's sizes) - 2 sum f(the sizes of their overlaps)``, each for its own
 ``f``. So the search needs only the overlaps of its clusters with those of the draws.
 
-It is nearest to SALSO (Dahl, Johnson and Müller, 2022): it places items one by one, moves single
-items, and rebuilds whole clusters, from several starts. It also tries merging clusters. Throughout,
-``draws`` is shaped (draws, items), and ``f`` is the result of :func:`size_scores`.
+Like SALSO (Dahl, Johnson and Müller, 2022) it moves items and rebuilds whole clusters, from several
+starts. But it moves many items at once, merges clusters, and keeps the best parts of each local
+optimum. Throughout, ``draws`` is shaped (draws, items), and ``f`` comes from :func:`size_scores`.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 from scipy.special import xlogy
 
-# A change in the loss counts only if it exceeds this, so that rounding cannot cause a cycle.
-_TINY = 1e-12
-# When many items need clusters, this many are placed one at a time, and may open new clusters. For
-# speed, the rest then join their best existing cluster all at once.
-_PLACED_SINGLY = 300
-# The most labels that one array operation reads, which bounds the memory.
-_CHUNK = 2**22
-# A budget of labels to read. The number of starts grows with how often the draws fit into it.
-_EFFORT = 2**24
+from numpyro_bnp.posterior.partition_descent import TINY, Candidate, chunks
+
+# Bounds on the number of labels that the search may read before it begins its last descent.
+_LEAST_WORK, _MOST_WORK = 2**15, 2**30
+# A local optimum rivals the best if its expected loss is within this factor of it.
+_RIVAL = 1.05
 
 
 def size_scores(loss: str, size: int) -> np.ndarray:
@@ -43,8 +40,7 @@ def overlaps(a: np.ndarray, b: np.ndarray, width: int) -> np.ndarray:
 def distances(labels: np.ndarray, draws: np.ndarray, f: np.ndarray) -> np.ndarray:
     """The distance from the partition ``labels`` to each of the draws."""
     result, width, height = [], int(draws.max()) + 1, int(labels.max()) + 1
-    step = max(_CHUNK // max(len(labels), width * height), 1)
-    for part in np.split(draws, range(step, len(draws), step)):
+    for part in (draws[some] for some in chunks(len(draws), max(len(labels), width * height))):
         cells = (np.arange(len(part))[:, None] * height + labels) * width + part
         counts = np.bincount(cells.ravel(), minlength=len(part) * height * width)
         overlap_counts = counts.reshape(len(part), height, width)
@@ -52,171 +48,118 @@ def distances(labels: np.ndarray, draws: np.ndarray, f: np.ndarray) -> np.ndarra
     return np.maximum(np.concatenate(result) + f[np.bincount(labels)].sum(), 0)
 
 
-class _Search:
-    """A candidate partition, with the counts from which each change of its loss follows.
+class _Optimum(NamedTuple):
+    labels: np.ndarray
+    scores: np.ndarray  #: each cluster's part of the loss
 
-    A *cell* is one cluster of one draw, and ``cells[item]`` lists the cells that hold an item.
-    ``counts[cluster, cell]`` is the overlap of a candidate cluster with a cell. Up to a constant,
-    the loss is the sum of ``f(counts)`` times the cells' ``weights``. The candidate's clusters are
-    numbered below ``top``, so ``top`` is the number of the next one to open.
 
-    :param most: the most clusters that placing items may open.
+def _cross(a: _Optimum, b: _Optimum) -> np.ndarray:
+    """The better of two partitions on each set of items that both make up of whole clusters."""
+    most = len(a.scores)
+    links = np.zeros((most, most), bool)
+    links[a.labels, b.labels] = True
+    # Each set takes the name of its first cluster in ``a``, which spreads along the links.
+    (rows, columns), in_a, in_b = links.nonzero(), np.arange(most), np.full(most, most)
+    while (in_a[rows] != in_b[columns]).any():
+        np.minimum.at(in_b, columns, in_a[rows])
+        np.minimum.at(in_a, rows, in_b[columns])
+    better = np.bincount(in_b, b.scores, most + 1) < np.bincount(in_a, a.scores, most + 1) - TINY
+    kept, taken = ~better[in_a] & links.any(1), better[in_b]
+    names, clashes, free = (
+        np.arange(most),
+        (kept & taken).nonzero()[0],
+        (~kept & ~taken).nonzero()[0],
+    )
+    if len(clashes) > len(free):
+        return min(a, b, key=lambda x: x.scores.sum()).labels
+    names[clashes] = free[: len(clashes)]
+    return np.where(taken[b.labels], b.labels, names[a.labels])
+
+
+def _regroup(state: Candidate, items: np.ndarray, draw: np.ndarray) -> None:
+    """Group these items as a draw does. To spare work, most of them keep their labels."""
+    pieces, free = draw[items], state.free
+    table = overlaps(pieces, state.labels[items], len(state.sizes))
+    names = table.argmax(1)
+    outdone = (table.argmax(0)[names] != np.arange(len(names))) & table.any(1)
+    renamed = outdone.nonzero()[0][: len(free)]
+    names[renamed] = free[: len(renamed)]
+    state.move(items, names[pieces])
+
+
+def _shift(state: Candidate, ranks: np.ndarray, share: float) -> None:
+    """Move a share of each cluster, its most doubtful, to their second choices of higher rank.
+
+    Items at a border may gain by crossing it together, though none gains by crossing alone.
     """
+    (joining, staying), used = state.costs(), state.used
+    costs, sizes = joining[used], state.sizes
+    order = np.lexsort((costs.min(0) - staying, state.labels))
+    labels = state.labels[order]
+    items = order[np.arange(len(order)) - labels.searchsorted(labels) < share * sizes[labels]]
+    second = used[costs[:, items].argmin(0)]
+    rising = ranks[second] > ranks[state.labels[items]]
+    state.move(items[rising], second[rising])
 
-    def __init__(self, draws: np.ndarray, f: np.ndarray, most: int) -> None:
-        starts = np.r_[0, np.cumsum(draws.max(1) + 1)].astype(np.int32)
-        # One extra cell holds every item, so that its overlaps are the sizes of the clusters.
-        self.cells = np.empty((draws.shape[1], len(starts)), np.int32)
-        self.cells[:, :-1], self.cells[:, -1] = draws.T, 0
-        self.cells += starts
-        self.weights = np.r_[np.full(starts[-1], -2 / len(draws)), 1.0]
-        self.f, self.steps, self.most = f, np.diff(f), most
-        self.counts = np.zeros((max(most, int(draws.max()) + 1) + 1, len(self.weights)), np.int32)
-        self.labels, self.top = np.zeros(draws.shape[1], int), 0
-        self.item_weights = self.weights[self.cells[0]]
-        self.rng = np.random.default_rng(0)
 
-    @property
-    def loss(self) -> float:
-        return float(self.f[self.counts[: self.top]].sum(0) @ self.weights)
+def _dissolve(state: Candidate, chosen: np.ndarray) -> None:
+    """Send the items of the chosen clusters to the best of the others."""
+    items, others = chosen[state.labels].nonzero()[0], (~chosen & (state.sizes > 0)).nonzero()[0]
+    if len(others):
+        state.move(items, others[state.costs()[0][others[:, None], items].argmin(0)])
 
-    @property
-    def _open(self) -> np.ndarray:
-        """The counts of the clusters that an item may join, with an empty one if there is room."""
-        return self.counts[: min(self.top + 1, self.most)]
 
-    def _chunks(self, items: np.ndarray) -> Iterator[np.ndarray]:
-        step = max(_CHUNK // self.cells.shape[1], 1)
-        return (items[start : start + step] for start in range(0, len(items), step))
+def _disturbances(state: Candidate, draws: np.ndarray, best: np.ndarray) -> Iterator[None]:
+    """Set the state to one start after another. All but every fifth alter the current ``best``."""
+    rng, most = np.random.default_rng(0), len(state.sizes)
 
-    def _put(self, items: np.ndarray) -> None:
-        """Add these items to the counts, under the labels that they already have."""
-        self.top = max(self.top, int(self.labels[items].max(initial=-1)) + 1)
-        view = self.counts[: self.top]
-        for part in self._chunks(items):
-            places = self.labels[part, None] * view.shape[1] + self.cells[part]
-            view += np.bincount(places.ravel(), minlength=view.size).reshape(view.shape)
+    def some_clusters() -> np.ndarray:
+        chosen, used = np.zeros(most, bool), state.used
+        chosen[rng.permutation(used)[: -(-len(used) // 3)]] = True
+        return chosen
 
-    def _costs(self, items: np.ndarray) -> np.ndarray:
-        """The change in loss from adding each item to each cluster, shaped (items, clusters)."""
-        gains, costs = np.ascontiguousarray((self.steps[self._open] * self.weights).T), []
-        for part in self._chunks(items):
-            cells = self.cells[part]
-            layout = np.ones(cells.size), cells.ravel(), np.arange(len(part) + 1) * cells.shape[1]
-            costs.append(sparse.csr_array(layout, (len(part), len(gains))) @ gains)
-        return np.concatenate(costs)
-
-    def _place(self, item: int | np.integer) -> None:
-        """Put an item that is in no cluster into the one that costs least."""
-        cells = self.cells[item]
-        self.labels[item] = label = (self.steps[self._open[:, cells]] @ self.item_weights).argmin()
-        self.counts[label, cells] += 1
-        self.top = max(self.top, int(label) + 1)
-
-    def _allocate(self, items: np.ndarray) -> None:
-        """Find clusters for items that have none, in a random order."""
-        leaders, rest = np.split(self.rng.permutation(items), [_PLACED_SINGLY])
-        for item in leaders:
-            self._place(item)
-        if len(rest):
-            self.labels[rest] = self._costs(rest)[:, : self.top].argmin(1)
-            self._put(rest)
-
-    def _move_items(self) -> None:
-        """Place afresh each item that would cost less in another cluster."""
-        items, costs = np.arange(len(self.labels)), self._costs(np.arange(len(self.labels)))
-        costs[items, self.labels] = np.inf
-        leaving = self.steps[self.counts[: self.top] - 1] * self.weights
-        own = [leaving[self.labels[p, None], self.cells[p]].sum(1) for p in self._chunks(items)]
-        for item in np.flatnonzero(costs.min(1) < np.concatenate(own) - _TINY):
-            self.counts[self.labels[item], self.cells[item]] -= 1
-            self._place(item)
-
-    def _merge_costs(self, cluster: int) -> np.ndarray:
-        """The change in the loss from merging this cluster with each one of a higher number."""
-        cells = np.flatnonzero(self.counts[cluster])
-        this, later = self.counts[cluster, cells], self.counts[cluster + 1 : self.top, cells]
-        return (self.f[this + later] - self.f[this] - self.f[later]) @ self.weights[cells]
-
-    def _merge(self) -> None:
-        for a in range(self.top - 1):
-            changes = self._merge_costs(a)
-            if changes.min() < -_TINY:
-                b = a + 1 + changes.argmin()
-                self.counts[b] += self.counts[a]
-                self.counts[a], self.labels[self.labels == a] = 0, b
-
-    def _rebuild(self, cluster: int) -> None:
-        """Place a cluster's items afresh, and keep that if it helps."""
-        items, loss = np.flatnonzero(self.labels == cluster), self.loss
-        counts, top = self.counts[: self.top + 1].copy(), self.top
-        self.counts[cluster] = 0
-        self._allocate(items)
-        if self.loss > loss - _TINY:
-            self.counts[top : self.top], self.counts[: top + 1] = 0, counts
-            self.labels[items], self.top = cluster, top
-
-    def _compact(self) -> None:
-        """Renumber the clusters so that none below ``top`` is empty."""
-        used, self.labels = np.unique(self.labels, return_inverse=True)
-        self.counts[: len(used)], self.top = self.counts[used], len(used)
-        self.counts[self.top :] = 0
-
-    def _start(self, start: np.ndarray | None) -> None:
-        self.counts[:], self.top, items = 0, 0, np.arange(len(self.labels))
-        if start is None:
-            self._allocate(items)
-        else:
-            self.labels = start.astype(int)
-            self._put(items)
-
-    def mergers(self, labels: np.ndarray, count: int) -> list[np.ndarray]:
-        """Up to ``count`` partitions that each merge two clusters, as starts for more descents.
-
-        They are the merges that cost least for each item of the smaller cluster. Such a merge may
-        raise the loss at first, yet lower it once the items at its edges have moved.
-        """
-        self._start(labels)
-        sizes = self.counts[: self.top, -1]
-        costs = [
-            (cost / min(sizes[a], sizes[b]), a, b)
-            for a in range(self.top - 1)
-            for b, cost in enumerate(self._merge_costs(a), a + 1)
-            if min(sizes[a], sizes[b]) > 1
-        ]
-        return [np.where(labels == a, b, labels) for _, a, b in sorted(costs)[:count]]
-
-    def descend(self, start: np.ndarray | None) -> tuple[float, np.ndarray]:
-        """The local optimum from a partition, or from the items placed in a random order."""
-        self._start(start)
-        rebuilt = False
-        while True:
-            loss = self.loss
-            self._move_items()
-            self._merge()
-            self._compact()
-            if self.loss < loss - _TINY:
-                continue
-            if rebuilt:
-                return self.loss, self.labels.copy()
-            for cluster in self.rng.permutation(self.top):
-                self._rebuild(cluster)
-            rebuilt = self.loss > loss - _TINY or self.cells.size > _EFFORT
+    while True:
+        _regroup(state, np.arange(len(best)), rng.choice(draws))
+        yield
+        for ranks in rng.random(most) * [[1], [-1]]:
+            state.adopt(best)
+            _shift(state, ranks, share=2 ** rng.uniform(-5, -1))
+            yield
+        state.adopt(best)
+        _regroup(state, some_clusters()[best].nonzero()[0], rng.choice(draws))
+        yield
+        state.adopt(best)
+        _dissolve(state, some_clusters())
+        yield
 
 
 def search(draws: np.ndarray, f: np.ndarray) -> np.ndarray:
-    """The best of several descents. ``draws`` number their clusters from 0, with no gaps."""
-    effort = _EFFORT // draws.size
-    candidates = draws[:: -(-len(draws) // max(8 * effort, 4))]
-    ranks = np.argsort([distances(c, draws, f).mean() for c in candidates], stable=True)
-    count = int(np.clip(effort // 4, 1, 16))
-    starts = [*candidates[ranks[:count]], *[None] * (count * (effort > 0))]
-    state = _Search(draws, f, most=max(64, 2 * int(draws.max()) + 2))
+    """The best parts of many descents. ``draws`` number their clusters from 0, with no gaps.
 
-    def best_of(ends: list[tuple[float, np.ndarray]]) -> tuple[float, np.ndarray]:
-        return min(ends, key=lambda end: round(end[0], 10))
-
-    end = best_of([*map(state.descend, starts)])
-    best = best_of([end, *map(state.descend, state.mergers(end[1], min(effort // 4, 4)))])[1]
+    It stops when its passes are spent, or when several descents in a row find no new *rival*: a
+    local optimum that is nearly as good as the best, or better. More items and more clusters make
+    more local optima, and so get more passes.
+    """
+    state = Candidate(draws, f, most=max(64, 2 * int(draws.max()) + 2))
+    state.descend()
+    best = _Optimum(state.labels.copy(), state.scores.copy())
+    starts, typical = _disturbances(state, draws, best.labels), draws.max(1).mean() + 1
+    scale, failures, patience = np.clip(np.sqrt(draws.shape[1] / 100), 1, 3), 0, 7
+    least, most = _LEAST_WORK / draws.size, _MOST_WORK / draws.size
+    while failures + 1 <= min(max(patience, least / 8), most / 8):
+        passes = scale * (20 + 3 * min(np.count_nonzero(best.scores), typical, 20))
+        if state.work >= draws.size * min(max(passes, least), most):
+            break
+        next(starts)
+        failures += 1
+        if not state.descend():
+            continue
+        if state.loss + state.offset < _RIVAL * (best.scores.sum() + state.offset):
+            failures, patience = 0, 10 * scale
+        child = _cross(best, _Optimum(state.labels, state.scores))
+        if (child != best.labels).any():
+            state.adopt(child)
+            state.descend()
+            best.labels[:], best.scores[:] = state.labels, state.scores
     # The partition with a single cluster is a candidate too.
-    return min(best, 0 * best, key=lambda labels: distances(labels, draws, f).mean())
+    return best.labels * (best.scores.sum() <= state.loss_of_one_cluster)

@@ -6,13 +6,21 @@ import numpy as np
 
 from numpyro_bnp.core import checks, inputs, memory
 from numpyro_bnp.core.types import Input
+from numpyro_bnp.posterior.partition_descent import chunks
 from numpyro_bnp.posterior.partition_search import distances, search, size_scores
 
 
 def _by_appearance(labels: np.ndarray) -> np.ndarray:
-    """The labels, renumbered from 0 in order of first appearance."""
-    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first)).astype(np.int32)[inverse]
+    """The labels along the last axis, renumbered from 0 in order of first appearance."""
+    rows, size = np.atleast_2d(labels), labels.shape[-1]
+    if rows.dtype.kind not in "biu" or rows.min() < 0 or int(rows.max()) >= 4 * size:
+        order = rows.argsort(1)
+        ordered, rows = np.take_along_axis(rows, order, 1), np.zeros(rows.shape, int)
+        np.put_along_axis(rows, order[:, 1:], (ordered[:, 1:] != ordered[:, :-1]).cumsum(1), 1)
+    first = np.full((len(rows), int(rows.max()) + 1), size)
+    places = rows.astype(int) + first.shape[1] * np.arange(len(rows))[:, None]
+    np.minimum.at(first.ravel(), places.ravel(), np.tile(np.arange(size), len(rows)))
+    return first.argsort(1).argsort(1).astype(np.int32).take(places).reshape(labels.shape)
 
 
 def _read(owner: str, z: Input, item_ndims: int) -> tuple[np.ndarray, np.ndarray]:
@@ -34,16 +42,17 @@ def _read(owner: str, z: Input, item_ndims: int) -> tuple[np.ndarray, np.ndarray
         )
     z = z.reshape(-1, *z.shape[cut:])
     live = z[0] != -1
-    for draw in z:
-        checks.whole(f"{owner}: a label", draw, least=-1)
-        if ((draw != -1) != live).any() or not live.any():
+    draws = np.empty((len(z), live.sum()), np.int32)
+    for part in chunks(len(z), live.size):
+        if z.dtype.kind == "f" or z[part].min() < -1:
+            for draw in z[part]:
+                checks.whole(f"{owner}: a label", draw, least=-1)
+        if ((z[part] != -1) != live).any() or not live.any():
             raise ValueError(
                 f"{owner}: the label -1 marks padding, so it must mark the same few items in every "
                 "draw. For draws x sequences x steps, pass item_ndims=2."
             )
-    draws = np.empty((len(z), live.sum()), np.int32)
-    for i, draw in enumerate(z):
-        draws[i] = _by_appearance(draw[live])
+        draws[part] = _by_appearance(z[part].reshape(-1, live.size).compress(live.ravel(), 1))
     return draws, live
 
 

@@ -12,6 +12,7 @@ from scipy.stats.contingency import crosstab
 
 import numpyro_bnp as bnp
 from numpyro_bnp import priors
+from numpyro_bnp.posterior import partition_descent, partition_search
 
 NIG = bnp.NormalizedInverseGaussianProcess
 ALL = np.array(sorted({canonical(z) for z in itertools.product(*map(range, range(1, 7)))}))
@@ -45,6 +46,55 @@ def test_the_search_finds_the_best_of_all_partitions(loss, seed):
     assert_allclose(ball.distances.mean(), min(losses), atol=1e-9)
 
 
+def blurred(size, draws, seed=0):
+    """Points on a line, cut in each draw at a few uncertain places."""
+    rng = np.random.default_rng(seed)
+    places = np.linspace(0, 4, size) + 0.25 * rng.normal(size=(draws, size))
+    return np.clip(places + 0.3 * rng.normal(size=(draws, 1)), 0, 3).astype(int)
+
+
+@pytest.mark.parametrize("loss", ["vi", "binder"])
+@pytest.mark.parametrize("large", [False, True])
+def test_no_single_move_improves_a_descent(loss, large, monkeypatch):
+    if large:  # take the paths of a large input
+        for name, value in {"CHUNK": 64, "KEPT_LABELS": 0, "FOCUS_LABELS": 0}.items():
+            monkeypatch.setattr(partition_descent, f"_{name}", value)
+        monkeypatch.setattr(partition_descent, "_FOCUS_ITEMS", 8)
+    z, f = blurred(150, 12), partition_search.size_scores(loss, 150)
+    state = partition_descent.Candidate(z, f, most=8)
+    for start in z:
+        state.optima.clear()
+        state.adopt(start)
+        state.descend()
+        (joining, staying), labels = state.costs(), state.labels
+        fresh = partition_descent.Candidate(z, f, most=8)
+        fresh.adopt(labels)
+        assert_allclose(joining[state.used], fresh.costs()[0][state.used], atol=1e-7)
+        assert_allclose(staying, fresh.costs()[1], atol=1e-7)
+    least = np.mean([distance(labels, draw, loss) for draw in z])
+    assert_allclose(state.loss + state.offset, least, atol=1e-12)
+    for item, label in itertools.product(range(150), [*state.used, *state.free[:1]]):
+        other = np.where(np.arange(150) == item, label, labels)
+        assert partition_search.distances(other, z, f).mean() > least - 1e-9
+
+
+def test_crossing_keeps_the_better_half_of_each_partition():
+    a = partition_search._Optimum(np.array([0, 0, 1, 1, 2, 2]), np.array([-2.0, -2, -1, 0, 0]))
+    b = partition_search._Optimum(np.array([2, 3, 3, 2, 0, 1]), np.array([-1.0, -1, -3, 0, 0]))
+    for pair in (a, b), (b, a):
+        assert same_partition(partition_search._cross(*pair), np.array([0, 0, 1, 1, 2, 3]))
+
+
+@pytest.mark.parametrize("loss", ["vi", "binder"])
+def test_the_search_beats_every_way_to_cut_a_line(loss):
+    z, f = blurred(24, 30), partition_search.size_scores(loss, 24)
+    cuts = (c for count in range(4) for c in itertools.combinations(range(1, 24), count))
+    losses = [
+        partition_search.distances(np.searchsorted(c, range(24), "right"), z, f) for c in cuts
+    ]
+    assert bnp.credible_ball(z, loss=loss).distances.mean() <= np.mean(losses, 1).min() + 1e-9
+
+
 def test_the_estimate_need_not_be_a_draw_and_is_numbered_by_size():
     truth = np.repeat([2, 0, 1], [20, 50, 30])
     z = noisy(truth, 200, 0.1)
@@ -60,7 +110,8 @@ def test_summaries_ignore_the_names_of_the_labels():
     )
     assert_allclose(bnp.similarity(renamed), (z[:, None] == z[..., None]).mean(0))
     for loss in "vi", "binder":
-        assert_array_equal(bnp.point_partition(z, loss), bnp.point_partition(renamed, loss))
+        for other in renamed, renamed.astype(np.uint8), 10**7 * renamed, renamed.astype(float):
+            assert_array_equal(bnp.point_partition(z, loss), bnp.point_partition(other, loss))
 
 
 def test_a_hundred_thousand_items_need_no_square_matrix():
@@ -93,6 +144,7 @@ def test_padding_stays_and_bad_labels_are_refused():
         (paths, "pass item_ndims=2"),
         ([0, 1], "shaped draws x items"),
         ([[0, np.nan]], "whole number"),
+        ([[0, 1], [0, -2]], "whole number"),
         ({"y": paths}, r"Pick one of \['y'\]"),
     ]:
         with pytest.raises(ValueError, match=message):
