@@ -3,10 +3,11 @@
 from abc import abstractmethod
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import digamma, gammaln
 
 from numpyro_bnp.core import checks, inputs
@@ -19,6 +20,16 @@ from numpyro_bnp.families.predictors import Symbols
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored, log_rising
+
+# With this many categories a CPU scores one atom at a time, so that the work stays in its cache.
+_MANY_CATEGORIES = 2**10
+
+
+def _total_log_rising(c: Array, counts: Array) -> Array:
+    """``log_rising`` summed over the categories."""
+    if jnp.ndim(counts) > 1 and c.shape[-1] >= _MANY_CATEGORIES and jax.default_backend() == "cpu":
+        return lax.map(lambda pair: _total_log_rising(*pair), jnp.broadcast_arrays(c, counts))
+    return log_rising(c, counts).sum(-1)
 
 
 class _Dirichlet(Family):
@@ -64,7 +75,7 @@ class _Dirichlet(Family):
 
     def log_marginal(self, statistics: dict[str, Array]) -> PerAtom:
         c, counts = self.concentration, statistics["counts"]
-        return log_rising(c, counts).sum(-1) - log_rising(c.sum(-1), counts.sum(-1))
+        return _total_log_rising(c, counts) - log_rising(c.sum(-1), counts.sum(-1))
 
 
 class Categorical(_Dirichlet):

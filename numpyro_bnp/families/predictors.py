@@ -7,7 +7,8 @@ from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, lax, vmap
+from jax.custom_batching import custom_vmap
 
 from numpyro_bnp.core.predictor import MOST_STRETCH, Predictor
 from numpyro_bnp.core.rows import Rows
@@ -140,6 +141,23 @@ class IndependentCoins(Predictor):
         return type(self)(self.ones + count * row.value, self.zeros + count * (1 - row.value))
 
 
+def _add_row(table: Array, i: Scalar, amount: Array) -> Array:
+    return put(table, i, at(table, i) + amount, 0)
+
+
+_add_at = custom_vmap(_add_row)
+
+
+@_add_at.def_vmap
+def _add_at_each(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+    """Slots lie along the last axis. JAX's own rule would copy the table to move them first."""
+    if batched == [True, False, True]:
+        table, i, amount = args
+        table = _add_row(jnp.moveaxis(table, 0, -1), i, jnp.moveaxis(amount, 0, -1))
+        return jnp.moveaxis(table, -1, 0), True
+    return vmap(_add_row, tuple(0 if x else None for x in batched))(*args), True
+
+
 class Symbols(Predictor):
     """One symbol, in proportion to ``counts``, which include the prior and sum to ``total``."""
 
@@ -153,10 +171,7 @@ class Symbols(Predictor):
         return jnp.log(same / (self.total - own)), same * MOST_STRETCH > 1
 
     def updated(self, row: Rows, count: Scalar) -> Self:
-        symbol = row.value.astype(int)
-        return type(self)(
-            put(self.counts, symbol, at(self.counts, symbol) + count), self.total + count
-        )
+        return type(self)(_add_at(self.counts, row.value.astype(int), count), self.total + count)
 
 
 def log_prob_total(shape: Array, rate: Array, total: Array, size: Array | float) -> Array:

@@ -117,6 +117,14 @@ def log_gamma(key: Key, concentration: ArrayLike) -> Array:
     return _log_gamma_above_one(key, a + 1) + jnp.log(open_uniform(boost_key, a.shape)) / a
 
 
+def invert_unrolled(
+    u: Annotated[Array, "rows"], mass: Annotated[Array, "categories rows"]
+) -> Annotated[Array, "rows"]:
+    """Invert each row's CDF at the uniform ``u``, with its few running sums written out."""
+    *sums, total = accumulate(mass)
+    return sum((x < u * total for x in sums), jnp.zeros(len(u), jnp.int32))
+
+
 @jax.jit
 def categorical(
     u: Annotated[Array, "rows"], logits: Annotated[Array, "categories rows"]
@@ -125,8 +133,7 @@ def categorical(
     size = logits.shape[0]
     mass = jnp.exp(logits - logits.max(0))
     if size <= _MAX_UNROLLED_CATEGORIES and len(u) >= _MANY_ROWS and jax.default_backend() == "cpu":
-        *sums, total = accumulate(lax.optimization_barrier(mass))
-        return sum((x < u * total for x in sums), jnp.zeros(len(u), jnp.int32))
+        return invert_unrolled(u, lax.optimization_barrier(mass))
     if size <= _MAX_CATEGORIES_FOR_MATMUL:
         cumulative = matmul(jnp.tri(size, dtype=mass.dtype), mass)
     else:

@@ -10,6 +10,10 @@ from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.special import floored, log_multichoose
 from numpyro_bnp.ops.types import Key, Scalar
 
+# From this many sticks up, their logs are computed before they are summed. A CPU would otherwise
+# fuse the two steps, and take the logs one at a time.
+_MANY_STICKS = 2**14
+
 
 def tail_sums(x: Array) -> Array:
     """``x[k] + x[k + 1] + ...`` along the last axis."""
@@ -19,6 +23,8 @@ def tail_sums(x: Array) -> Array:
 def assemble(log_taken: Array, log_left: Array) -> Array:
     """Log weights from ``log v`` and ``log(1 - v)`` of each stick. The last takes what is left."""
     zero = jnp.zeros((*log_taken.shape[:-1], 1), log_taken.dtype)
+    if log_left.size >= _MANY_STICKS:
+        log_left = lax.optimization_barrier(log_left)
     before = jnp.concatenate([zero, jnp.cumsum(log_left, -1)], -1)
     return before + jnp.concatenate([log_taken, zero], -1)
 

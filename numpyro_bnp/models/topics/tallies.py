@@ -4,7 +4,9 @@ Each pass takes a window of documents at a time, so that no array of all entries
 Here ``topics`` are shaped (words, topics), so that an entry reads contiguous memory.
 """
 
+import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Annotated, NamedTuple, TypeVar
 
 import jax
@@ -15,14 +17,11 @@ from jax.scipy.special import gammaln
 from numpyro_bnp.core.counts import Counts
 from numpyro_bnp.core.types import Key, Scalar
 from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.draws import open_uniform
-from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.ops.draws import invert_unrolled, open_uniform
 from numpyro_bnp.ops.special import floored
 
 # Documents are cut into segments of at most this many entries, so that little padding is needed.
 _SEGMENT_ENTRIES = 32
-# A token's topic is drawn by first picking a block of this many topics.
-_BLOCK_TOPICS = 8
 
 Carry = TypeVar("Carry")
 
@@ -63,12 +62,19 @@ class Window(NamedTuple):
         return totals.at[self.documents].add(values, mode="drop")
 
 
-def fold_windows(fn: Callable[[Carry, Window], Carry], start: Carry, corpus: Counts) -> Carry:
-    """Run ``carry = fn(carry, window)`` over the corpus. It has no reverse-mode gradient."""
+def fold_windows(
+    fn: Callable[[Carry, Window], Carry], start: Carry, corpus: Counts, cpu_segments: int = 64
+) -> Carry:
+    """Run ``carry = fn(carry, window)`` over the corpus. It has no reverse-mode gradient.
+
+    :param cpu_segments: the size of a window on a CPU, unless one document needs more.
+    """
     corpus = jax.tree.map(jnp.asarray, corpus)
     length = min(_SEGMENT_ENTRIES, corpus.longest)
     most = -(-corpus.longest // length)
-    size = min(max(most, 64 if jax.default_backend() == "cpu" else 8192), most * len(corpus))
+    size = min(
+        max(most, cpu_segments if jax.default_backend() == "cpu" else 8192), most * len(corpus)
+    )
     places = jnp.arange(size, dtype=jnp.int32)
 
     def step(carry: tuple[Scalar, Carry]) -> tuple[Scalar, Carry]:
@@ -139,49 +145,64 @@ def expected_tallies(
     return Tallies(documents, words * topics), log_likelihood
 
 
-def _invert(u: Array, cumulative: Array) -> Array:
-    return (cumulative < u[:, None] * cumulative[:, -1:]).sum(1, dtype=jnp.int32)
+def _read(table: Array, *index: Array | int) -> Array:
+    """``table[index]``, for an index that is known to be in range."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _cumulative(mass: Array, step: int = 1) -> Array:
-    """Each row's running sum, at every ``step``-th column."""
-    return matmul(mass, jnp.tri(mass.shape[1], dtype=mass.dtype)[step - 1 :: step].T)
+def _columns(grids: Array, which: Array, columns: Array | int) -> Array:
+    """``grids[which, :, columns].T``. Flat indices are much faster than pairs, here and below."""
+    _, height, width = grids.shape
+    first = lax.optimization_barrier((which * (height * width) + columns).astype(jnp.uint32))
+    return _read(grids.ravel(), first + width * jnp.arange(height, dtype=jnp.uint32)[:, None])
 
 
 def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: int = 0) -> Drawn:
     """Draw every token's topic given its document's ``weights``, and count the results.
 
-    A token first picks a block of topics, and then a topic in it. The blocks' probabilities are
-    computed once for all the tokens of an entry, so a token costs far less than a pass over the
-    topics.
+    The topics are laid out in a grid. A token first picks a column, and then a topic in it. The
+    columns' probabilities are sums of whole rows of the grid, and are computed once for all the
+    tokens of an entry, so a token costs far less than a pass over the topics.
 
+    :param topics: probabilities, shaped (words, topics).
     :param weights: shaped (documents, topics).
     :param room: how many tokens to list. If it is not 0, it must cover them all.
     """
     size = topics.shape[1]
-    padding = (0, 0), (0, -size % _BLOCK_TOPICS)
-    topics = jnp.pad(topics / floored(topics.max(1, keepdims=True)), padding)
-    weights = jnp.pad(weights, padding)
-    topic_blocks, weight_blocks = (x.reshape(len(x), -1, _BLOCK_TOPICS) for x in (topics, weights))
+    height = 2 ** ((size // 2).bit_length() // 2)
+    width, shapes = -(-size // height), (weights.shape, topics.shape)
+    if max(len(weights), len(topics)) * height * width > 2**32:
+        raise ValueError(
+            f"A truncation of {size} is too large to sample the topics of {len(weights)} documents "
+            f"and {len(topics)} words. Lower it, or use NaturalSVI with minibatches."
+        )
+    # Weights that sum to nearly the largest number keep a rare word's products from underflowing.
+    weights = lax.optimization_barrier(weights / floored(weights.sum(1, keepdims=True)))
+    weights *= 1 / jnp.finfo(weights.dtype).tiny
+    topics, weights = (
+        jnp.pad(x, ((0, 0), (0, height * width - size))).reshape(-1, height, width)
+        for x in (topics, weights)
+    )
 
     def step(carry: tuple[Drawn, Scalar], w: Window) -> tuple[Drawn, Scalar]:
         segment_documents = w.documents[w.document_index]
-        products = topics[w.words] * weights[segment_documents, None]
-        cumulative = _cumulative(products.reshape(w.words.size, -1), _BLOCK_TOPICS)
+        mine = lax.optimization_barrier(weights[segment_documents, None])
+        rows = (_read(topics, w.words, j) * mine[:, :, j] for j in range(height))
+        totals = reduce(jnp.add, rows).reshape(-1, width, 1)
         ends, length = jnp.cumsum(w.counts.ravel().astype(jnp.int32)), max(w.words.size // 2, 1)
         window_key = threefry.fold_in(key, w.documents[0])
 
         def draw(i: Array, drawn: Drawn) -> Drawn:
             tokens = i * length + jnp.arange(length, dtype=jnp.int32)
-            entries = jnp.minimum(jnp.searchsorted(ends, tokens, "right"), len(ends) - 1)
-            documents, words = (
-                segment_documents[entries // w.words.shape[1]],
-                w.words.ravel()[entries],
-            )
+            # A token's entry is the number of entries that end at or before it.
+            passed = jnp.maximum(ends[:-1] - i * length, 0)
+            entries = jnp.cumsum(jnp.zeros(length, jnp.int32).at[passed].add(1, mode="drop"))
+            documents = _read(segment_documents, entries // w.words.shape[1])
+            words, real = _read(w.words.ravel(), entries).astype(jnp.int32), tokens < ends[-1]
             u, v = open_uniform(threefry.fold_in(window_key, i), (2, length))
-            block = _invert(u, cumulative[entries])
-            mass = topic_blocks[words, block] * weight_blocks[documents, block]
-            labels, real = _BLOCK_TOPICS * block + _invert(v, _cumulative(mass)), tokens < ends[-1]
+            columns = invert_unrolled(u, _columns(totals, entries, 0))
+            mass = _columns(topics, words, columns) * _columns(weights, documents, columns)
+            labels = columns + width * invert_unrolled(v, lax.optimization_barrier(mass))
             pairs, listed = zip(drawn[:2], (documents, words), strict=True), drawn.tokens
             if room:
                 places = jnp.where(real, carry[1] + tokens, room)
@@ -189,13 +210,16 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: 
                     jnp.stack([documents, words, labels]).astype(listed.dtype), mode="drop"
                 )
             by_document, by_word = (
-                x.at[rows, labels].add(real.astype(x.dtype)) for x, rows in pairs
+                x.at[(rows * size + labels).astype(jnp.uint32)].add(real.astype(x.dtype))
+                for x, rows in pairs
             )
             return Drawn(by_document, by_word, listed)
 
         return lax.fori_loop(0, -(-ends[-1] // length), draw, carry[0]), carry[1] + ends[-1]
 
-    shapes = (len(weights), size), (len(topics), size), (3, room)
-    blank = Drawn(*(jnp.zeros(shape, jnp.int32) for shape in shapes))
-    documents, words, tokens = fold_windows(step, (blank, jnp.int32(0)), corpus)[0]
-    return Drawn(documents.astype(float), words.astype(float), tokens)
+    blank = Drawn(*(jnp.zeros(shape, jnp.int32) for shape in (*map(math.prod, shapes), (3, room))))
+    # The rows that a short window reads are still in the cache when its tokens read their columns.
+    documents, words, tokens = fold_windows(step, (blank, jnp.int32(0)), corpus, cpu_segments=32)[0]
+    return Drawn(
+        documents.reshape(shapes[0]).astype(float), words.reshape(shapes[1]).astype(float), tokens
+    )
