@@ -48,7 +48,9 @@ class Sweep:
         self.next_key = self.keys()
         values, explicit = state.z | state.local, self.structure.label_sites.values()
         for name, shape in self.structure.latents.items():
-            require_resumable(name, values[name].shape if name in values else None, shape)
+            # With sharded rows, each device has its own number of local groups.
+            if not (self.structure.row_sites and name in self.structure.local_sites):
+                require_resumable(name, values[name].shape if name in values else None, shape)
         #: The latent sites, and the model's run at those values.
         self.z = {name: values[name] for name in self.structure.latents if name not in explicit}
         self.run = program.run(self.z)
