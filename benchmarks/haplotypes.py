@@ -4,6 +4,7 @@ import gzip
 import shutil
 import subprocess
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -69,16 +70,23 @@ def beagle(genotypes, positions):
 def regions(args):
     for name in "daly_5q31", "kg_chr21", "kg_chr4":
         genotypes, truth, _, positions = load(args.data, name)
-        with Clock() as clock:
-            haplotypes = bnp.phase_blocks(KEY, model, genotypes).haplotypes
-        errors, chances = switches(haplotypes, truth)
-        print(f"{name}: {errors} switches in {chances}, {errors / chances:.2%}")
-        print(f"  {clock.running:.0f} s and {clock.compiling:.0f} s to compile", flush=True)
+        found = []
+        for seed in range(int(args.seeds or 4)):
+            cpu = time.process_time()
+            with Clock() as clock:
+                haplotypes = bnp.phase_blocks(jax.random.key(seed), model, genotypes).haplotypes
+            errors, chances = switches(haplotypes, truth)
+            found.append(errors)
+            print(
+                f"{name}, seed {seed}: {errors} switches in {chances}, {clock.running:.1f} s and "
+                f"{clock.compiling:.1f} s to compile, {time.process_time() - cpu:.1f} CPU s in all",
+                flush=True,
+            )
         if shutil.which("beagle"):
             with Clock() as clock:
                 theirs = switches(beagle(genotypes, positions), truth)[0]
-            print(f"  Beagle: {theirs / chances:.2%} in {clock.total:.0f} s")
-            report(f"Switch errors, {name}", errors, "Beagle", theirs)
+            print(f"  Beagle: {theirs / chances:.2%} in {clock.total:.1f} s")
+            report(f"Switch errors, {name}", np.mean(found), "Beagle", theirs)
 
 
 def small_population(args):
@@ -112,4 +120,10 @@ def larger(args):
 
 if __name__ == "__main__":
     warnings.simplefilter("once", bnp.TruncationWarning)
-    main(regions, small_population, larger, data="the folder of haplotype data")
+    main(
+        regions,
+        small_population,
+        larger,
+        data="the folder of haplotype data",
+        seeds="how many, for the regions",
+    )

@@ -164,8 +164,12 @@ BUGS = {
         lambda right, *args: right(*args)._replace(log_probs=jnp.zeros(3)),
     ),
     "a second allele that ignores the first": (
-        "models.haplotypes.alleles:_ways",
-        lambda right, first, after_one, after_zero, read: right(first, after_one, after_one, read),
+        "models.haplotypes.pairs:_in_turn",
+        lambda right, first, after_one, after_zero: right(first, after_one, after_one),
+    ),
+    "a shortlist that favours no atom": (
+        "models.haplotypes.pairs:_shortlist",
+        lambda right, *args: (right(*args)[0], 0.0),
     ),
     "imputation with too little noise": (
         "families:MultivariateNormal.impute",
@@ -273,6 +277,7 @@ CASES = [
     ),
     ("a second allele that ignores the first", rephasing, genotypes.soft, 0.05, 3),
     ("a second allele that ignores the first", rephasing, genotypes.bits, 0.0, 5),
+    ("a shortlist that favours no atom", rephasing, genotypes.soft, 0.05, 3),
     ("a row that counts itself", partitions.test_collapsed_sweeps, "visits"),
     ("anchors that cost nothing in the urn", partitions.test_collapsed_sweeps, "split-merge"),
     ("anchors that cost nothing", partitions.test_sequential_allocation_in_a_hierarchy),

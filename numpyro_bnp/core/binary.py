@@ -2,6 +2,7 @@
 
 from typing import Annotated, Self
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -46,6 +47,12 @@ class Binary(Family):
 
     def statistics(self, rows: Rows, weights: Array) -> tuple[Array, ...]:
         return tuple(total(weights, score, rows) for score in _scores(rows))
+
+    def statistics_by_label(self, rows: Rows, labels: Array) -> tuple[Array, ...]:
+        if jax.default_backend() != "cpu":  # there, many rows would queue to add to one atom
+            return super().statistics_by_label(rows, labels)
+        scores = jnp.stack(_scores(rows), 1) * rows.present[:, None]
+        return tuple(jnp.moveaxis(jax.ops.segment_sum(scores, labels, self.batch_shape[0]), 1, 0))
 
     def posterior(self, statistics: tuple[Array, Array]) -> Self:
         return self.replace(logits=self.logits + (statistics[0] - statistics[1]))

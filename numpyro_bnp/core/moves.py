@@ -81,6 +81,8 @@ class Move(ABC):
     enabled = True
     #: Whether chains mix much worse without it, so that the plan should say why it cannot run.
     missed = False
+    #: Whether it redraws every label of its ``site``, so that a sweep need not draw them first.
+    redraws_labels = False
 
     def obstacle(self, structure: Structure, root: str) -> str:
         """Why it cannot run on this hierarchy; empty if it can."""

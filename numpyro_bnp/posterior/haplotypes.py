@@ -2,24 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.types import Input, Key
-from numpyro_bnp.engines.gibbs import AutoGibbs
-from numpyro_bnp.engines.gibbs.state import GibbsState
-from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.engines.truncation import warn_if_truncated
-from numpyro_bnp.models.haplotypes.likelihood import Genotype, check_genotypes
+from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.models.haplotypes.likelihood import check_genotypes
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.assignments import health
-from numpyro_bnp.posterior.draws import Draws, Health, choose_site, require_scored, root_of
+from numpyro_bnp.posterior.blocks import Block, genotype_site, sample_blocks
+from numpyro_bnp.posterior.draws import Draws, Health, root_of
 
 # Blocks of one length overlap, so that about this many of them cover each marker.
 _BLOCKS_PER_MARKER = 3
@@ -31,7 +27,7 @@ class Phasing:
 
     haplotypes: np.ndarray  #: (people, 2, markers): the estimate
     #: (people, markers): at a heterozygous marker, the probability that its phase is right relative
-    #: to the last one that was read as heterozygous; 1 elsewhere
+    #: to the last one that was rightly read as heterozygous; 1 elsewhere
     confidence: np.ndarray
     genotype_probs: np.ndarray  #: (people, markers, 3): of truly having 0, 1 and 2 copies
     draws: np.ndarray  #: (draws, people, 2, markers)
@@ -56,13 +52,12 @@ class Phasing:
         return distinct[order], shares[:, order]
 
 
-def _summarize(
-    genotypes: np.ndarray, blocks: Sequence[tuple[int, np.ndarray]], draws: np.ndarray
-) -> Phasing:
+def _summarize(genotypes: np.ndarray, blocks: Sequence[Block], draws: np.ndarray) -> Phasing:
     """Combine the draws of overlapping blocks of markers into one estimate.
 
-    A marker's *anchor* is the last marker before it that was read as heterozygous. Each block that
-    holds both votes on whether their alleles lie on the same haplotype, and the majority decides.
+    A marker's *anchor* is the last marker before it that was read as heterozygous, and is not
+    judged to be misread. Each block that holds both votes on whether their alleles lie on the same
+    haplotype, and the majority decides.
 
     :param genotypes: as read, shaped (people, markers).
     :param blocks: each block's first marker, and its draws, shaped (draws, people, 2, markers).
@@ -70,11 +65,19 @@ def _summarize(
     """
     num_people, size = genotypes.shape
     people, places = np.arange(num_people)[:, None], np.arange(size)
-    anchors = np.maximum.accumulate(np.where(genotypes == 1, places, -1), 1)
+    probs, (votes, voters) = np.zeros((num_people, size, 3)), np.zeros((2, num_people, size))
+    for start, block in blocks:
+        length, here = block.shape[-1], np.arange(block.shape[-1])
+        copies = block[:, :, 0] + block[:, :, 1]
+        shares = np.stack([(copies == n).mean(0) for n in range(3)], -1)
+        weights = (here + 1) * (length - here) / length**2
+        probs[:, start : start + length] += weights[:, None] * shares
+    copies = probs.argmax(-1)
+    firm = (genotypes == 1) & (copies == 1)
+    anchors = np.maximum.accumulate(np.where(firm, places, -1), 1)
     anchors = np.c_[np.full(num_people, -1), anchors[:, :-1]]
     # Markers with no heterozygous read before them take the person's first one as their anchor.
-    anchors = np.where(anchors < 0, np.argmax(genotypes == 1, 1)[:, None], anchors)
-    probs, (votes, voters) = np.zeros((num_people, size, 3)), np.zeros((2, num_people, size))
+    anchors = np.where(anchors < 0, np.argmax(firm, 1)[:, None], anchors)
     for start, block in blocks:
         length, signs = block.shape[-1], block[:, :, 0] - block[:, :, 1]
         span, here = slice(start, start + length), np.arange(length)
@@ -85,10 +88,8 @@ def _summarize(
         agreement = signs * signs[:, people, anchor_here.clip(0, length - 1)]
         votes[:, span] += weights * agreement.mean(0)
         voters[:, span] += weights * abs(agreement).mean(0)
-        shares = (block.sum(2)[..., None] == np.arange(3)).mean(0)
-        probs[:, span] += ((here + 1) * (length - here) / length**2)[:, None] * shares
-    copies, flips = probs.argmax(-1), votes < 0
-    phases = np.cumsum(flips & (genotypes == 1), 1) % 2
+    flips = votes < 0
+    phases = np.cumsum(flips & firm, 1) % 2
     first = np.where(copies == 1, phases[people, anchors] ^ flips, copies // 2)
     doubtful = (copies == 1) & (anchors != places)
     confidence = np.where(doubtful, (1 + abs(votes) / np.maximum(voters, 1e-9)) / 2, 1.0)
@@ -98,8 +99,7 @@ def _summarize(
 
 def _draw(key: Key, run: Run, site: str | None = None) -> tuple[Array, Array, Health]:
     """Draw everyone's haplotypes. Return them, the genotypes as read, and the diagnostics."""
-    sites = [name for name in run.observed if isinstance(run.fn(name), Genotype)]
-    site = choose_site("Phasing needs an observed Genotype site", site, sites)
+    site = genotype_site(run, site)
     label_key, key = threefry.split(key)
     term = run.term(site)
     labels, measure = term.draw_labels(label_key), term.measure
@@ -131,7 +131,7 @@ def phase(
     return _summarize(genotypes.reshape(-1, *genotypes.shape[-2:])[0], [(0, draws)], draws)
 
 
-def _join(blocks: Sequence[tuple[int, np.ndarray]]) -> np.ndarray:
+def _join(blocks: Sequence[Block]) -> np.ndarray:
     """Join overlapping blocks into draws of the whole region.
 
     Each block takes over in the middle of its overlap with those before. A person's two haplotypes
@@ -146,37 +146,14 @@ def _join(blocks: Sequence[tuple[int, np.ndarray]]) -> np.ndarray:
     return joined
 
 
-def _sample_blocks(
-    key: Key,
-    model: Callable[..., object],
-    blocks: Annotated[np.ndarray, "blocks people markers"],
-    num_warmup: int,
-    num_samples: int,
-) -> tuple[np.ndarray, Health]:
-    """Run a Gibbs chain on each block, all from one compiled program.
+def _starts(size: int, length: int) -> list[int]:
+    """The first markers of the blocks of one length, in a region of ``size`` markers.
 
-    :return: haplotypes shaped (blocks, draws, people, 2, markers), and their diagnostics.
+    If the region is hardly longer than a block, some are repeated, so that no chain decides alone.
     """
-
-    def chain(key_and_block: tuple[Key, Array]) -> tuple[Array, Health]:
-        (start_key, key), args = (
-            threefry.split(key_and_block[0]),
-            (key_and_block[1], key_and_block[1] < 0),
-        )
-        sampler = AutoGibbs(model, split_merge=0, verbose=False)
-
-        def sweep(state: GibbsState, key: Key) -> tuple[GibbsState, tuple[Array, Health]]:
-            state = sampler.sample(state, args, {})
-            haplotypes, _, checked = _draw(key, Program(model, args).run(state.z, draw=placeholder))
-            return state, (haplotypes, checked)
-
-        state = sampler.init(start_key, num_warmup, None, args, {})
-        found = lax.scan(sweep, state, threefry.split(key, num_warmup + num_samples))[1]
-        return jax.tree.map(lambda x: x[num_warmup:], found)
-
-    return jax.device_get(
-        jit(lambda *x: lax.map(chain, x))(threefry.split(key, len(blocks)), blocks)
-    )
+    count = -(-(size - length) // max(round(length / _BLOCKS_PER_MARKER), 1)) + 1
+    starts = np.linspace(0, size - length, max(count, _BLOCKS_PER_MARKER))
+    return starts.round().astype(int).tolist()
 
 
 def phase_blocks(
@@ -197,7 +174,8 @@ def phase_blocks(
     :param genotypes: shaped (people, markers), with the markers in their order on the chromosome.
     :param missing: booleans of that shape. By default, the genotypes that are NaN.
     :param block_sizes: numbers of markers. Short blocks see through recombination, and long ones
-        link distant markers. Each size compiles once.
+        link distant markers. The model is always given as many markers as the longest block has,
+        and those beyond a shorter block are hidden from its likelihood.
     """
     genotypes = np.asarray(inputs.as_float("phase_blocks: genotypes", genotypes))
     missing = (
@@ -218,14 +196,7 @@ def phase_blocks(
     def bound(block: Array, gaps: Array) -> None:
         model(block, gaps, *args, **kwargs)
 
-    all_blocks = []
-    for length in sorted(lengths):
-        count = -(-(size - length) // max(length // _BLOCKS_PER_MARKER, 1)) + 1
-        starts = np.linspace(0, size - length, count).round().astype(int)
-        blocks = np.stack([genotypes[:, start : start + length] for start in starts])
-        key = threefry.fold_in(rng_key, length)
-        draws, checked = _sample_blocks(key, bound, blocks, *sweeps)
-        require_scored(jax.tree.map(np.isfinite, checked.log_likelihoods))
-        warn_if_truncated(checked.binding)
-        all_blocks += (longest := list(zip(starts, draws, strict=True)))
-    return _summarize(genotypes, all_blocks, _join(longest))
+    spans = [(start, n) for n in sorted(lengths) for start in _starts(size, n)]
+    blocks = sample_blocks(rng_key, bound, genotypes, spans, *sweeps)
+    longest = {start: draws for start, draws in blocks if draws.shape[-1] == max(lengths)}
+    return _summarize(genotypes, blocks, _join(list(longest.items())))

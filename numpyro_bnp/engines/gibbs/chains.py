@@ -120,7 +120,7 @@ class Chains:
 
         def sweep(_: Scalar, carry: tuple) -> tuple:
             old = carry[0]._replace(rng_key=random.wrap_key_data(carry[0].rng_key, impl=self._kind))
-            new = (work := Sweep(program, self.plan, self.kernel._settings, old))()
+            new = (work := Sweep(program, self.plan, self.kernel._settings, old, True))()
             binds = truncation_binds(work.run, work.sizes).items()
             shares = carry[1] | {name: x.astype(jnp.float32) for name, x in binds}
             return _plain(new), shares, carry[2] + new.diverging

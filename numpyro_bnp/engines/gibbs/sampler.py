@@ -103,6 +103,7 @@ class AutoGibbs(MCMCKernel):
         self.plan: Plan | None = None
         self._sharded: Sharded | None = None
         self._fitted: tuple[Program, Snapshot] | None = None
+        self._driven = False  # whether MCMC itself began the last run
 
     def init(
         self,
@@ -117,6 +118,7 @@ class AutoGibbs(MCMCKernel):
         batch = () if is_prng_key(rng_key) else rng_key.shape[:1]
         given = self._given(plan, init_params or {}, batch)
         ran, self._fitted, collection = self._ran_on(program), None, compat.collection_of(self)
+        self._driven = collection is not None
         if sharded:
             return self._start_sharded(sharded, plan, num_warmup, rng_key, given)
         start = jit(partial(self._start, program.uncached(), plan, num_warmup), level=0)
@@ -209,11 +211,12 @@ class AutoGibbs(MCMCKernel):
         if self.plan is None:
             raise RuntimeError("Call AutoGibbs.init before sample.")
         program, plan = Program(self.model, tuple(model_args), model_kwargs or {}), self.plan
+        undisturbed = self._driven and self._ran_on(program)
 
         @precise
         def sweep(state: GibbsState) -> GibbsState:
             mine = sharded.program(state.data) if sharded else program.uncached()
-            return Sweep(mine, plan, self._settings, state)()
+            return Sweep(mine, plan, self._settings, state, undisturbed)()
 
         if sharded := self._sharded:
             sharded.require_same(program)

@@ -39,9 +39,23 @@ from numpyro_bnp.ops.special import weighted_logs
 
 
 class Sweep:
-    """The working state of one sweep, which lives for one trace."""
+    """The working state of one sweep, which lives for one trace.
 
-    def __init__(self, program: Program, plan: Plan, settings: Settings, state: GibbsState) -> None:
+    :param undisturbed: whether only sweeps change the state and the data. The last sweep's labels
+        are then still a draw given the other sites, so a move that redraws them can start there.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan,
+        settings: Settings,
+        state: GibbsState,
+        undisturbed: bool = False,
+    ) -> None:
+        moves = (move for moves in plan.moves.values() for move in moves if move.redraws_labels)
+        #: The sites that skip step 1. A user's update may have summed their labels out.
+        self.kept = {move.site for move in moves if undisturbed and not settings.updates}
         self.program, self.plan, self.settings, self.state = program, plan, settings, state
         self.structure = plan.structure
         self.keys = Keys(state.rng_key)
@@ -117,8 +131,12 @@ class Sweep:
             old = self.structure.labels_of(site, self.state.labels)
             for suffix, shape in term.label_shapes.items():
                 require_resumable(site, old[suffix].shape, shape)
-            held = {suffix: jnp.where(holding, x, -1) for suffix, x in old.items()}
-            labels[site] = term.draw(self.keys, held, clusters.conjugate)
+            if site in self.kept:
+                last = term.from_report(old)
+                labels[site] = term.redraw_imputed(self.keys, last, clusters.conjugate)
+            else:
+                held = {suffix: jnp.where(holding, x, -1) for suffix, x in old.items()}
+                labels[site] = term.draw(self.keys, held, clusters.conjugate)
         drawn = self._move(Stage.GIVEN_WEIGHTS, clusters, Partition(labels, {}, {}, None))
         partition = self._complete(clusters, drawn.labels)
         self._keep(clusters, self._move(Stage.COLLAPSED, clusters, partition))

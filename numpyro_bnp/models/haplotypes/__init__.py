@@ -2,5 +2,6 @@
 
 - ``likelihood.py`` has the distribution ``Genotype``.
 - ``term.py`` has the term that engines run, and the Gibbs move ``Rephase``.
+- ``pairs.py`` has that move's loop over the people.
 - ``alleles.py`` has the arithmetic of pairs of alleles and of errors in reading them.
 """

@@ -3,11 +3,11 @@
 A pair ``(one, zero)`` holds the weights of allele 1 and of allele 0, with the markers last.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from itertools import accumulate
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from numpyro_bnp.ops.draws import categorical
 from numpyro_bnp.ops.linalg import matmul
@@ -19,7 +19,7 @@ Alleles = tuple[Array, Array]
 IMPOSSIBLE = -1e20
 
 
-def _log(x: Array) -> Array:
+def floored_log(x: Array) -> Array:
     return jnp.maximum(safe_log(x), IMPOSSIBLE)
 
 
@@ -37,8 +37,8 @@ def pair_table(alleles: Alleles, genotypes: Array) -> Array:
     :return: shaped (atoms, atoms, people).
     """
     (one, zero), flags = alleles, [(genotypes.T == g).astype(float) for g in range(3)]
-    homozygous = matmul(_log(zero), flags[0]) + matmul(_log(one), flags[2])
-    mixed = _log(one[:, None] * zero + zero[:, None] * one)
+    homozygous = matmul(floored_log(zero), flags[0]) + matmul(floored_log(one), flags[2])
+    mixed = floored_log(one[:, None] * zero + zero[:, None] * one)
     heterozygous = matmul(mixed.reshape(-1, one.shape[1]), flags[1]).reshape(
         len(one), *homozygous.shape
     )
@@ -64,76 +64,22 @@ def reading(genotypes: Array, error_rate: Array) -> Array:
     return jnp.stack([jnp.select(cases, row, 1.0) for row in by_copies])
 
 
-def _ways(first: Alleles, after_one: Alleles, after_zero: Alleles, read: Array) -> list[Array]:
-    """The weights of the ordered pairs of alleles 00, 01, 10 and 11.
-
-    :param after_one: the weights of the second allele if the first is 1; ``after_zero`` if it is 0.
-        They differ when both come from one atom that is integrated out.
-    :param read: the result of :func:`reading`.
-    """
-    return [
-        first[1] * after_zero[1] * read[0],
-        first[1] * after_zero[0] * read[1],
-        first[0] * after_one[1] * read[1],
-        first[0] * after_one[0] * read[2],
-    ]
-
-
-def _pick(u: Array, ways: list[Array], read: Array) -> Array:
-    """Draw one of the four :func:`_ways` at each marker, as alleles shaped (..., 2, markers).
+def pick_alleles(u: Array, pairs: Sequence[Array], read: Array) -> Array:
+    """Draw both alleles at each marker, shaped (..., 2, markers).
 
     At the start of a chain the atoms may be unable to give the genotype. They are then ignored.
+
+    :param pairs: the prior weights of the ordered pairs of alleles 00, 01, 10 and 11.
+    :param read: the result of :func:`reading`.
     """
-    weights = jnp.stack(jnp.broadcast_arrays(*ways))
-    weights = jnp.where(weights.sum(0) > 0, weights, read[np.array([0, 1, 1, 2])])
-    cumulative = jnp.cumsum(weights, 0)
-    way = (cumulative < u * cumulative[-1]).sum(0)
-    return jnp.stack([way // 2, way % 2], -2).astype(float)
+    reads = read[0], read[1], read[1], read[2]
+    ways = [pair * x for pair, x in zip(pairs, reads, strict=True)]
+    possible = sum(ways) > 0
+    *sums, total = accumulate(jnp.where(possible, a, b) for a, b in zip(ways, reads, strict=True))
+    over = [x < u * total for x in sums]
+    return jnp.stack([over[1], over[0] ^ over[1] ^ over[2]], -2).astype(float)
 
 
-def draw_alleles(u: Array, first: Alleles, second: Alleles, read: Array) -> Array:
-    """Both alleles at each marker, shaped (..., 2, markers)."""
-    return _pick(u, _ways(first, second, second, read), read)
-
-
-def rephase(
-    u: tuple[Array, Array],
-    predict: Callable[[Array, Array, Array], Alleles],
-    counts: Array,
-    people: tuple[Array, ...],
-) -> tuple[Array, Array]:
-    """Draw each person's labels and alleles given everyone else's, with the atoms integrated out.
-
-    :param u: uniforms for each person's two labels, and for each marker.
-    :param predict: from slots, and their counts of ones and zeros, to the next allele's law.
-    :param counts: the ones and zeros that the people now give each atom, shaped (slots, 2,
-        markers).
-    :param people: seven arrays with an entry for each person: the slots of their pool; the log
-        weights of those; the :func:`reading`; which markers were observed; their present labels;
-        their present alleles; and 1 if ``counts`` includes those alleles, or else 0.
-    :return: labels shaped (people, 2), and alleles shaped (people, 2, markers).
-    """
-
-    def step(counts: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
-        (label_u, allele_u), (slots, log_weights, read, seen, labels, alleles, share) = inputs
-
-        def tally(alleles: Array) -> Array:
-            return jnp.stack([alleles, 1 - alleles], 1) * seen
-
-        counts = counts.at[slots[labels]].add(-share * tally(alleles))
-        ones, zeros = counts[slots, 0], counts[slots, 1]
-        law = one, zero = predict(slots, ones, zeros)
-        again = predict(slots, ones + 1, zeros), predict(slots, ones, zeros + 1)
-        to_one, to_zero = one * read[2] + zero * read[1], one * read[1] + zero * read[0]
-        apart = _log(to_one.T[..., None] * one.T[:, None] + to_zero.T[..., None] * zero.T[:, None])
-        together = _log(sum(_ways(law, *again, read), jnp.zeros(()))).sum(-1)
-        logits = jnp.where(np.eye(len(slots), dtype=bool), together, apart.sum(0))
-        logits += log_weights + log_weights[:, None]
-        i, j = labels = draw_pairs(label_u[:, None], logits[..., None])[:, 0]
-        seconds = [
-            (jnp.where(i == j, a[j], one[j]), jnp.where(i == j, b[j], zero[j])) for a, b in again
-        ]
-        alleles = _pick(allele_u, _ways((one[i], zero[i]), seconds[0], seconds[1], read), read)
-        return counts.at[slots[labels]].add(tally(alleles)), (labels, alleles)
-
-    return lax.scan(step, counts, (u, people))[1]
+def apart(first: Alleles, second: Alleles) -> list[Array]:
+    """The weights of the pairs 00, 01, 10 and 11, if the two alleles are independent."""
+    return [a * b for a in first[::-1] for b in second[::-1]]

@@ -18,16 +18,16 @@ from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.core.terms import Expectation, Means
+from numpyro_bnp.core.terms import Expectation, Known, Means, Start
 from numpyro_bnp.core.types import Arrays, Key, LogWeights, Options, PerAtom, PerRow, Scalar
 from numpyro_bnp.families import Bernoulli
 from numpyro_bnp.models.haplotypes import alleles as ops
+from numpyro_bnp.models.haplotypes.pairs import People, rephase
 from numpyro_bnp.models.mixture.expectation import no_survey
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.short import ShortSweeps
 from numpyro_bnp.models.mixture.term import MixtureTerm
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.chunks import map_rows, take_rows
+from numpyro_bnp.ops.chunks import at, map_rows, take_rows
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import safe_log
@@ -137,7 +137,7 @@ class GenotypeTerm(MixtureTerm):
     def _draw_alleles(self, key: Key, labels: PerRow, before: Array | float, after: Array) -> Array:
         first, second = (ops.misread(alleles, before) for alleles in self._of_pairs(labels))
         u, read = open_uniform(key, self.seen.shape), ops.reading(self.genotypes, after)
-        return ops.draw_alleles(u, first, second, read)
+        return ops.pick_alleles(u, ops.apart(first, second), read)
 
     def draw_haplotypes(self, key: Key, labels: PerRow) -> Array:
         """The true alleles at every marker, shaped (people, 2, markers)."""
@@ -160,37 +160,38 @@ class GenotypeTerm(MixtureTerm):
         return safe_log(jnp.take_along_axis(read, copies[None], 0)[0]).sum(1)
 
     def rephase(
-        self, key: Key, labels: PerRow, imputed: Array, law: Family, afresh: Scalar
+        self,
+        key: Key,
+        labels: PerRow,
+        imputed: Array,
+        law: Family,
+        afresh: Scalar,
+        eager: Scalar | float = 0.0,
     ) -> tuple[PerRow, Array]:
         """New labels and alleles, person by person, with atoms of this ``law`` integrated out.
 
         :param afresh: whether to ignore the present labels, alleles and weights, and add the people
             one by one to empty atoms. That is not an exact draw, and serves only to start a chain.
+        :param eager: from 0 to 1, how much to favour new haplotypes. It too is only for the start.
         """
         measure, size, seen = self.measure, self.measure.truncation, self.seen
         extra = (self.error_rate,) * isinstance(law, Binary)
 
-        def predict(slots: Array, ones: Array, zeros: Array) -> ops.Alleles:
-            return take_rows(law, slots).predict(ones, zeros, *extra)
+        def predict(slot: Scalar, ones: Array, zeros: Array) -> ops.Alleles:
+            return at(law, slot).predict(ones, zeros, *extra)
 
-        share = jnp.full(len(seen), 1.0 - afresh)
-        tally = jnp.stack([imputed, 1 - imputed], 1) * jnp.repeat(seen, 2, 0)[:, None] * share[0]
-        slots = measure.slots(self.rows.group, labels)
-        people = (
-            jnp.broadcast_to(
-                measure.slots(self._groups[:, None], jnp.arange(size)), (len(seen), size)
-            ),
+        people = People(
+            measure.slots(self._groups, jnp.zeros_like(self._groups)),
             jnp.where(afresh, -np.log1p(np.arange(size)), measure.log_weights_of(self._groups)),
             jnp.moveaxis(ops.reading(self.genotypes, self._errors[1]), 0, 1),
             seen,
             labels.reshape(-1, 2),
             imputed.reshape(len(seen), 2, -1),
-            share,
         )
-        label_key, key = threefry.split(key)
-        u = open_uniform(label_key, (len(seen), 2)), open_uniform(key, seen.shape)
-        counts = jax.ops.segment_sum(tally, slots, measure.num_pools * size)
-        labels, alleles = ops.rephase(u, predict, counts, people)
+        # Those whose haplotypes are plainest come first, so that a start builds on them.
+        order = jnp.argsort(((self.genotypes == 1) | ~seen).sum(1))
+        found = rephase(key, predict, take_rows(people, order), measure.num_pools, afresh, eager)
+        labels, alleles = take_rows(found, jnp.argsort(order))
         return labels.reshape(-1), alleles.reshape(imputed.shape)
 
     def expect(self, means: Means) -> Expectation:
@@ -220,6 +221,16 @@ class GenotypeTerm(MixtureTerm):
         return self.log_prob_rows(held[""]).sum()
 
     @classmethod
+    def start_chain(cls, keys: Keys, clusters: Clusters, known: Known) -> Start:
+        """:class:`Rephase` makes its own start, so where it will run, any labels will do."""
+        terms = clusters.terms
+        if known.atoms or not clusters.conjugate or any(t.names_atoms for t in terms.values()):
+            return super().start_chain(keys, clusters, known)
+        size = clusters.process.usable_atoms(clusters.measure.truncation)
+        rows = {site: jnp.arange(term.rows.size, dtype=jnp.int32) for site, term in terms.items()}
+        return Start({site: numbers % size for site, numbers in rows.items()}, {})
+
+    @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
         # Short sweeps have been neither checked nor timed on pairs of haplotypes.
         inherited = super().moves(site, structure, options)
@@ -231,14 +242,19 @@ class Rephase(Move):
 
     There are so many possible haplotypes that an atom drawn from the prior almost never fits
     anyone. With the atoms integrated out, an empty atom can take whichever haplotype a person
-    needs. Once the chain has started, each draw is an exact conditional given the weights, so
-    nothing is rejected.
+    needs. Each draw is an exact conditional given the weights and a shortlist of atoms, so nothing
+    is rejected, and its cost is linear in the truncation.
 
-    The move is this package's own. It is nearest to the sampler of Xing, Sharan and Jordan (2004).
+    One person seldom pays for a new haplotype, even if many would share it. So the first half of
+    the warm-up favours empty atoms, less and less, and is not exact.
+
+    The move is this package's own. It is nearest to the sampler of Xing, Sharan and Jordan (2004),
+    and its shortlist is an auxiliary variable like those of algorithm 8 of Neal (2000).
     """
 
     name, stage = "rephasing", Stage.GIVEN_WEIGHTS
     site: str
+    redraws_labels = True
 
     def __init__(self, site: str) -> None:
         self.site = site
@@ -256,7 +272,9 @@ class Rephase(Move):
         law = term.measure.flat_family
         if others := {site: t for site, t in clusters.terms.items() if site != self.site}:
             law = law.posterior(replace(clusters, terms=others).statistics(partition.labels))
-        new = Assignment(*term.rephase(keys(), old.labels, old.imputed, law, clock.holding))
+        new = Assignment(
+            *term.rephase(keys(), old.labels, old.imputed, law, clock.holding, clock.earliness)
+        )
         return partition._replace(labels=partition.labels | {self.site: new}), {}
 
 

@@ -1,6 +1,7 @@
 """Haplotype inference against enumeration."""
 
 import itertools
+from unittest import mock
 
 import jax
 import moves
@@ -13,7 +14,9 @@ from numpyro.infer import NUTS
 from scipy.special import betaln
 
 import numpyro_bnp as bnp
-from numpyro_bnp.models.haplotypes import alleles as ops
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.models.haplotypes import pairs
+from numpyro_bnp.posterior.blocks import sample_blocks
 from numpyro_bnp.posterior.haplotypes import _join, _summarize
 
 slow = pytest.mark.slow
@@ -70,6 +73,11 @@ def exact_moments(base, error_rate, log_prior, size):
     return moments.reshape(3, 2, 3, 3).sum(1) / total
 
 
+# With so few atoms, only shortlists of two leave any out. Runs of two markers overlap at the end.
+short = mock.patch.multiple(pairs, SHORTLIST=2, _RUN=2)
+
+
+@short
 def check_posterior(base, error_rate, population=None, kernel=bnp.AutoGibbs, draws=20_000):
     size = 3 if np.any(error_rate) else 5  # exact reads need spare atoms to change their phase
     model, args = model_of(base, error_rate, size, population), (PEOPLE, np.isnan(PEOPLE))
@@ -103,7 +111,8 @@ def test_gibbs_has_the_posterior_on_three_markers(base, error_rate, population):
 def test_rephasing_alone_has_its_conditional(base, error_rate, size):
     """Given the weights. In both cases the alleles that it draws are the true ones."""
     model, log_weights = model_of(base, error_rate, size), -np.log(2) * np.r_[1:size, size - 1]
-    found = moves.rephase_chain(model, (PEOPLE, np.isnan(PEOPLE)), 20_000)
+    with short:
+        found = moves.rephase_chain(model, (PEOPLE, np.isnan(PEOPLE)), 20_000)
     expected = exact_moments(base, error_rate, lambda z: log_weights[z].sum(), size)
     assert_mean(np.einsum("spcm,spcn->spmn", found, found), expected, 1 / len(found))
 
@@ -115,8 +124,8 @@ def test_nuts_has_the_posterior_of_soft_haplotypes():
 
 @slow
 def test_enumeration_catches_a_planted_bug(monkeypatch):
-    right = ops._ways
-    monkeypatch.setattr(ops, "_ways", lambda a, one, zero, read: right(a, one, one, read))
+    right = pairs._in_turn
+    monkeypatch.setattr(pairs, "_in_turn", lambda a, one, zero: right(a, one, one))
     with pytest.raises(AssertionError, match="z scores"):
         check_posterior(bits, 0.05)
 
@@ -176,6 +185,32 @@ def test_blocks_phase_a_long_mosaic():
     for ours in found.haplotypes, found.draws[-1]:
         flips = [np.diff((a[0] != b[0])[b.sum(0) == 1]) for a, b in zip(ours, truth, strict=True)]
         assert np.concatenate(flips).mean() < 0.02
+
+
+@slow
+def test_a_short_block_has_the_posterior_of_its_own_markers():
+    """It shares its program with a longer block, whose other markers it must not see."""
+    y, base = np.c_[[2, 0, 0], np.nan_to_num(PEOPLE, nan=-1), [0, 2, 2]].astype(np.int8), bits
+    with pytest.warns(bnp.TruncationWarning):
+        blocks = sample_blocks(KEY, model_of(base, 0.05), y, [(1, 3), (0, 5)], 200, 20_000)
+    found, expected = blocks[0][1], exact_moments(base, 0.05, stick_prior(3, 1.5), 3)
+    assert_mean(np.einsum("spcm,spcn->spmn", found, found), expected, 1 / len(found))
+
+
+def test_only_a_chain_that_nothing_disturbs_skips_the_table_of_all_pairs(monkeypatch):
+    kernel, args = bnp.AutoGibbs(model_of(), split_merge=0), (PEOPLE, np.isnan(PEOPLE))
+    state = jax.eval_shape(lambda: kernel.init(KEY, 10, None, args, {}))
+    monkeypatch.setattr("numpyro_bnp.models.haplotypes.alleles.draw_pairs", None)
+    monkeypatch.setattr(kernel, "_fitted", (Program(kernel.model, args), None))
+
+    def sweep(driven, args):
+        kernel._driven = driven
+        jax.eval_shape(lambda state: kernel.sample(state, args, {}), state)
+
+    sweep(True, args)
+    for case in (False, args), (True, (PEOPLE.copy(), args[1])):
+        with pytest.raises(TypeError, match="not callable"):
+            sweep(*case)
 
 
 def test_blocks_that_are_right_in_any_order_join_to_the_truth():
