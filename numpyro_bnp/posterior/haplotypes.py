@@ -59,6 +59,9 @@ def _summarize(genotypes: np.ndarray, blocks: Sequence[Block], draws: np.ndarray
     judged to be misread. Each block that holds both votes on whether their alleles lie on the same
     haplotype, and the majority decides.
 
+    All the blocks vote on a missing genotype, but only the shortest on whether one was misread. The
+    longer a block, the more a new haplotype costs, and the more rare alleles pass for errors.
+
     :param genotypes: as read, shaped (people, markers).
     :param blocks: each block's first marker, and its draws, shaped (draws, people, 2, markers).
     :param draws: of the whole region, which are passed on unchanged.
@@ -66,12 +69,14 @@ def _summarize(genotypes: np.ndarray, blocks: Sequence[Block], draws: np.ndarray
     num_people, size = genotypes.shape
     people, places = np.arange(num_people)[:, None], np.arange(size)
     probs, (votes, voters) = np.zeros((num_people, size, 3)), np.zeros((2, num_people, size))
+    shortest = min(block.shape[-1] for _, block in blocks)
     for start, block in blocks:
         length, here = block.shape[-1], np.arange(block.shape[-1])
         copies = block[:, :, 0] + block[:, :, 1]
         shares = np.stack([(copies == n).mean(0) for n in range(3)], -1)
         weights = (here + 1) * (length - here) / length**2
-        probs[:, start : start + length] += weights[:, None] * shares
+        asked = (genotypes[:, start : start + length] < 0) | (length == shortest)
+        probs[:, start : start + length] += (asked * weights)[..., None] * shares
     copies = probs.argmax(-1)
     firm = (genotypes == 1) & (copies == 1)
     anchors = np.maximum.accumulate(np.where(firm, places, -1), 1)

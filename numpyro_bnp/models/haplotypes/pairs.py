@@ -32,12 +32,13 @@ from numpyro_bnp.ops.draws import open_uniform
 
 #: The length of a shortlist. With no more atoms than this, every pair is scored.
 SHORTLIST = 8
-# Probabilities are multiplied over this many markers before their logarithm is taken.
-_RUN = 8
+#: Probabilities are multiplied over a run of this many markers before their logarithm is taken.
+RUN = 8
 # No atom's log q is further than this below the best of its stratum, so that each can be listed.
 _LEAST_FIT = -50.0
-# A new haplotype costs about log 2 for each marker. At their most eager, draws waive this much.
-_BONUS = 0.75 * np.log(2)
+# A new haplotype costs about log 2 for each marker. At their most eager, draws charge only for this
+# many. With fewer, they would fill the atoms with copies of the haplotypes that are there already.
+_CHARGED_MARKERS = 8
 
 _barrier = lax.optimization_barrier
 
@@ -66,16 +67,11 @@ class _Atoms(NamedTuple):
 
 def _log_fits(wanted: Annotated[Array, "n 2 markers"], laws: Array, runs: Scalar) -> Array:
     """The sum over the markers of ``log(wanted . laws)``, shaped (n, atoms)."""
-    length = min(_RUN, markers := laws.shape[1])
 
     def add(run: Scalar, total: Array) -> Array:
-        a = lax.dynamic_slice_in_dim(wanted, run * length, length, 2)[..., None]
-        b = lax.dynamic_slice_in_dim(laws, run * length, length, 1)
-        factors = a[:, 0] * b[0] + a[:, 1] * b[1]
-        if markers % length:  # the last run overlaps its neighbour
-            repeated = np.c_[:length] < (run + 1) * length - markers
-            factors = jnp.where(repeated, 1.0, factors)
-        return total + floored_log(factors.prod(1))
+        a = lax.dynamic_slice_in_dim(wanted, run * RUN, RUN, 2)[..., None]
+        b = lax.dynamic_slice_in_dim(laws, run * RUN, RUN, 1)
+        return total + floored_log((a[:, 0] * b[0] + a[:, 1] * b[1]).prod(1))
 
     return lax.fori_loop(0, runs, add, jnp.zeros((len(wanted), laws.shape[2])))
 
@@ -179,12 +175,14 @@ def rephase(
 ) -> tuple[Array, Array]:
     """Draw each person's labels and alleles given everyone else's, in the order of ``people``.
 
+    The markers must make whole runs.
+
     :param afresh: whether to ignore the present labels and alleles, and start from empty atoms.
     :param eager: from 0 to 1, how much to favour empty atoms. Above 0 the draws are not exact.
     """
     (count, size), markers = people.log_weights.shape, people.seen.shape[1]
     # Markers beyond the last that anyone was read at are skipped.
-    runs = jnp.where(people.seen.any(0), np.arange(markers), 0).max() // _RUN + 1
+    runs = jnp.where(people.seen.any(0), np.arange(markers), 0).max() // RUN + 1
 
     def step(atoms: _Atoms, inputs: tuple) -> tuple[_Atoms, tuple[Array, Array]]:
         u, old, bonus, person = inputs
@@ -204,4 +202,5 @@ def rephase(
     laws = jnp.moveaxis(_laws(predict, slots, counts), 0, -1)
     start = _Atoms(held * _members(places.ravel(), len(slots)), counts, laws)
     u = open_uniform(key, (count, min(SHORTLIST, size) + 3 + markers))
-    return lax.scan(step, start, (u, old, eager * _BONUS * people.seen.sum(1), people))[1]
+    bonus = eager * np.log(2) * jnp.maximum(people.seen.sum(1) - _CHARGED_MARKERS, 0)
+    return lax.scan(step, start, (u, old, bonus, people))[1]

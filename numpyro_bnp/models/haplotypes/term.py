@@ -22,7 +22,7 @@ from numpyro_bnp.core.terms import Expectation, Known, Means, Start
 from numpyro_bnp.core.types import Arrays, Key, LogWeights, Options, PerAtom, PerRow, Scalar
 from numpyro_bnp.families import Bernoulli
 from numpyro_bnp.models.haplotypes import alleles as ops
-from numpyro_bnp.models.haplotypes.pairs import People, rephase
+from numpyro_bnp.models.haplotypes import pairs
 from numpyro_bnp.models.mixture.expectation import no_survey
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.short import ShortSweeps
@@ -174,25 +174,33 @@ class GenotypeTerm(MixtureTerm):
             one by one to empty atoms. That is not an exact draw, and serves only to start a chain.
         :param eager: from 0 to 1, how much to favour new haplotypes. It too is only for the start.
         """
-        measure, size, seen = self.measure, self.measure.truncation, self.seen
-        extra = (self.error_rate,) * isinstance(law, Binary)
+        measure, size, (count, markers) = self.measure, self.measure.truncation, self.seen.shape
+
+        def whole_runs(x: Array, fill: float = 0.5) -> Array:
+            widths = [(0, 0)] * (x.ndim - 1) + [(0, -markers % pairs.RUN)]
+            return jnp.pad(x, widths, constant_values=fill)
+
+        # The markers that this adds are unseen, so any valid law and error rate will do for them.
+        law = jax.tree.map(whole_runs, law)
+        extra = (whole_runs(self.error_rate),) * isinstance(law, Binary)
 
         def predict(slot: Scalar, ones: Array, zeros: Array) -> ops.Alleles:
             return at(law, slot).predict(ones, zeros, *extra)
 
-        people = People(
+        people = pairs.People(
             measure.slots(self._groups, jnp.zeros_like(self._groups)),
             jnp.where(afresh, -np.log1p(np.arange(size)), measure.log_weights_of(self._groups)),
-            jnp.moveaxis(ops.reading(self.genotypes, self._errors[1]), 0, 1),
-            seen,
-            labels.reshape(-1, 2),
-            imputed.reshape(len(seen), 2, -1),
+            whole_runs(jnp.moveaxis(ops.reading(self.genotypes, self._errors[1]), 0, 1), 1),
+            whole_runs(self.seen, False),
+            labels.reshape(count, 2),
+            whole_runs(imputed.reshape(count, 2, markers), 0),
         )
         # Those whose haplotypes are plainest come first, so that a start builds on them.
-        order = jnp.argsort(((self.genotypes == 1) | ~seen).sum(1))
-        found = rephase(key, predict, take_rows(people, order), measure.num_pools, afresh, eager)
+        order = jnp.argsort(((self.genotypes == 1) | ~self.seen).sum(1))
+        people = take_rows(people, order)
+        found = pairs.rephase(key, predict, people, measure.num_pools, afresh, eager)
         labels, alleles = take_rows(found, jnp.argsort(order))
-        return labels.reshape(-1), alleles.reshape(imputed.shape)
+        return labels.reshape(-1), alleles[..., :markers].reshape(imputed.shape)
 
     def expect(self, means: Means) -> Expectation:
         """Expected counts are the ELBO's gradient in the log weights of labels and alleles."""

@@ -73,8 +73,8 @@ def exact_moments(base, error_rate, log_prior, size):
     return moments.reshape(3, 2, 3, 3).sum(1) / total
 
 
-# With so few atoms, only shortlists of two leave any out. Runs of two markers overlap at the end.
-short = mock.patch.multiple(pairs, SHORTLIST=2, _RUN=2)
+# With so few atoms, only shortlists of two leave any out. Three markers make two runs of two.
+short = mock.patch.multiple(pairs, SHORTLIST=2, RUN=2)
 
 
 @short
