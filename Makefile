@@ -49,6 +49,4 @@ bench: $(VENV)/has-examples
 
 # This installs nothing. $(PYTHON) needs JAX's build for the accelerator, NumPyro, Optax and pytest.
 gpu:
-	$(PYTHON) -c 'import jax; assert jax.default_backend() != "cpu", "JAX finds no accelerator"'
-	$(PYTHON) -m pytest -q -m core tests/models tests/engines/gibbs tests/engines/variational
-	PYTHONPATH=. $(PYTHON) benchmarks/run.py $(BENCH)
+	PYTHONPATH=$(CURDIR):$(PYTHONPATH) $(PYTHON) benchmarks/accelerator.py $(GPU)

@@ -6,8 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import jax
-
 SCRIPTS = [
     "waiting",
     "gibbs",
@@ -21,10 +19,9 @@ SCRIPTS = [
 
 if __name__ == "__main__":
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the device
-    default = SCRIPTS + ["accelerator"] * (jax.default_backend() != "cpu")
     with tempfile.NamedTemporaryFile("r") as table:
         os.environ["BENCHMARK_TABLE"] = table.name
-        for choice in sys.argv[1:] or default:
+        for choice in sys.argv[1:] or SCRIPTS:
             script, *names = choice.split(":")
             subprocess.run(
                 [sys.executable, Path(__file__).with_name(f"{script}.py"), *names], check=True

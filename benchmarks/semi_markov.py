@@ -28,10 +28,12 @@ def model(durations, y):
         P = bnp.measure(
             "P", bnp.MarkovTransitions(alpha, G, numpyro.sample("kappa", dist.Gamma(2.0, 0.05)))
         )
-        numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=len(y)), obs=y)
+        numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=y.shape[-1]), obs=y)
     else:
         P = bnp.measure("P", bnp.MarkovTransitions(alpha, G))
-        numpyro.sample("y", bnp.HiddenSemiMarkov(P, durations("D", P, 10), num_steps=len(y)), obs=y)
+        numpyro.sample(
+            "y", bnp.HiddenSemiMarkov(P, durations("D", P, 10), num_steps=y.shape[-1]), obs=y
+        )
 
 
 def alike(args):

@@ -1,11 +1,12 @@
 """Work on many draws, a piece at a time, so that only the result is ever held whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from numpyro_bnp.core import compat, memory
 from numpyro_bnp.core.compiled import jit
@@ -15,6 +16,27 @@ from numpyro_bnp.ops.linalg import precise
 
 #: A piece's draws and results take about this many bytes on the device.
 PIECE_BYTES = 2**26
+#: An accelerator works on as many draws at once as keep their largest array under this many bytes.
+BATCH_BYTES = 2**28
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _batch_size(jaxpr: Jaxpr) -> int:
+    """How many draws to work on at once. A CPU gains nothing, and a callback may refuse a batch."""
+    if jax.default_backend() == "cpu":
+        return 1
+    equations = list(_equations(jaxpr))
+    if any("callback" in equation.primitive.name for equation in equations):
+        return 1
+    arrays = (x.aval for equation in equations for x in equation.outvars)
+    largest = max((memory.num_bytes(x) for x in arrays if hasattr(x, "dtype")), default=0)
+    return max(BATCH_BYTES // (largest + 1), 1)
 
 
 def map_in_pieces(
@@ -38,7 +60,9 @@ def map_in_pieces(
 
     memory.require(what, size * memory.num_bytes(shapes), cure)
     length = max(PIECE_BYTES // (memory.num_bytes((first, shapes)) + 1), 1)
-    run = jit(lambda piece: lax.map(once, piece), level=1)
+    if (batch := _batch_size(traced.jaxpr)) > 1:
+        length = batch = min(length, batch)
+    run = jit(lambda piece: lax.map(once, piece, batch_size=batch if batch > 1 else None), level=1)
     draws = threefry.split(key, size), draws
     if length >= size or compat.is_tracing():
         return run(draws)

@@ -8,6 +8,7 @@
 - ``profiles`` describes the clusters by the user's ``columns``, and ``imputation`` fills gaps.
 - ``curves`` gives the law of a new observation, and ``subjects`` integrates out random effects.
 - ``sequences``, ``topic_models``, ``haplotypes`` and ``lifetimes`` each serve one kind of model.
+  ``blocks`` runs the short chains by which ``haplotypes`` phases a long region.
 - ``truncation`` checks the number of atoms, ``densities`` evaluates densities for plots, and
   ``inference_data`` converts a fit for ArviZ, with the names that ``dimensions`` gives.
 """

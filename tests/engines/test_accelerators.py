@@ -1,15 +1,27 @@
-"""Each engine's step lowers for CUDA, with no host callback and no product that TF32 may round."""
+"""The code that an accelerator would run, forced on a CPU.
+
+Each engine's step lowers for CUDA, with no host callback and no product that TF32 may round.
+"""
 
 import re
+from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from engines import test_on_a_device as newer
 from engines.gibbs import test_geweke as models
 from helpers import KEY, mixture_model, trace
 
 import numpyro_bnp as bnp
+from numpyro_bnp.core import memory
+from numpyro_bnp.engines import pieces
+from numpyro_bnp.engines.analysis import analyse
+from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.models.hmm.chains import prefers_parallel
+from numpyro_bnp.posterior import blocks
 
 
 def gaussians(y=None):
@@ -50,3 +62,85 @@ def test_steps_lower_for_cuda(model, monkeypatch):
     ):
         assert "callback" not in text
         assert not [p for p in re.findall(r"dot_general.*xf32>", text) if "HIGHEST" not in p]
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+
+def many_rows(y=None):
+    mixture_model(truncation=50)(y, 3000)
+
+
+@pytest.mark.parametrize(
+    "model, on_cpu",
+    [
+        (many_rows, {"CollapsedSweeps", "ShortSweeps"}),
+        (models.three_levels, {"SplitMerge"}),
+        (models.sticky_chain, {"Stretches"}),
+        (newer.logit_sticks, {"EditSticks"}),
+        (newer.semi_markov, {"SplitMergeStates"}),
+        (models.nested, {"SplitMerge"}),
+    ],
+)
+def test_moves_that_go_row_by_row_are_left_to_a_cpu(model, on_cpu, monkeypatch):
+    y = np.ones(jax.eval_shape(lambda: trace(model)["y"]["value"]).shape)
+    structure, settings = analyse(Program(model, (y,))), bnp.AutoGibbs(model)._settings
+
+    def sequential():
+        moves = (move for moves in Plan.make(structure, settings).moves.values() for move in moves)
+        return {
+            type(move).__name__
+            for move in moves
+            if type(move).__name__ in ("CollapsedSweeps", "ShortSweeps", "Stretches")
+            or any(getattr(move, flag, False) for flag in ("in_turn", "deals", "lasts"))
+        }
+
+    assert sequential() == on_cpu
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert not sequential()
+
+
+def test_blocks_of_time_are_chosen_by_cost_and_memory(accelerator):
+    assert prefers_parallel(64, 10_000, 20) and prefers_parallel(1, 10_000, 50)
+    assert not prefers_parallel(64, 10_000, 50) and not prefers_parallel(1, 10**7, 50)
+
+
+def test_draws_are_taken_in_batches_that_fit(monkeypatch):
+    def fn(key, x):
+        return jnp.outer(x, x).sum(0) + jax.random.normal(key)
+
+    def apply(fn):
+        return pieces.map_in_pieces(fn, KEY, 7, np.arange(70.0).reshape(7, 10), "", "")
+
+    expected = apply(fn)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(pieces, "BATCH_BYTES", 1300)
+    np.testing.assert_allclose(apply(fn), expected, rtol=1e-6)
+    assert "3x10x10xf32" in lowered(lambda: apply(fn))
+    apply(lambda key, x: jax.pure_callback(np.sort, x, x))  # which cannot be batched
+
+
+def test_blocks_of_markers_run_in_batches(accelerator, monkeypatch):
+    """Each chain is replaced by one that gives back its window."""
+
+    def run(self, state, window):
+        draws = jnp.broadcast_to(window.genotypes[:, None], (1, 2, 2, 4))
+        return draws, {"y": jnp.array([True])}, {}
+
+    monkeypatch.setattr(blocks._Chain, "start", lambda self, key, window: key)
+    monkeypatch.setattr(blocks._Chain, "run", run)
+    monkeypatch.setattr(blocks, "_BATCH_BYTES", 3 * 8 * (blocks._BYTES_FOR_A_GENOTYPE + 4))
+    y, spans = np.arange(12, dtype=np.int8).reshape(2, 6), [(0, 2), (2, 2), (4, 2), (0, 4), (2, 4)]
+    for (start, n), block in zip(
+        spans, blocks.sample_blocks(KEY, None, y, spans, 1, 1), strict=True
+    ):
+        assert block[0] == start and (block[1][0, :, 0] == y[:, start : start + n]).all()
+
+
+def test_a_request_must_fit_one_device(monkeypatch):
+    device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 10**8})
+    monkeypatch.setattr(jax, "local_devices", lambda: [device] * 8)
+    with pytest.raises(ValueError, match="half of the 0.1 GB"):
+        memory.require("It", 10**8, "")

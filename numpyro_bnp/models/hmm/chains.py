@@ -32,6 +32,10 @@ from numpyro_bnp.ops.linalg import loop_matmul, matmul
 _FLOOR, _SAMPLING_FLOOR = 1e4, 1e8
 # An accelerator runs blocks of time side by side only if the sequences are this long and this few.
 _MIN_PARALLEL_STEPS, _MAX_PARALLEL_SEQUENCES = 256, 64
+# Blocks cost the cube of the states at each step of each sequence. Beyond this many operations a
+# step, that outweighs the launches which they save. A round of all the blocks holds at most this
+# many numbers.
+_MAX_PARALLEL_WORK, _MAX_PARALLEL_ENTRIES = 2**21, 2**27
 
 T = TypeVar("T")
 
@@ -44,11 +48,13 @@ class _Filtered(NamedTuple):
     exact: Scalar  #: whether the floors' share stayed below rounding error at every step
 
 
-def prefers_parallel(num_sequences: int, num_steps: int) -> bool:
+def prefers_parallel(num_sequences: int, num_steps: int, num_states: int) -> bool:
+    work = num_sequences * num_states**3
     return (
         jax.default_backend() != "cpu"
         and num_steps >= _MIN_PARALLEL_STEPS
         and num_sequences <= _MAX_PARALLEL_SEQUENCES
+        and work <= min(_MAX_PARALLEL_WORK, _MAX_PARALLEL_ENTRIES / num_steps**0.5)
     )
 
 

@@ -69,7 +69,10 @@ class ChainTerm(MixtureTerm):
     @property
     def in_blocks(self) -> bool:
         """Whether the recursions run blocks of time side by side."""
-        return chains.prefers_parallel(*self.live.shape) if self.parallel is None else self.parallel
+        if self.parallel is not None:
+            return self.parallel
+        num_sequences, num_steps = self.live.shape
+        return chains.prefers_parallel(num_sequences, num_steps, self.measure.truncation)
 
     @property
     def matrices(self) -> Array:

@@ -235,12 +235,15 @@ class SplitMergeStates(DurationsMove):
     and Neal (2004), with draws of whole paths in place of their restricted Gibbs scans.
 
     :param rate: the mean number of attempts in a sweep. ``None`` leaves it to the warm-up.
+    :param lasts: whether it goes on after the warm-up. An attempt passes over the steps several
+        times with only three states, which leaves an accelerator idle.
     """
 
     name, stage, missed = "split-merge", Stage.GIVEN_WEIGHTS, True
 
-    def __init__(self, site: str, rate: float | None) -> None:
-        self.site, self.rate, self.enabled = site, rate, rate != 0
+    def __init__(self, site: str, rate: float | None, lasts: bool = True) -> None:
+        self.site, self.rate, self.enabled, self.lasts = site, rate, rate != 0, lasts
+        self.name += "" if lasts else " in the warm-up"
 
     def obstacle(self, structure: Structure, root: str) -> str:
         own = super().obstacle(structure, root) or self.renumbering_obstacle(structure, root)
@@ -269,7 +272,8 @@ class SplitMergeStates(DurationsMove):
             return state, carry[1] + (np.arange(3) == kind)[:, None] * jnp.stack([1, accepted])
 
         start = _State(drawn.labels, partition.sites[site]), jnp.zeros((3, 2), int)
-        state, counts = lax.fori_loop(0, attempts * ~clock.holding, attempt, start)
+        attempts *= ~clock.holding & (self.lasts | clock.in_warm_up)
+        state, counts = lax.fori_loop(0, attempts, attempt, start)
         labels = {self.site: drawn._replace(labels=state.labels)}  # RedrawReturns comes next
         tally: Tally = {name: tuple(counts[i]) for i, name in enumerate(counters)}
         return partition._replace(

@@ -196,8 +196,9 @@ class LearningSegmentTerm(SegmentTerm):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
+        rate = options["split_merge"]
         return (
-            SplitMergeStates(site, options["split_merge"]),
+            SplitMergeStates(site, rate, rate is not None or not structure.sequential_obstacle()),
             RedrawReturns(site),
             RedrawDurations(site),
             ReorderStates(site),
