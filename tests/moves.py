@@ -151,7 +151,7 @@ def regroup_chain(model, args, levels, labels, size):
 
 
 def rephase_chain(model, args, size):
-    """Alleles shaped (size, people, 2, markers), under sticks of one half."""
+    """Labels shaped (size, people, 2) and their alleles, under sticks of one half."""
     term = _bind(model, args).terms["y"]
 
     def step(key, state):
@@ -161,8 +161,9 @@ def rephase_chain(model, args, size):
     def start():
         return jnp.zeros(term.rows.size, jnp.int32), jnp.zeros(term.rows.value.shape), True
 
-    alleles = _iterate(step, start, size, lambda state: state[1])
-    return alleles.reshape(size, -1, 2, alleles.shape[-1])
+    found = _iterate(step, start, size, lambda state: jnp.c_[state[0], state[1]])
+    found = found.reshape(size, -1, 2, found.shape[-1])
+    return found[..., 0], found[..., 1:]
 
 
 def imputations(model, args, values, labels, size):

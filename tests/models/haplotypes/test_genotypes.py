@@ -52,13 +52,15 @@ def prob_of_reads(genotypes, first, second, error_rate):
     return np.select([genotypes == g for g in range(3)], table, 1.0)
 
 
-def exact_moments(base, error_rate, log_prior, size):
+def exact_moments(base, error_rate, log_prior, size, with_labels=False):
     """The means of products of one chromosome's alleles at two markers, by person. Given the
-    labels the markers are independent, and each has 64 ways to give the alleles."""
+    labels the markers are independent, and each has 64 ways to give the alleles.
+
+    ``with_labels`` adds the mean number of each person's chromosomes on each atom."""
     alleles = np.array(list(itertools.product([0, 1], repeat=6)))
     error_rate = np.reshape(error_rate, (-1, 1, 1))
     reads = prob_of_reads(PEOPLE.T[:, None], alleles[:, ::2], alleles[:, 1::2], error_rate).prod(2)
-    total, moments = 0.0, np.zeros((6, 3, 3))
+    total, moments, members = 0.0, np.zeros((6, 3, 3)), np.zeros((6, size))
     for labels in map(np.array, itertools.product(range(size), repeat=6)):
         member = labels[:, None] == np.arange(size)
         ones, zeros = alleles @ member, (1 - alleles) @ member
@@ -70,7 +72,9 @@ def exact_moments(base, error_rate, log_prior, size):
             means = (mass @ alleles / mass.sum(1, keepdims=True)).T
             products = np.where(np.eye(3), means[:, None], means[:, None] * means[..., None])
             total, moments = total + weight, moments + weight * products
-    return moments.reshape(3, 2, 3, 3).sum(1) / total
+            members += weight * member
+    moments = moments.reshape(3, 2, 3, 3).sum(1) / total
+    return (moments, members.reshape(3, 2, size).sum(1) / total) if with_labels else moments
 
 
 # With so few atoms, only shortlists of two leave any out. Three markers make two runs of two.
@@ -112,8 +116,9 @@ def test_rephasing_alone_has_its_conditional(base, error_rate, size):
     """Given the weights. In both cases the alleles that it draws are the true ones."""
     model, log_weights = model_of(base, error_rate, size), -np.log(2) * np.r_[1:size, size - 1]
     with short:
-        found = moves.rephase_chain(model, (PEOPLE, np.isnan(PEOPLE)), 20_000)
-    expected = exact_moments(base, error_rate, lambda z: log_weights[z].sum(), size)
+        labels, found = moves.rephase_chain(model, (PEOPLE, np.isnan(PEOPLE)), 20_000)
+    expected, members = exact_moments(base, error_rate, lambda z: log_weights[z].sum(), size, True)
+    assert_mean((labels[..., None] == np.arange(size)).sum(2), members)
     assert_mean(np.einsum("spcm,spcn->spmn", found, found), expected, 1 / len(found))
 
 
