@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.core import Tracer, eval_context, eval_jaxpr
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_params
 from numpyro.primitives import plate
 
 from numpyro_bnp.core.types import Message, PyTree, Shape
@@ -74,6 +74,14 @@ with eval_context():
 def is_tracing() -> bool:
     """Whether this call is within ``jit``, ``vmap`` or another of JAX's transformations."""
     return get_opaque_trace_state() != _UNTRACED_STATE
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every operation of a traced program, with those inside its loops and calls."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def warn_if_faulty() -> None:

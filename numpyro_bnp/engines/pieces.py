@@ -1,12 +1,11 @@
 """Work on many draws, a piece at a time, so that only the result is ever held whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from numpyro_bnp.core import compat, memory
 from numpyro_bnp.core.compiled import jit
@@ -20,18 +19,11 @@ PIECE_BYTES = 2**26
 BATCH_BYTES = 2**28
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
-def _batch_size(jaxpr: Jaxpr) -> int:
+def _batch_size(jaxpr: compat.Jaxpr) -> int:
     """How many draws to work on at once. A CPU gains nothing, and a callback may refuse a batch."""
     if jax.default_backend() == "cpu":
         return 1
-    equations = list(_equations(jaxpr))
+    equations = list(compat.equations(jaxpr))
     if any("callback" in equation.primitive.name for equation in equations):
         return 1
     arrays = (x.aval for equation in equations for x in equation.outvars)

@@ -167,6 +167,6 @@ def sample_blocks(
         pool.shutdown(wait=False, cancel_futures=True)
     finite, binding = jax.tree.map(lambda *x: np.stack(x), *(checks for _, checks in results))
     require_scored(finite)
-    for length in np.unique(lengths):  # short blocks must not hide that long ones need more atoms
-        warn_if_truncated({name: x[lengths == length] for name, x in binding.items()})
+    # The longest blocks need the most atoms.
+    warn_if_truncated({name: x[lengths == width] for name, x in binding.items()})
     return [(first, draws) for (first, _), (draws, _) in zip(spans, results, strict=True)]
