@@ -138,6 +138,7 @@ def _gram_schmidt(columns: Array) -> Array:
 
 def monomials(x: Annotated[Array, "rows features"]) -> Annotated[Array, "pairs rows"]:
     """Each row's products of degree up to 2: the lower triangle of ``outer([1, *x], [1, *x])``."""
-    ones = jnp.concatenate([jnp.ones_like(x[:, :1]), x], 1).T
+    # The barrier makes the transpose happen once, and not again for each product.
+    ones = lax.optimization_barrier(jnp.concatenate([jnp.ones_like(x[:, :1]), x], 1).T)
     first, second = np.tril_indices(len(ones))
     return ones[first] * ones[second]
