@@ -64,12 +64,6 @@ def report(measure, ours, peer, theirs, more=False):
         print(row, file=table)
 
 
-def on_cpu():
-    """What this same command prints without the accelerator."""
-    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "text": True}
-    return subprocess.check_output([sys.executable, *sys.argv], **options)
-
-
 def prior_trace(model, *args):
     return numpyro.handlers.trace(numpyro.handlers.seed(model, KEY)).get_trace(*args)
 

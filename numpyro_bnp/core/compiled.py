@@ -3,6 +3,7 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -42,6 +43,11 @@ def _compile(lowered: Lowered, placement: tuple[Hashable, ...], options: dict) -
 def _placement(leaves: list[Array]) -> tuple[Hashable, ...]:
     shardings = (x.sharding if getattr(x, "committed", False) else None for x in leaves)
     return *shardings, jax.default_device.value
+
+
+def _signature(args: tuple) -> Hashable:
+    leaves, tree = jax.tree.flatten(args)
+    return tree, *map(jax.typeof, leaves), _placement(leaves)
 
 
 class jit:
@@ -87,11 +93,22 @@ class jit:
 
         return finish
 
+    def compile_ahead(self, *args: PyTree) -> None:
+        """Trace for arguments like these, and compile in the background until the first call."""
+        if (signature := _signature(args)) not in self._compiled:
+            finish, x64, pool = self.prepare(*args), jax.enable_x64.value, ThreadPoolExecutor(1)
+
+            def work() -> Callable[..., PyTree]:
+                with jax.enable_x64(x64):  # that setting belongs to each thread
+                    return finish()
+
+            job = pool.submit(work)
+            pool.shutdown(wait=False)
+            self._compiled[signature] = lambda *args: job.result()(*args)
+
     def __call__(self, *args: PyTree) -> PyTree:
         if compat.is_tracing():
             return self._jitted(*args)
-        leaves, tree = jax.tree.flatten(args)
-        signature = tree, *map(jax.typeof, leaves), _placement(leaves)
-        if signature not in self._compiled:
+        if (signature := _signature(args)) not in self._compiled:
             self._compiled[signature] = self.prepare(*args)()
         return self._compiled[signature](*args)

@@ -92,7 +92,12 @@ class Search:
 
     def begin(self, key: Key, batch: Batch) -> State:
         """The first state, whose summaries come from one step that holds the starting labels."""
-        state, labels, failures = self._start(key, batch._replace(held={}))
+        free = batch._replace(held={})
+        if batch.held and self.objective.mesh is None:  # compile both programs side by side
+            self._start.compile_ahead(key, free)
+            self._step.compile_ahead(*self._arguments(key, 0, self.blank(free), batch, 1.0, False))
+        state, labels, failures = self._start(key, free)
+
         require_finite(failures, self.objective.layout.structure)
         if not (self.keeps_labels or labels):
             return state
@@ -109,11 +114,16 @@ class Search:
         seeded = {name: state.summaries[name] for root in roots for name in root.levels}
         return state._replace(summaries=outcome.state.summaries | seeded)
 
+    def _arguments(
+        self, key: Key, i: int, state: State, batch: Batch, rate: float, survey: bool
+    ) -> tuple:
+        surveying = np.bool_(survey) if batch.held and self.proposers else None
+        return key, np.int32(i), state, batch, np.asarray(rate, float), surveying
+
     def step(
         self, key: Key, i: int, state: State, batch: Batch, rate: float, survey: bool = False
     ) -> Outcome:
-        surveying = np.bool_(survey) if batch.held and self.proposers else None
-        return self._step(key, np.int32(i), state, batch, np.asarray(rate, float), surveying)
+        return self._step(*self._arguments(key, i, state, batch, rate, survey))
 
     def rate(self, i: int) -> float:
         """The size of full-batch step ``i``. It decays if sites are sampled, to average noise."""
