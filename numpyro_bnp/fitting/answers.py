@@ -54,6 +54,9 @@ class Answers(ABC):
     @abstractmethod
     def get_samples(self, group_by_chain: bool = False) -> dict[str, np.ndarray]: ...
 
+    def _fitted_program(self) -> Program:
+        return self._data.unchanged()
+
     def _draws_to_label_by(self) -> Mapping[str, np.ndarray]:
         return self.get_samples(group_by_chain=True)
 
@@ -69,7 +72,7 @@ class Answers(ABC):
         self, key: Key | None = None, *, site: str | None = None, loss: str = "vi"
     ) -> Clustering:
         """As :func:`numpyro_bnp.clusters`, for the rows that were fitted. The key has a default."""
-        program, samples = self._data.unchanged(), self._draws_to_label_by()
+        program, samples = self._fitted_program(), self._draws_to_label_by()
         key = random.key(0) if key is None else key
         args, kwargs = program.args, program.kwargs
         return clusters(key, program.model, samples, *args, site=site, loss=loss, **kwargs)
@@ -82,6 +85,6 @@ class Answers(ABC):
         """
         fitted = self._data.program
         new = matched(Program(fitted.model, args, kwargs), fitted)
-        program = new if args or kwargs else self._data.unchanged()
+        program = new if args or kwargs else self._fitted_program()
         program = Program(self._with_params(program.model), program.args, program.kwargs)
         return predict(key, program, self.get_samples(), sorted(self._data.checksums))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import random
 from numpyro import handlers
 
-from numpyro_bnp.engines.program import Model
+from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.engines.variational.verdict import Restart
 from numpyro_bnp.fitting.answers import Answers, by_entry, describe
@@ -67,12 +67,15 @@ class VariationalFit(Approximation, Answers):
         rows = max([1.0, *(float(x.sum()) for x in self.counts.values())])
         return min(max(int(_MOST_LABELS / rows), _LEAST_DRAWS), self._default_draws)
 
-    def _draws_to_label_by(self) -> Mapping[str, np.ndarray]:
-        if self._streamed:
+    def _fitted_program(self) -> Program:
+        if self._has_sample:
             raise ValueError(
-                "This fit read its rows from a Stream or a memmap, and has not kept them. Pass "
-                "rows to bnp.clusters(key, model, fit.get_samples(), rows)."
+                "This fit has not kept its rows, which were streamed, mapped or sharded. Pass rows "
+                "to predict, or to bnp.clusters(key, model, fit.get_samples(), rows)."
             )
+        return super()._fitted_program()
+
+    def _draws_to_label_by(self) -> Mapping[str, np.ndarray]:
         size = self._labelling_draws
         return {name: x[:size] for name, x in self._samples.items()}
 
@@ -86,13 +89,14 @@ class VariationalFit(Approximation, Answers):
 
         Each has its mean, standard deviation and central interval of probability ``prob``. Such
         intervals are usually too narrow. The draws are independent, so they have no R-hat. Sites of
-        more than 50 entries are left out, and so is the log likelihood of streamed data.
+        more than 50 entries are left out. If the rows were streamed, mapped or sharded, so are the
+        numbers of clusters and the log likelihoods.
         """
         posterior = self.to_arviz(
             num_samples=self._labelling_draws, log_likelihood=False, posterior_predictive=False
         ).posterior
-        partial = {f"{site}_log_likelihood" for site in self._data.checksums if self._streamed}
-        draws = {name: x.values for name, x in posterior.data_vars.items() if name not in partial}
+        of_rows = ("_log_likelihood", "_num_clusters") if self._has_sample else ()
+        draws = {n: x.values for n, x in posterior.data_vars.items() if not n.endswith(of_rows)}
         return describe(by_entry(draws), prob)
 
     def __str__(self) -> str:

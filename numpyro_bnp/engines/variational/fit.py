@@ -46,7 +46,7 @@ class Approximation:
     _num_rows: int = field(repr=False)
     _priors: dict[str, np.ndarray] = field(repr=False)  # as they were when it was fitted
     _data: Snapshot = field(repr=False)
-    _streamed: bool = field(repr=False)  # if so, ``_data`` has only a sample of the rows
+    _has_sample: bool = field(repr=False)  # whether ``_data`` has only some of the rows
     _verdict: Verdict = field(repr=False)
 
     def __getstate__(self) -> dict[str, object]:

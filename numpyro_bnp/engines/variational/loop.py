@@ -85,9 +85,8 @@ class Loop(Generic[Fit]):
         count = verdict.count_clusters(self._sizes(state))
         said = Verdict(stop, count, self.restarts, tuple(filter(None, self._notes())))
         recorded = priors.record(objective, state)
-        return self.kind(
-            losses, objective, state, source.size, recorded, data, source.streamed, said
-        )
+        sampled = source.streamed or source.mesh is not None
+        return self.kind(losses, objective, state, source.size, recorded, data, sampled, said)
 
     def _notes(self) -> Iterator[str]:
         """What a run of this kind may have missed."""
