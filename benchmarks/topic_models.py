@@ -145,7 +145,7 @@ def number(_):
     """How many topics hold over 0.1% of the words, and how many true ones are among them."""
     has_peer = harness.installed("tomotopy")
     shapes = (6000, (4, 4)), (3000, (4, 12)), (1000, (30, 50)), (400, (400, 400))
-    for seed, ((size, lengths), mixing) in enumerate(product(shapes, (0, 0.1)), 100):
+    for seed, ((size, lengths), mixing) in enumerate(product(shapes, (0, 0.1)), 200):
         counts, topics = made_up(size, lengths, mixing, seed)
         found = {}
         for truncation in 20, 100:

@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import xlogy
 
 from numpyro_bnp.core.counts import Counts
 from numpyro_bnp.models.topics.tallies import Tallies, Window, fold_windows
@@ -90,3 +91,17 @@ def merge_gains(sample: Sample, word_counts: Array, partners: PerTopic) -> PerTo
     scale = (sizes + sizes[partners]) / floored(seen + seen[partners])
     net = label_gains(sample, partners) - lost.sum(0)
     return shared_cells(word_counts, partners) + scale * net
+
+
+def scatter_gains(sample: Sample) -> PerTopic:
+    """The gain from giving every document the same share of a topic, so that it joins all others.
+
+    A real topic comes in bursts. One that has only trapped some rare words of the others does not.
+    """
+    counts, prior = sample.tallies.documents, floored(sample.prior)
+    lengths, total = counts.sum(1, keepdims=True), prior.sum(1, keepdims=True)
+    own = log_rising_of_mean(prior, counts) - log_rising_of_mean(total, lengths)
+    bursty = own + log_rising_of_mean(floored(total - prior), lengths - counts)
+    bursty, seen = devices.total((bursty.sum(0), counts.sum(0)))
+    rest = seen.sum() - seen
+    return xlogy(seen, seen / seen.sum()) + xlogy(rest, rest / seen.sum()) - bursty

@@ -8,7 +8,13 @@ from jax import Array, lax
 
 from numpyro_bnp.core.counts import Counts
 from numpyro_bnp.core.types import Key, Scalar
-from numpyro_bnp.models.topics.evidence import Sample, merge_gains, occupied_cells, shared_cells
+from numpyro_bnp.models.topics.evidence import (
+    Sample,
+    merge_gains,
+    occupied_cells,
+    scatter_gains,
+    shared_cells,
+)
 from numpyro_bnp.models.topics.tallies import Window, expected_tallies, fold_windows, word_totals
 from numpyro_bnp.ops import devices, threefry
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
@@ -31,6 +37,8 @@ _SEED_SHARE = 0.3
 _PROJECTION_STEPS = 20
 # A topic is judged only if the documents looked at hold this many of its tokens, or most of them.
 _ENOUGH_TOKENS = 50.0
+# A topic may be scattered over the others if it is below this fraction of the typical size.
+_SMALL_SHARE = 0.3
 # A topic with less than this fraction of the tokens is too small for its removal to be counted.
 _TRIVIAL_SHARE = 1e-3
 
@@ -181,9 +189,13 @@ def _round(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) -
         devices.total(sample.tallies.words.sum(0)),
     )
     judged = live & others.any(1) & ((seen > _ENOUGH_TOKENS) | (2 * seen > sizes))
-    gains = jnp.where(judged, jnp.stack([merges.max(0), deletions]), -jnp.inf)
-    merging = gains[0] > 0
-    targets = jnp.where(merging[:, None], partners[:, None] == numbers, mixtures)
+    small = sizes < _SMALL_SHARE * (sizes @ sizes) / sizes.sum()
+    scatterings = scatter_gains(sample) * sizes / floored(seen) + occupied_cells(word_counts)
+    scatterings = jnp.where(small, scatterings, -jnp.inf)
+    gains = jnp.where(judged, jnp.stack([merges.max(0), deletions, scatterings]), -jnp.inf)
+    merging, deleting = gains[0] > 0, (gains[0] <= 0) & (gains[1] > 0)
+    targets = jnp.where(deleting[:, None], mixtures, others * sizes / sizes.sum())
+    targets = jnp.where(merging[:, None], partners[:, None] == numbers, targets)
 
     def choose(carry: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], None]:
         """Remove topic ``k`` if that pays, it receives no other topic, and its targets are free."""
@@ -199,7 +211,7 @@ def _round(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) -
     stay = jnp.eye(len(sizes))
     moved = jnp.where(gone[:, None], targets / floored(targets.sum(1, keepdims=True)), stay)
 
-    words = matmul(word_counts, jnp.where((gone & ~merging)[:, None], 0.0, moved))
+    words = matmul(word_counts, jnp.where((gone & deleting)[:, None], 0.0, moved))
     return by_size(moved, words, (gone & (sizes > _TRIVIAL_SHARE * sizes.sum())).sum())
 
 
@@ -209,7 +221,9 @@ def prune(corpus: Counts, smoothing: Array, word_counts: Array, prior: Array) ->
     By Akaike's rule, a topic is removed if that loses fewer nats of log likelihood than it frees
     parameters. Those are counted as the occupied cells of the documents x topics and the topics x
     words counts. That count fails for documents of a few words, so two topics are also merged if
-    :func:`evidence.merge_gains` favours it, with the documents' weights integrated out.
+    :func:`evidence.merge_gains` favours it, with the documents' weights integrated out. A small
+    topic's words are given to all the others if :func:`evidence.scatter_gains` favours that,
+    with a nat for each of its word probabilities.
 
     Rounds follow one another with no fitting between, because spare topics that go on learning take
     words from the others and break them up.

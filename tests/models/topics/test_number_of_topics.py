@@ -79,6 +79,19 @@ def test_merging_two_copies_loses_the_entropy_of_the_choice_between_them():
     assert_allclose(evidence.label_gains(sample, np.array([1, 0])), 0, atol=1e-5)
 
 
+def test_a_topic_is_scattered_only_if_it_does_not_come_in_bursts():
+    rng, prior = np.random.default_rng(0), np.array([0.2, 0.2, 1.6])
+    even, bursty = rng.binomial(20, 0.1, 200), rng.binomial(10, rng.beta(0.2, 0.8, 200))
+    counts = np.c_[even, bursty, 20 - even - bursty]
+    sample = evidence.Sample(None, None, jnp.tile(prior, (200, 1)), Tallies(1.0 * counts, None))
+    exact = [
+        (stats.binom.logpmf(n, 20, n.mean() / 20) - stats.betabinom.logpmf(n, 20, a, 2 - a)).sum()
+        for n, a in zip(counts.T, prior, strict=True)
+    ]
+    assert_allclose(evidence.scatter_gains(sample), exact, atol=0.02)
+    assert exact[0] > 0 > exact[1]
+
+
 def test_edits_mend_a_topic_in_pieces_and_two_in_one():
     counts, topics = texts(600, (4, 12), 0, num_topics=3, num_words=100)
     corpus, smoothing = bnp.as_counts(counts), np.full((100, 6), 0.01)
