@@ -128,7 +128,7 @@ class Verdict(NamedTuple):
         return "\n".join(textwrap.fill(line, 100) for line in (*lines, *self.notes))
 
     def arrays(self) -> dict[str, str]:
-        return {"verdict": json.dumps(self)}
+        return {} if self.stop == "unknown" else {"verdict": json.dumps(self)}
 
     @classmethod
     def stored(cls, arrays: Mapping[str, np.ndarray]) -> "Verdict":
