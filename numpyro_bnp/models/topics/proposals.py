@@ -29,17 +29,20 @@ _RESTART_STEP = 4
 _MOST_ROUNDS_OF_BIRTHS = 8
 # Births cost a dozen passes over a sample, and are tried only if this share of the atoms is empty.
 _ROOM_FOR_BIRTHS = 0.1
+# Of long documents, that sample has only as many as hold this many non-zero counts.
+_ENTRIES_FOR_BIRTHS = 2**17
 
 
 def _edit(
-    fitted: Fitted, key: Key, change: Callable[..., pruning.Edit]
+    fitted: Fitted, key: Key, change: Callable[..., pruning.Edit], most_entries: int | None = None
 ) -> tuple[Summaries, Scalar]:
     """Judge by a sample of documents. Returns the summaries and how many topics came or went."""
     hierarchy, summaries = fitted.clusters.hierarchy, dict(fitted.summaries)
     term = cast("DocumentTerm", max(fitted.clusters.terms.values(), key=lambda t: t.rows.size))
-    term = term.take_units(
-        pruning.enough_documents(key, term.rows.corpus, pruning.JUDGED_DOCUMENTS)
-    )
+    corpus, count = term.rows.corpus, pruning.JUDGED_DOCUMENTS
+    if most_entries is not None:
+        count = min(count, max(most_entries * len(corpus) // max(corpus.capacity, 1), 64))
+    term = term.take_units(pruning.enough_documents(key, corpus, count))
     child, parent_log_weights = local_prior(hierarchy, term, fitted.seating().log_weights)
     child = Child(jnp.minimum(child.concentration, pruning.FIRST_CONCENTRATION))
     words, prior = (
@@ -67,7 +70,7 @@ def _prune(fitted: Fitted, _: None, key: Key) -> tuple[Summaries, Scalar]:
 
 def _split(fitted: Fitted, _: None, key: Key) -> tuple[Summaries, Scalar]:
     sample_key, key = threefry.split(key)
-    return _edit(fitted, sample_key, partial(births.split, key))
+    return _edit(fitted, sample_key, partial(births.split, key), _ENTRIES_FOR_BIRTHS)
 
 
 class Pruner(Schedule):
