@@ -59,15 +59,16 @@ def word_gains(smoothing: Array, word_counts: Array, partners: PerTopic) -> PerT
 def label_gains(sample: Sample, partners: PerTopic) -> PerTopic:
     """Likewise for the log prior of the tokens' topics and their entropy, over all the devices."""
     weights, prior, counts = sample.weights, sample.prior, sample.tallies.documents
+    # Permuting the tables once lets every entry read whole rows of them.
+    tables = (sample.topics, weights), (sample.topics[:, partners], weights[:, partners])
 
     def add_entropy(total: Array, w: Window) -> Array:
-        mass = sample.topics[w.words] * weights[w.documents[w.document_index], None]
-        own = mass.reshape(w.words.size, -1)
-        own /= floored(own.sum(1, keepdims=True))
-        other = own[:, partners]
+        documents = w.documents[w.document_index]
+        own, other = (topics[w.words] * mix[documents, None] for topics, mix in tables)
+        tokens = w.counts / floored(own.sum(2))
         both = floored(own + other)
         change = own * jnp.log(floored(own / both)) + other * jnp.log(floored(other / both))
-        return total + matmul(w.counts.reshape(-1).astype(float), change)
+        return total + matmul(tokens.ravel(), change.reshape(tokens.size, -1))
 
     entropy = fold_windows(add_entropy, jnp.zeros(len(partners)), sample.corpus)
     alone = log_rising_of_mean(floored(prior), counts)
