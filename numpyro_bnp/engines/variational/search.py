@@ -49,6 +49,13 @@ def culprits(outcome: Outcome) -> str:
     return f"the update of {', '.join(map(repr, updates))}" if updates else ""
 
 
+def _came_back(lender: Lender, start: State, trial: State, end: State) -> bool:
+    """Whether a trial's clusters returned to those of the start. It then won only by rounding."""
+    before, during, after = map(lender.sizes, (start, trial, end))
+    edited = (before > 0.5).sum() != (during > 0.5).sum()
+    return bool(edited and np.allclose(after, before, rtol=1e-4, atol=0.05))
+
+
 class Search:
     """Holds the compiled programs of one fit."""
 
@@ -185,7 +192,7 @@ class Search:
             for proposal in proposer(Bench(lender, state, batch, outcome.surveys), rng, thorough):
                 trial, cost = lender.apply(state, proposal), proposal.cost
                 winner = self._race(key, trial, batch, lambda i, c=cost: rival(i) - c, lender.node)  # type: ignore[misc]
-                if winner is not None:
+                if winner is not None and not _came_back(lender, state, trial, winner):
                     return winner
         return None
 

@@ -1,6 +1,7 @@
 """``NaturalSVI`` finds clusters that its start lacks, and says what it may have missed."""
 
 import warnings
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.testing import assert_allclose
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.variational import verdict
 from numpyro_bnp.engines.variational.order import OrderTest
+from numpyro_bnp.engines.variational.search import _came_back
 from numpyro_bnp.engines.variational.verdict import Level
 
 slow = pytest.mark.slow
@@ -89,6 +91,12 @@ def test_a_thousandth_of_a_million_rows_is_found(batch_size):
     fit = vi(mixture_model(base, 10), y, batch_size=batch_size)
     assert_allclose(sizes(fit), [500_000, 499_000, 1000], rtol=0.2 if batch_size else 0.01)
     assert ("may be missed" in " ".join(str(fit).split())) == bool(batch_size)
+
+
+def test_a_birth_that_dies_again_is_not_kept():
+    lender, start = SimpleNamespace(sizes=np.array), [90.0, 10.0, 0.0]
+    assert _came_back(lender, start, [89.0, 10.0, 1.0], [89.999, 10.0, 0.001])
+    assert not _came_back(lender, start, [89.0, 10.0, 1.0], [88.0, 10.0, 2.0])
 
 
 # Streams.
