@@ -51,10 +51,10 @@ from numpyro import handlers  # noqa: E402
 from numpyro.distributions import Distribution, MaskedDistribution  # noqa: E402
 from numpyro.infer import MCMC, hmc_util  # noqa: E402
 from numpyro.infer.reparam import Reparam  # noqa: E402
-from numpyro.ops.provenance import eval_provenance  # noqa: E402
+from numpyro.ops.provenance import track_deps_jaxpr  # noqa: E402
 from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack  # noqa: E402
 
-__all__ = ["Tracer", "apply_stack", "eval_context", "eval_jaxpr", "eval_provenance", "hmc_util"]
+__all__ = ["Tracer", "apply_stack", "eval_context", "eval_jaxpr", "hmc_util"]
 
 JAXLIB = version("jaxlib")
 
@@ -82,6 +82,16 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def eval_provenance(fn: Callable[..., PyTree], /, **inputs: PyTree) -> PyTree:
+    """For each array that ``fn(**inputs)`` returns, the names of the inputs that it depends on.
+
+    NumPyro 0.21's function of this name fails under jax 0.11.1 and later.
+    """
+    program, outputs = jax.make_jaxpr(lambda given: fn(**given), return_shape=True)(inputs)
+    names = [frozenset({path[0].key}) for path, _ in jax.tree.leaves_with_path(inputs)]
+    return jax.tree.unflatten(jax.tree.structure(outputs), track_deps_jaxpr(program.jaxpr, names))
 
 
 def warn_if_faulty() -> None:
