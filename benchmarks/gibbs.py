@@ -28,7 +28,7 @@ def memory(_):
 
 
 def galaxies(_):
-    y = np.loadtxt(ROOT / "examples/data/galaxies.csv", skiprows=1) / 1000
+    y = bnp.datasets.load("galaxies")["velocity"].to_numpy() / 1000
     model, warmup, draws = (
         harness.mixture_model(bnp.families.Normal(20, 0.01, 2, 1), 30, 1.0),
         1000,

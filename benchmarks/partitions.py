@@ -5,7 +5,7 @@ import tempfile
 
 import harness
 import numpy as np
-from harness import KEY, ROOT, Clock
+from harness import KEY, Clock
 from numpyro.infer import MCMC
 
 import numpyro_bnp as bnp
@@ -30,7 +30,7 @@ def drawn(y, base):
 def salso(_):
     if not harness.installed_in_r("salso"):
         return
-    galaxies = np.loadtxt(ROOT / "examples/data/galaxies.csv", skiprows=1) / 1000
+    galaxies = bnp.datasets.load("galaxies")["velocity"].to_numpy() / 1000
     blobs = harness.gaussians(2000, dim=4, spread=2.5)[0]
     cases = {
         "galaxies": drawn(galaxies, bnp.families.Normal(20, 0.01, 2, 1)),

@@ -8,7 +8,6 @@ import time
 from functools import partial
 
 import harness
-import numpy as np
 from harness import KEY, ROOT
 
 import numpyro_bnp as bnp
@@ -23,7 +22,7 @@ def model(y):
     with numpyro.plate("data", len(y)):
         numpyro.sample("y", bnp.Mixture(G), obs=y)
 
-y = np.loadtxt("examples/data/galaxies.csv", skiprows=1) / 1000
+y = bnp.datasets.load("galaxies")["velocity"].to_numpy() / 1000
 assert bnp.fit(jax.random.key(0), model, y).converged
 """
 EIGHT_SCHOOLS = """
@@ -57,7 +56,7 @@ def cold_start(_):
 
 
 def answers(_):
-    y = np.loadtxt(ROOT / "examples/data/galaxies.csv", skiprows=1) / 1000
+    y = bnp.datasets.load("galaxies")["velocity"].to_numpy() / 1000
     model = harness.mixture_model(bnp.families.Normal(20, 0.01, 2, 1))
     print(fit := bnp.fit(KEY, model, y, progress_bar=False))
     density = partial(bnp.plots.density, model, fit.get_samples(), y)

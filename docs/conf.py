@@ -39,8 +39,6 @@ jupyter:
 {}
 ```
 """
-# A page runs in an empty folder, and reads its data as it would at the root of a clone.
-SET_UP = f"import os; os.symlink({str(DOCS.parent / 'examples')!r}, 'examples')"
 # The run is limited by sweeps and not by seconds, so that it is the same on a slow machine.
 SHORTEN = """
 import numpyro_bnp as bnp
@@ -53,7 +51,7 @@ bnp.fit = short_fit"""
 
 def _make_a_notebook(app, name, source):
     if "```python" in source[0]:
-        source[0] = HEADER.format(SET_UP + SHORTEN * quick) + source[0]
+        source[0] = HEADER.format(SHORTEN if quick else "") + source[0]
 
 
 def setup(app):

@@ -1,7 +1,6 @@
 """Days absent from school: a Poisson regression, its relaxation, and a mixture of regressions."""
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -15,7 +14,7 @@ from scipy.special import logsumexp
 
 import numpyro_bnp as bnp
 
-TABLE = pd.read_csv(Path(__file__).parent / "data/quine.csv")
+TABLE = bnp.datasets.load("quine")
 Y = TABLE.pop("Days").to_numpy()
 X = np.c_[np.ones(len(Y)), pd.get_dummies(TABLE, drop_first=True).to_numpy(float)]
 COEFFICIENTS = dist.Normal(np.eye(X.shape[1])[0] * 2.5, 1.0).to_event(1)

@@ -4,7 +4,6 @@ The priors are those of Miller and Harrison (2018), and the result is set beside
 """
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -16,7 +15,7 @@ import pandas as pd
 
 import numpyro_bnp as bnp
 
-Y = np.loadtxt(Path(__file__).parent / "data/galaxies.csv", skiprows=1) / 1000
+Y = bnp.datasets.load("galaxies")["velocity"].to_numpy() / 1000
 MIDDLE, SPAN = (Y.max() + Y.min()) / 2, np.ptp(Y)
 PUBLISHED = pd.Series(
     [0.060, 0.134, 0.187, 0.194, 0.158, 0.110, 0.069, 0.040, 0.023, 0.012], range(3, 13)

@@ -6,7 +6,6 @@ also compared on held-out rows with the same mixture under weights that do not m
 
 import argparse
 from functools import partial
-from pathlib import Path
 
 import cli
 import jax
@@ -46,7 +45,7 @@ def cross_validate(base, x, y, folds, moving):
 
 
 def main(args):
-    table = pd.read_csv(args.data)
+    table = pd.read_csv(args.data) if args.data else bnp.datasets.load("mcycle")
     t, y = table.to_numpy().T
 
     def design(points):
@@ -92,8 +91,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--data",
-        default=Path(__file__).parent / "data/mcycle.csv",
-        help="a CSV file of a covariate and a response",
+        help="a CSV file of a covariate and a response; by default, the motorcycle data",
     )
     parser.add_argument("--folds", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=600, help="the most to spend on the fit")

@@ -1,7 +1,6 @@
 """How many clusters do the galaxy velocities hold? A Dirichlet process mixture, by Gibbs."""
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -30,7 +29,7 @@ def plot_density(samples, y, path):
 
 
 def main(args):
-    y = np.loadtxt(Path(__file__).parent / "data/galaxies.csv", skiprows=1) / 1000
+    y = bnp.datasets.load("galaxies")["velocity"].to_numpy() / 1000
     fit = bnp.fit(jax.random.key(0), model, y, ess=args.ess, max_seconds=args.seconds)
     print(f"\n{fit}\n\n{fit.summary().round(3).to_string()}")
     print("\nPosterior of the number of clusters:")

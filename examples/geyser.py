@@ -1,7 +1,6 @@
 """States of Old Faithful, from 299 eruptions in time order, and a forecast of the next."""
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -14,7 +13,7 @@ import numpyro_bnp as bnp
 
 
 def main(args):
-    table = pd.read_csv(Path(__file__).parent / "data/geyser.csv")
+    table = bnp.datasets.load("geyser")
     y, key = table.to_numpy(), jax.random.key(0)
     base, y = bnp.families.DiagonalNormal.from_data(y), y[None]
     fit = bnp.fit(key, model, base, y, max_seconds=args.seconds)

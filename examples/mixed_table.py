@@ -4,7 +4,6 @@ The table is that of the Palmer penguins, with their species left out.
 """
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -17,7 +16,7 @@ import numpyro_bnp as bnp
 
 
 def main(args):
-    frame = pd.read_csv(Path(__file__).parent / "data/penguins.csv")
+    frame = bnp.datasets.load("penguins")
     table = bnp.as_table(frame, types={"species": "ignore", "year": "category"})
     base = bnp.families.Columns.from_data(table)
 

@@ -1,7 +1,6 @@
 """Head acceleration in a crash: a mixture of Gaussian processes, against a single one."""
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -14,7 +13,7 @@ from scipy.special import logsumexp
 
 import numpyro_bnp as bnp
 
-TIMES, Y = np.loadtxt(Path(__file__).parent / "data/mcycle.csv", delimiter=",", skiprows=1).T
+TIMES, Y = bnp.datasets.load("mcycle").to_numpy().T
 BASIS = 20
 
 

@@ -1,7 +1,6 @@
 """How many kinds of penguin do four measurements show? This is the example of the README."""
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -12,7 +11,7 @@ import pandas as pd
 
 import numpyro_bnp as bnp
 
-BIRDS = pd.read_csv(Path(__file__).parent / "data/penguins.csv").dropna(subset="body_mass_g")
+BIRDS = bnp.datasets.load("penguins").dropna(subset="body_mass_g")
 Y = BIRDS[["bill_length_mm", "bill_depth_mm", "flipper_length_mm", "body_mass_g"]]
 BASE = bnp.families.MultivariateNormal.from_data(Y, width="learn")
 

@@ -5,7 +5,6 @@ its own law of durations.
 """
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -17,9 +16,7 @@ from scipy import stats
 
 import numpyro_bnp as bnp
 
-YEAR, RATE = np.loadtxt(
-    Path(__file__).parent / "data/unemployment.csv", delimiter=",", skiprows=1
-).T
+YEAR, RATE = bnp.datasets.load("unemployment").to_numpy().T
 CHANGE = np.diff(RATE)
 BASE = bnp.families.Normal.from_data(CHANGE, width=0.6)
 

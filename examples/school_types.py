@@ -1,7 +1,6 @@
 """Cluster 160 schools by their whole distributions of scores, with a nested Dirichlet process."""
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -24,7 +23,7 @@ def model(base, school, y):
 
 
 def main(args):
-    table = pd.read_csv(Path(__file__).parent / "data/schools.csv")
+    table = bnp.datasets.load("schools")
     school, y, key = (
         pd.factorize(table["School"])[0],
         table["MathAch"].to_numpy(),

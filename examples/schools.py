@@ -1,7 +1,6 @@
 """The distribution of mathematics scores in each of 160 schools, from shared clusters."""
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -35,7 +34,7 @@ def plot_density(ax, samples, base, sector, school):
 
 
 def main(args):
-    table = pd.read_csv(Path(__file__).parent / "data/schools.csv")
+    table = bnp.datasets.load("schools")
     school, y = pd.factorize(table["School"])[0], table["MathAch"].to_numpy()
     sector, names = pd.factorize(table.groupby(school)["Sector"].first())
     base = bnp.families.Normal.from_data(y)

@@ -2,7 +2,6 @@
 with a Dirichlet process mixture of effects."""
 
 import argparse
-from pathlib import Path
 
 import arviz
 import cli
@@ -16,7 +15,7 @@ import pandas as pd
 
 import numpyro_bnp as bnp
 
-VISITS = pd.read_csv(Path(__file__).parent / "data/epil.csv")
+VISITS = bnp.datasets.load("epil")
 PATIENT = pd.factorize(VISITS["subject"])[0]
 X = np.c_[np.log(VISITS[["base", "age"]]), VISITS["trt"] == "progabide", VISITS["period"]]
 X -= X.mean(0)

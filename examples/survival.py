@@ -4,7 +4,6 @@ The nine who outlived the trial are censored on the right.
 """
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -12,12 +11,11 @@ import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import pandas as pd
 from scipy import stats
 
 import numpyro_bnp as bnp
 
-PATIENTS = pd.read_csv(Path(__file__).parent / "data/veteran.csv")
+PATIENTS = bnp.datasets.load("veteran")
 SCORES = [30, 60, 80]
 
 

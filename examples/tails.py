@@ -1,7 +1,6 @@
 """Three priors that expect as many clusters of galaxies, and a power law in tomato genes."""
 
 import argparse
-from pathlib import Path
 
 import cli
 import jax
@@ -67,7 +66,7 @@ def tomatoes(ax, size):
 
 
 def main(args):
-    y = np.loadtxt(Path(__file__).parent / "data/galaxies.csv", skiprows=1) / 1000
+    y = bnp.datasets.load("galaxies")["velocity"].to_numpy() / 1000
     figure = plt.figure(figsize=(13, 5), layout="constrained")
     left, right = figure.subfigures(1, 2, width_ratios=[3, 1.2])
     for name, axes in zip(args.priors, left.subplots(2, 3).T, strict=False):

@@ -6,7 +6,7 @@ from numpyro_bnp.core import compat  # noqa: F401
 # isort: split
 
 
-from numpyro_bnp import families, handlers, plots, priors, processes, protocols, regions
+from numpyro_bnp import datasets, families, handlers, plots, priors, processes, protocols, regions
 from numpyro_bnp.core.counts import Counts, as_counts
 from numpyro_bnp.core.frames import as_table
 from numpyro_bnp.core.measures import Measure
@@ -132,6 +132,7 @@ __all__ = [
     "check_truncation",
     "clusters",
     "credible_ball",
+    "datasets",
     "families",
     "fit",
     "forecast",

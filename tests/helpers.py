@@ -22,7 +22,7 @@ from numpyro_bnp.engines.variational.state import Layout
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
-GALAXIES = np.loadtxt(ROOT / "examples/data/galaxies.csv", skiprows=1) / 1000
+GALAXIES = np.loadtxt(ROOT / "numpyro_bnp/datasets/galaxies.csv", skiprows=1) / 1000
 NEAL = np.array([-1.48, -1.40, -1.16, -1.08, -1.02, 0.14, 0.51, 0.53, 0.78])
 NORMAL = bnp.families.Normal(0.0, 0.1, 2.0, 1.0)
 
