@@ -1,13 +1,15 @@
 """Reading a data frame: what kind each column is, and its cells as numbers."""
 
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Hashable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import chdtr
 
-from numpyro_bnp.core import checks
+from numpyro_bnp.core import checks, spelling, text_columns
+from numpyro_bnp.core.spelling import Notation
 from numpyro_bnp.core.table import CATEGORY, COUNT, NUMBER, Column, Schema, Table
+from numpyro_bnp.core.text_columns import FEW_VALUES
 from numpyro_bnp.core.types import Input
 
 if TYPE_CHECKING:
@@ -20,8 +22,9 @@ _LOWEST_COUNT, _HIGHEST_COUNT = 5, 100
 # No mixture of Poisson laws has a variance below its mean. Integers are therefore numbers if the
 # ratio is below the first number, and a Poisson sample is so narrow with less than this chance.
 _LEAST_DISPERSION, _BY_CHANCE = 0.7, 1e-3
-# A column is taken for an identifier only if it has more distinct values than this.
-_FEW_VALUES, _MOST_LEVELS = 20, 1000
+_MOST_LEVELS = 1000
+# Integers number the rows if a measurement over their range has no ties with less than this chance.
+_NO_TIES = 1e-5
 # A number is centred if its median is this many times its distance to most other cells.
 _FAR_FROM_ZERO = 1000
 _TIMES = "date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period"
@@ -34,18 +37,34 @@ _INFERRED = {
 }
 
 
-def as_frame(frame: Input) -> "pd.DataFrame":
+def _from_narwhals(column: Any) -> Any:
+    """A pandas array. Narwhals' own ``to_pandas`` would need PyArrow."""
     import narwhals
     import pandas as pd  # ArviZ brings it, but accelerator images may lack both
+
+    if column.dtype == narwhals.Enum:
+        return pd.Categorical(column.to_list(), column.dtype.categories)
+    # Polars lists the levels of all its categoricals together, so only those that occur count.
+    if column.dtype == narwhals.Categorical:
+        return pd.Categorical(column.to_list())
+    return pd.Series(column.to_list()) if column.dtype.is_nested() else pd.array(column.to_list())
+
+
+def as_frame(frame: Input) -> "pd.DataFrame":
+    import narwhals
+    import pandas as pd
 
     if isinstance(frame, Table):
         return frame.to_frame()
     if not isinstance(frame, pd.DataFrame):
-        frame = narwhals.from_native(frame, eager_only=True, pass_through=True)
+        frame = narwhals.from_native(frame, pass_through=True)
+    if isinstance(frame, narwhals.LazyFrame):
+        raise ValueError(
+            "as_table needs the rows themselves, but this data frame is lazy. Collect it first, as "
+            "frame.collect() does in Polars."
+        )
     if isinstance(frame, narwhals.DataFrame):
-        columns = frame.to_dict(as_series=False).items()
-        levels = {name: getattr(kind, "categories", None) for name, kind in frame.schema.items()}
-        frame = {n: pd.Categorical(x, levels[n]) if levels[n] else pd.array(x) for n, x in columns}
+        frame = {column.name: _from_narwhals(column) for column in frame.iter_columns()}
     if isinstance(frame, Mapping) and not any(map(np.ndim, frame.values())):  # a single row
         frame = [frame]
     frame = pd.DataFrame(frame.toarray() if hasattr(frame, "toarray") else frame)
@@ -57,9 +76,16 @@ def as_frame(frame: Input) -> "pd.DataFrame":
 
 
 def _typed(cells: "pd.Series") -> "pd.Series":
-    """Give a column of Python numbers or booleans its own type."""
+    """Give a column of Python numbers or booleans, or one of Arrow's dictionaries, its own type."""
+    import narwhals
     import pandas as pd
 
+    if isinstance(cells.dtype, pd.ArrowDtype):
+        kind = narwhals.from_native(cells, series_only=True).dtype
+        if kind == narwhals.Categorical:
+            return pd.Series(pd.Categorical(cells.tolist()), cells.index)
+        if kind == narwhals.Decimal:
+            cells = cells.astype(object)
     if cells.dtype == object and (found := pd.api.types.infer_dtype(cells)) in _INFERRED:
         return cells.where(cells.notna(), np.nan).astype(_INFERRED[found])
     return cells
@@ -89,27 +115,43 @@ def _too_narrow_for_poisson(counts: np.ndarray) -> bool:
     return ratio < _LEAST_DISPERSION and chdtr(len(counts) - 1, len(counts) * ratio) < _BY_CHANCE
 
 
+def _numbers_the_rows(cells: "pd.Series") -> bool:
+    """Whether integers are all different, and lie too close together for that to be chance.
+
+    Ties are least likely under a uniform law, which gives the birthday problem. Row numbers pass
+    this test in any order, and after most of the rows were dropped.
+    """
+    if len(cells) <= FEW_VALUES or not cells.is_unique:
+        return False
+    span = int(cells.max()) - int(cells.min()) + 1
+    return bool(np.log1p(-np.arange(len(cells)) / float(span)).sum() < np.log(_NO_TIES))
+
+
 def _guess_kind(name: Hashable, cells: "pd.Series") -> str:
     if cells.dtype == "category":
         return CATEGORY
-    if cells.dtype.kind not in "iuf":
-        distinct = cells.nunique()
-        if distinct > max(_FEW_VALUES, cells.count() / 2):
-            otherwise = "If they are numbers or categories, give that as its type."
-            raise _refuse(name, f"looks like an identifier, with {distinct} values", otherwise)
-        return CATEGORY
     present = cells.dropna()
-    if present.isin([0, 1]).all():
+    if cells.dtype.kind not in "iuf":
+        distinct = present.nunique()
+        if distinct > max(FEW_VALUES, len(present) / 2):
+            fault = f"looks like an identifier, with {distinct} values such as {present.iloc[0]!r}"
+            raise _refuse(name, fault, "If they are levels, give its type as 'category'.")
+        return CATEGORY
+    numbers = _numbers(name, present)
+    if np.isin(numbers, [0, 1]).all():
         return CATEGORY
     # pandas makes floats of integers that have gaps.
-    if cells.dtype.kind == "f" and not (cells.hasnans and (present % 1 == 0).all()):
+    if cells.dtype.kind == "f" and not (cells.hasnans and (numbers % 1 == 0).all()):
         return NUMBER
-    low, high = int(present.min()), int(present.max())
-    if _FEW_VALUES < len(cells) == high - low + 1 and cells.nunique() == len(cells):
-        otherwise = "If it is a measurement, give its type as 'number'."
-        raise _refuse(name, "looks like an identifier, as it numbers the rows", otherwise)
+    low, high = int(numbers.min()), int(numbers.max())
+    if _numbers_the_rows(present):
+        fault = (
+            f"looks like an identifier, as it numbers the rows: its {len(present)} cells run from "
+            f"{low} to {high} without a tie"
+        )
+        raise _refuse(name, fault, "If it is a measurement, give its type as 'number'.")
     small = 0 <= low <= _LOWEST_COUNT and high <= _HIGHEST_COUNT
-    return COUNT if small and not _too_narrow_for_poisson(present.to_numpy(float)) else NUMBER
+    return COUNT if small and not _too_narrow_for_poisson(numbers) else NUMBER
 
 
 def _levels(name: Hashable, cells: "pd.Series") -> tuple[Hashable, ...]:
@@ -127,24 +169,66 @@ def _levels(name: Hashable, cells: "pd.Series") -> tuple[Hashable, ...]:
     return tuple(levels)
 
 
-def _describe(name: Hashable, cells: "pd.Series", kind: str | None) -> Column:
+def _require_scalars(name: Hashable, cells: "pd.Series", kind: str | None) -> None:
     import pandas as pd
 
+    timed = pd.api.types.infer_dtype(cells) in _TIMES or cells.dtype.kind in "mM"
+    for cell in cells.dropna().iloc[:1].tolist():
+        if (
+            (timed and kind != CATEGORY)
+            or cells.dtype.kind == "c"
+            or not isinstance(cell, Hashable)
+        ):
+            otherwise = "Or else turn it into numbers, as (t - t.min()).dt.days does for dates."
+            raise _refuse(name, f"has the type {cells.dtype}, which cannot be modelled", otherwise)
+
+
+def _as_written(name: Hashable) -> str:
+    return f"To take every spelling as a level, pass types={{{name!r}: 'category'}}."
+
+
+def _is_text_for_numbers(name: Hashable, cells: "pd.Series", kind: str | None) -> bool:
+    if kind == CATEGORY or not text_columns.strings(cells):
+        return False
+    if kind is not None or cells.dtype == "category":
+        return kind is not None
+    with text_columns.naming(name, cells, _as_written(name)):
+        text_columns.refuse_dates(cells)
+        return text_columns.holds_numbers(cells)
+
+
+def _describe(
+    name: Hashable, cells: "pd.Series", kind: str | None, numeric: bool, marks: Collection[str]
+) -> Column:
+    """Choose how to encode a column.
+
+    :param kind: the type that the user gave it, if any.
+    :param numeric: whether it is text that stands for numbers.
+    :param marks: the strings that mark gaps in all such columns.
+    """
+    notation = Notation()
+    with text_columns.naming(name, cells, "" if kind else _as_written(name)):
+        if numeric:
+            cells, notation = text_columns.as_numbers(cells)
+        elif kind is None and text_columns.strings(cells):
+            cells = text_columns.as_levels(cells, marks)
     if not cells.count():
         raise _refuse(name, "has no values", "")
-    timed = pd.api.types.infer_dtype(cells) in _TIMES and kind != CATEGORY
-    if timed or cells.dtype.kind == "c" or not isinstance(cells.dropna().iloc[0], Hashable):
-        otherwise = "Or else turn it into numbers, as (t - t.min()).dt.days does for dates."
-        raise _refuse(name, f"has the type {cells.dtype}, which cannot be modelled", otherwise)
     kind = kind or _guess_kind(name, cells)
     if kind == CATEGORY:
-        return Column(name, kind, _levels(name, cells), dtype=cells.dtype)
+        return Column(name, kind, _levels(name, cells), 0.0, cells.dtype, *notation)
     low, middle, high = np.nanquantile(_numbers(name, cells), [0.1, 0.5, 0.9], method="nearest")
     far = kind == NUMBER and abs(middle) > _FAR_FROM_ZERO * (high - low)
-    return Column(name, kind, (), float(middle) * far, cells.dtype)
+    return Column(name, kind, (), float(middle) * far, cells.dtype, *notation)
 
 
 def _encode(column: Column, cells: "pd.Series") -> np.ndarray:
+    cells, notation = _typed(cells), Notation(column.decimal, column.unit)
+    with text_columns.naming(column.name, cells):
+        if column.kind == CATEGORY:
+            cells = text_columns.respelled(cells, column.levels, notation)
+        elif text_columns.strings(cells):
+            cells, _ = text_columns.as_numbers(cells, notation)
     if column.kind != CATEGORY:
         numbers = _numbers(column.name, cells)
         if column.kind == COUNT:
@@ -168,10 +252,18 @@ def _choose_schema(frame: "pd.DataFrame", types: Mapping[Hashable, str]) -> Sche
             raise ValueError(f"types= names {name!r}, but the columns are {list(frame.columns)}.")
         if kind not in kinds:
             raise ValueError(f"types[{name!r}] must be one of {kinds}, but is {kind!r}.")
-    kept = [name for name in frame.columns if types.get(name) != _IGNORE]
+    kept = {name: _typed(frame[name]) for name in frame.columns if types.get(name) != _IGNORE}
     if not kept:
         raise ValueError("types= ignores every column. Keep one or more.")
-    return tuple(_describe(name, _typed(frame[name]), types.get(name)) for name in kept)
+    for name, cells in kept.items():
+        _require_scalars(name, cells, types.get(name))
+    numeric = [name for name, x in kept.items() if _is_text_for_numbers(name, x, types.get(name))]
+    texts = (text for name in numeric for text in text_columns.strings(kept[name]))
+    marks = {spelling.fold(text) for text in texts if spelling.is_mark(text)}
+    return tuple(
+        _describe(name, cells, types.get(name), name in numeric, marks)
+        for name, cells in kept.items()
+    )
 
 
 def encode_like(frame: Input, schema: Schema) -> Table:
@@ -212,6 +304,9 @@ def as_table(
     - Booleans, strings, categoricals and columns of only 0 and 1 are categories.
     - Integers are counts if their least is from 0 to 5 and their greatest is at most 100, unless
       they clearly vary less than Poisson counts would. Otherwise they are numbers.
+    - Text that spells numbers, such as ``12,5`` or ``$1,000`` with ``NA`` in the gaps, counts as
+      those numbers. Levels that differ only by spaces, or words only by case, are one level, and a
+      blank is a gap. Text that could be read in two ways is refused.
     - Identifiers and dates are refused.
 
     :param frame: a data frame of pandas, Polars, PyArrow or any other library that Narwhals reads;
@@ -219,7 +314,8 @@ def as_table(
     :param like: a table whose encoding to use, for new rows. Columns are matched by name, and any
         others are left out. By default the encoding is chosen from ``frame``.
     :param types: a dict from a column's name to ``"number"``, ``"count"``, ``"category"`` or
-        ``"ignore"``, which overrides the rules. It cannot be given with ``like``.
+        ``"ignore"``, which overrides the rules. Under ``"category"``, every spelling is a level of
+        its own. It cannot be given with ``like``.
     :param verbose: whether to print the type that each column was given.
     :return: a :class:`Table` shaped ``(rows, columns)``.
 

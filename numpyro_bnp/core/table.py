@@ -27,13 +27,22 @@ class Column(NamedTuple):
     #: What is subtracted from a number. It is 0 unless float32 could not resolve the column.
     origin: float = 0.0
     dtype: Any = np.dtype(float)  #: that of the data frame's column
+    #: Of numbers that came as text, the decimal mark and the sign of currency or percent, if any.
+    decimal: str = ""
+    unit: str = ""
 
     def __str__(self) -> str:
         shown = ", ".join(map(str, self.levels[:_MOST_LEVELS_SHOWN]))
         if more := len(self.levels[_MOST_LEVELS_SHOWN:]):
             shown += f" and {more} more"
-        origin = f", held as the distance from {self.origin:.15g}" * bool(self.origin)
-        return self.kind + (f": {shown}" if self.levels else origin)
+        if self.levels:
+            return f"{self.kind}: {shown}"
+        remarks = [f"{self.kind} in {self.unit}" if self.unit else self.kind]
+        if self.decimal == ",":
+            remarks.append("read with decimal commas")
+        if self.origin:
+            remarks.append(f"held as the distance from {self.origin:.15g}")
+        return ", ".join(remarks)
 
     def decode(self, cells: np.ndarray) -> "pd.Series":
         import pandas as pd  # ArviZ brings it, but accelerator images may lack both

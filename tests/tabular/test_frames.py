@@ -110,7 +110,7 @@ def test_a_column_that_cannot_be_modelled_is_named(cells, message):
     [
         (mixed(), {"hieght": "number"}, "types= names 'hieght'"),
         (mixed(), {"height": "real"}, r"types\['height'\] must be one of"),
-        (mixed(), {"city": "number"}, "Column 'city' must hold finite numbers"),
+        (mixed(), {"city": "number"}, "Column 'city' has '.*' in row row 0.*finite numbers"),
         (mixed()[["city", "city"]], {}, "two columns are named 'city'"),
         (mixed()[:0], {}, "needs rows and columns"),
     ],
