@@ -4,14 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from jax import random
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.types import Arrays, Key
-from numpyro_bnp.engines.program import Model, Program
+from numpyro_bnp.engines.program import Model, Program, placeholder
 from numpyro_bnp.engines.snapshot import Snapshot, matched
 from numpyro_bnp.fitting.diagnosis import Series
+from numpyro_bnp.posterior.angles import angles_of_sites, centred
 from numpyro_bnp.posterior.clustering import Clustering, clusters
 from numpyro_bnp.posterior.inference_data import to_arviz
 from numpyro_bnp.posterior.prediction import predict
@@ -33,16 +35,21 @@ def by_entry(draws: Mapping[str, np.ndarray]) -> dict[str, Series]:
     }
 
 
-def describe(series: Mapping[str, Series], prob: float) -> "pd.DataFrame":
-    """The mean, the standard deviation and a central interval of each quantity."""
+def describe(
+    series: Mapping[str, Series], prob: float, angles: Mapping[str, float] = {}
+) -> "pd.DataFrame":
+    """The mean, the standard deviation and a central interval of each quantity.
+
+    :param angles: the start of each site that is an angle.
+    """
     import pandas as pd  # ArviZ brings it, but accelerator images may lack both
 
     checks.require("summary: prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
-    levels, floats = (
-        [(1 - prob) / 2, (1 + prob) / 2],
-        (np.asarray(x, float) for x in series.values()),
-    )
-    rows = [(x.mean(), x.std(), *np.quantile(x, levels)) for x in floats]
+    levels, rows = [(1 - prob) / 2, (1 + prob) / 2], []
+    with np.errstate(invalid="ignore"):  # the fit has named any site that is not finite
+        for name, draws in series.items():
+            mean, x = centred(np.ravel(draws).astype(float), angles.get(name.partition("[")[0]))
+            rows.append((mean, x.std(), *np.quantile(x, levels)))
     return pd.DataFrame(rows, list(series), ["mean", "sd", *(f"{100 * p:.3g}%" for p in levels)])
 
 
@@ -63,6 +70,12 @@ class Answers(ABC):
     def _with_params(self, model: Model) -> Model:
         """The model with the values that the fit has learned for its params."""
         return model
+
+    def _angles(self) -> dict[str, float]:
+        """The start of each site that is an angle."""
+        program, found = self._data.program, {}
+        jax.eval_shape(lambda: found.update(angles_of_sites(program.run(draw=placeholder))))
+        return found
 
     def to_arviz(self, **options: Any) -> Any:
         """Convert the fit to ArviZ's format, for diagnostics, plots and model comparison.
@@ -94,8 +107,11 @@ class Answers(ABC):
     def predict(self, key: Key, /, *args: object, **kwargs: object) -> Arrays:
         """Draw new observations from the posterior predictive distribution.
 
-        With no arguments for the model, these are replicates of the data that were fitted. The
-        columns of a data frame are matched by name to those that were fitted. Latent sites must
+        With no arguments for the model, these are replicates of the data that were fitted. If you
+        pass rows with some cells blank, such as a table without its outcome, the blank cells are
+        drawn given the others, which are kept, as :func:`~numpyro_bnp.impute` does.
+
+        The columns of a data frame are matched by name to those that were fitted. Latent sites must
         keep their shapes, so for new groups use :func:`~numpyro_bnp.sample_local`.
 
         :param key: a random key, such as ``jax.random.key(0)``.
@@ -109,4 +125,5 @@ class Answers(ABC):
         new = matched(Program(fitted.model, args, kwargs), fitted)
         program = new if args or kwargs else self._fitted_program()
         program = Program(self._with_params(program.model), program.args, program.kwargs)
-        return predict(key, program, self.get_samples(), sorted(self._data.checksums))
+        sites = sorted(self._data.checksums)
+        return predict(key, program, self.get_samples(), sites, given_cells=bool(args or kwargs))

@@ -12,12 +12,12 @@ from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.engines.variational.verdict import Restart
 from numpyro_bnp.fitting.answers import Answers, by_entry, describe
+from numpyro_bnp.posterior.gathering import gather, portable
+from numpyro_bnp.posterior.labelling import draws_to_label
+from numpyro_bnp.posterior.tails import warn_of_wild_sites
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# An answer that labels every row in every draw uses about this many labels, or this many draws.
-_MOST_LABELS, _LEAST_DRAWS = 2**24, 25
 
 
 class VariationalFit(Approximation, Answers):
@@ -65,7 +65,9 @@ class VariationalFit(Approximation, Answers):
     @cached_property
     def _samples(self) -> dict[str, np.ndarray]:
         drawn = self.sample_posterior(random.key(0), self._default_draws)
-        return {name: np.asarray(x) for name, x in drawn.items()}
+        samples = {name: np.asarray(x) for name, x in drawn.items()}
+        warn_of_wild_sites(self._data.program, samples)
+        return samples
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, np.ndarray]:
         """Return independent draws from the fit, which are the same at every call.
@@ -81,7 +83,7 @@ class VariationalFit(Approximation, Answers):
     @property
     def _labelling_draws(self) -> int:
         rows = max([1.0, *(float(x.sum()) for x in self.counts.values())])
-        return min(max(int(_MOST_LABELS / rows), _LEAST_DRAWS), self._default_draws)
+        return min(draws_to_label(rows), self._default_draws)
 
     def _fitted_program(self) -> Program:
         if self._has_sample:
@@ -112,12 +114,12 @@ class VariationalFit(Approximation, Answers):
         :return: a pandas data frame with a row for each quantity. Its columns are ``mean``, ``sd``
             and the two ends of the interval.
         """
-        posterior = self.to_arviz(
-            num_samples=self._labelling_draws, log_likelihood=False, posterior_predictive=False
-        ).posterior
+        found = gather(random.key(0), self, (), {}, num_samples=self._labelling_draws)
         of_rows = ("_log_likelihood", "_num_clusters") if self._has_sample else ()
-        draws = {n: x.values for n, x in posterior.data_vars.items() if not n.endswith(of_rows)}
-        return describe(by_entry(draws), prob)
+        posterior = found.groups["posterior"].items()
+        draws = {portable(n): np.asarray(x) for n, x in posterior if not n.endswith(of_rows)}
+        angles = {portable(name): start for name, start in self._angles().items()}
+        return describe(by_entry(draws), prob, angles)
 
     def __str__(self) -> str:
         return self._verdict.describe(len(self.losses))

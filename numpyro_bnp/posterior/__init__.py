@@ -1,16 +1,20 @@
 """Summaries, predictions and checks, from any engine's posterior draws.
 
 - ``draws`` runs a model at each draw, and ``agreement`` checks that the draws can be trusted.
+  ``over_draws`` averages over them in pieces, ``angles`` averages on the circle, and ``tails``
+  warns of draws that have no mean.
 - ``assignments`` draws the rows' labels, and ``local`` the measures of new groups and documents.
   ``mean_weights`` averages over the weights of the groups that were fitted.
 - ``partitions`` summarises drawn labels, by the optimiser in ``partition_search`` and
-  ``partition_descent``. ``clustering`` then follows each cluster through the draws.
+  ``partition_descent``. ``clustering`` then follows each cluster through the draws that
+  ``labelling`` makes, and ``matching`` says which atoms stand for it.
 - ``profiles`` describes the clusters by the user's ``columns``, and ``imputation`` fills gaps.
 - ``curves`` gives the law of a new observation, and ``subjects`` integrates out random effects.
 - ``sequences``, ``topic_models``, ``haplotypes`` and ``lifetimes`` each serve one kind of model.
   ``blocks`` runs the short chains by which ``haplotypes`` phases a long region.
 - ``truncation`` checks the number of atoms, ``densities`` evaluates densities for plots, and
-  ``inference_data`` converts a fit for ArviZ, with the names that ``dimensions`` gives.
+  ``inference_data`` converts for ArviZ what ``gathering`` finds, with the names that ``dimensions``
+  gives.
 """
 
 from numpyro_bnp.posterior.assignments import sample_assignments

@@ -1,104 +1,27 @@
 """One clustering of the rows, with each cluster followed through the draws."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, random
+from jax import Array
 
 from numpyro_bnp.core import checks
-from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.engines.snapshot import matched
-from numpyro_bnp.models.haplotypes.term import GenotypeTerm
-from numpyro_bnp.models.nested.term import NestedTerm, groups_of
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.ops.linalg import matmul
-from numpyro_bnp.posterior.assignments import (
-    bound_term,
-    draw_blind,
-    draw_other,
-    health,
-    mixture_sites,
-    other_labelled_sites,
-    require_labels,
-)
-from numpyro_bnp.posterior.draws import Draws, Health, choose_site, require_scored, root_of
-from numpyro_bnp.posterior.partition_search import overlaps
-from numpyro_bnp.posterior.partitions import point_partition
+from numpyro_bnp.posterior.angles import fields_of
+from numpyro_bnp.posterior.draws import Draws, require_scored
+from numpyro_bnp.posterior.labelling import Labelled, draw_items
+from numpyro_bnp.posterior.matching import shares_of_atoms
+from numpyro_bnp.posterior.over_draws import posterior_mean
 from numpyro_bnp.posterior.profiles import Profiles, estimates
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# The search for the point partition uses evenly spaced draws. It takes as many as hold the first
-# number of labels, but at least the second number of draws.
-_SEARCHED_LABELS, _LEAST_SEARCHED_DRAWS = 2**24, 50
-# More draws than this slow the search, and hardly change its answer.
-_MOST_SEARCHED_DRAWS = 1000
-# If the draws hold more than the first number of labels in all, those are kept in the smallest
-# integer type that holds them, and the diagnostics look only at the second number of draws.
-_MANY_LABELS, _SCORED_DRAWS = 2**26, 200
-
-
-class _Draw(NamedTuple):
-    """One draw of the clustering of the items, which are rows or a nested mixture's owners.
-
-    Atoms are numbered by slot, so that those of different pools stay distinct.
-    """
-
-    labels: Annotated[Array, "*items"]
-    probs: Annotated[Array, "*items slots"]  #: the conditional law from which the labels were drawn
-    weights: Annotated[Array, "slots"]
-    atoms: PyTree
-    health: Health
-
-
-def _draw(key: Key, run: Run, site: str | None) -> _Draw:
-    terms = {name: run.term(name) for name in mixture_sites(run)}
-    if site not in terms:
-        require_labels(run)
-    nested = {groups_of(n): term for n, term in terms.items() if isinstance(term, NestedTerm)}
-    sites = [name for name, term in terms.items() if not isinstance(term, GenotypeTerm)] + list(
-        nested
-    )
-    owner = "clusters needs a Mixture, HiddenMarkov or NestedMixture site"
-    others = [name for name in other_labelled_sites(run) if run.fn(name).measure.num_pools == 1]
-    site = choose_site(owner, site, sites + others)
-    if site in others:  # a drawn label stands in for its conditional law
-        root = run.measure(root_of(run, run.fn(site).measure))
-        reported, counts = draw_other(Keys(key), run, site)
-        probs = jax.nn.one_hot(reported[""], root.truncation)
-        found = health(run, [site], {root.name: counts})
-        return _Draw(reported[""], probs, root.pool_weights.ravel(), root.flat_atoms, found)
-
-    if site in nested:
-        whole, outer = nested[site], nested[site].outer
-        labels, probs = whole.draw_groups(key), jax.nn.softmax(whole.group_logits())
-        sizes = {outer.name: whole.group_counts(labels)}
-        found = health(run, [site.removesuffix("_groups")], sizes)
-        return _Draw(labels, probs, outer.weights, whole.measure.integrate(), found)
-    group_key, key = threefry.split(key)
-    term = bound_term(group_key, run, site)
-    labels, root = draw_blind(key, term), run.measure(root_of(run, term.measure))
-    probs = term.spread(term.rows, term.marginals().reshape(term.rows.size, -1).T).T
-    weights = root.pool_weights.ravel()
-    if term.rows.weight_features is not None:
-        counted = term.rows.weighted(term.labelled.astype(float))
-        weights = matmul(counted, jnp.exp(term.predictive_log_weights(True))) / counted.sum()
-    return _Draw(
-        term.shaped(term.measure.slots(term.rows.group, labels)),
-        probs.reshape(*term.shape, -1),
-        weights,
-        term.described_atoms(),
-        health(run, [site], {root.name: term.sizes(labels)}),
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,9 +36,9 @@ class Clustering:
 
     #: The cluster of each row, shaped ``(rows,)``. It is -1 in the padding of sequences.
     labels: np.ndarray
-    #: The root measure's weight on each cluster, shaped ``(draws, clusters)``. An atom whose rows
-    #: lie in several clusters divides its weight among them in proportion. Atoms with no rows keep
-    #: the rest, so a draw's weights may sum to less than 1.
+    #: The root measure's weight on each cluster, shaped ``(draws, clusters)``. A cluster has the
+    #: weights of the atoms that stand for it, and an atom that joins several clusters is divided
+    #: among them. Atoms with no rows keep the rest, so a draw's weights may sum to less than 1.
     weights: np.ndarray
     #: In each draw, the atom that holds most of each cluster's rows: an array shaped
     #: ``(draws, clusters, ...)``, or a dict of such arrays by parameter.
@@ -124,11 +47,34 @@ class Clustering:
     #: :func:`~numpyro_bnp.credible_ball`. Beyond ``2**26`` labels in all, they take the smallest
     #: integer type that holds them.
     draws: np.ndarray
-    # (draws, slots, clusters + 1): the share of each atom's rows that lies in each cluster. The
-    # last column is 1 for atoms with no rows.
+    # (draws, slots, clusters + 1): each cluster's share of each atom. The last column is 1 for
+    # atoms with no rows.
     _shares: np.ndarray = field(repr=False)
     _fit: tuple[Program, Mapping[str, Input], str | None] = field(repr=False)
     _atom_weights: Any = field(repr=False, default=None)  # (draws, slots)
+    _angles: Mapping[str, float] | None = field(repr=False, default=None)  # see angles.py
+
+    @classmethod
+    def _of(cls, drawn: Labelled, labels: np.ndarray) -> Self:
+        """Follow the clusters that ``labels`` give through the draws."""
+        overlaps = drawn.overlaps(labels)
+        shares = shares_of_atoms(overlaps)
+        weights = np.einsum("sa,sak->sk", drawn.weights, shares, dtype=float)[:, :-1]
+        picks = np.arange(len(overlaps))[:, None], overlaps.argmax(1)
+        atoms = jax.tree.map(lambda x: x[picks], drawn.atoms)
+        hidden = shares, drawn.fit, drawn.weights, drawn.angles
+        return cls(labels, weights, atoms, drawn.labels, *hidden)
+
+    def _relabelled(self, labels: np.ndarray) -> Self:
+        """The same clusters with these rows, numbered anew from the largest. None may be empty."""
+        order = np.argsort(-np.bincount(labels), stable=True)
+        return replace(
+            self,
+            labels=order.argsort()[labels],
+            weights=self.weights[:, order],
+            atoms=jax.tree.map(lambda x: x[:, order], self.atoms),
+            _shares=self._shares[..., [*order, -1]],
+        )
 
     def __len__(self) -> int:
         return self.weights.shape[1]
@@ -142,8 +88,12 @@ class Clustering:
         """Tabulate each cluster's weight and the parameters of its atom.
 
         In each draw, that is the one atom which holds most of the cluster's rows. :meth:`describe`
-        pools all the atoms that lie mostly in the cluster, so its spreads can be wider. Report that
+        pools all the atoms that stand for the cluster, so its spreads can be wider. Report that
         to say what the rows are like, and this for a kernel's own parameters, such as slopes.
+
+        An angle gets its circular mean, and an interval around that, which may reach beyond pi. A
+        parameter is an angle if its base has the support of one whole turn, or if it is the
+        location of a von Mises kernel.
 
         :param prob: the posterior probability of each central interval.
         :return: a pandas data frame indexed by ``cluster`` and ``parameter``. Its columns are the
@@ -152,14 +102,14 @@ class Clustering:
         import pandas as pd  # ArviZ brings it, but accelerator images may lack both
 
         checks.require("summary: prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
-        fields: PyTree = self.atoms if isinstance(self.atoms, dict) else {"atom": self.atoms}
-        rows = {}
-        for k in range(len(self)):
-            for name, draws in ({"weight": self.weights} | fields).items():
-                for index in np.ndindex(draws.shape[2:]):
-                    rows[k, f"{name}{list(index) or ''}"] = estimates(draws[:, k, *index], prob)
-        names = pd.MultiIndex.from_tuples(rows, names=["cluster", "parameter"])
-        return pd.DataFrame(list(rows.values()), names, dtype=float)
+        tables, parameters = [], list[str]()
+        for name, draws in ({"weight": self.weights} | fields_of(self.atoms)).items():
+            found = estimates(draws, prob, (self._angles or {}).get(name))
+            tables.append(np.stack([*found.values()], -1).reshape(len(self), -1, len(found)))
+            parameters += [f"{name}{list(index) or ''}" for index in np.ndindex(draws.shape[2:])]
+        rows = [range(len(self)), parameters]
+        index = pd.MultiIndex.from_product(rows, names=["cluster", "parameter"])
+        return pd.DataFrame(np.concatenate(tables, 1).reshape(len(index), -1), index, list(found))
 
     @cached_property
     def _profiles(self) -> Profiles:
@@ -174,7 +124,8 @@ class Clustering:
         certain than its share of these rows, which :attr:`sizes` gives.
 
         It needs a kernel with a mean and a variance. A kernel with covariates is averaged over 64
-        of the rows. For a wide table, print ``describe().xs("mean", level="estimate").T``.
+        of the rows, and a von Mises kernel gets its circular mean and standard deviation. For a
+        wide table, print ``describe().xs("mean", level="estimate").T``.
 
         :param prob: the posterior probability of each central interval.
         :return: a pandas data frame indexed by ``cluster`` and ``estimate``. Each cluster has three
@@ -209,8 +160,8 @@ class Clustering:
     def memberships(self, *args: object, **kwargs: object) -> np.ndarray:
         """Compute the posterior probability of each cluster for each row, fitted or new.
 
-        In each draw, a row's probability for an atom goes to the clusters in proportion to the
-        fitted rows that the atom holds of each. The result is the mean over the draws. The columns
+        In each draw, a row's probability for an atom goes to the cluster that the atom stands for,
+        or is divided if the atom joins several. The result is the mean over the draws. The columns
         of a data frame are matched by name to those that were clustered.
 
         For a sequence it gives the probability of each regime at each step, given the whole
@@ -226,19 +177,13 @@ class Clustering:
         clustered, samples, site = self._fit
         draws = Draws(matched(Program(clustered.model, args, kwargs), clustered), samples)
 
-        def one(key: Key, values: Arrays, shares: Array) -> tuple[Array, Arrays]:
-            draw = _draw(key, draws.program.run(values, draw=placeholder), site)
-            return matmul(draw.probs, shares), draw.health.log_likelihoods
+        def one(key: Key, run: Run, shares: Array) -> tuple[Array, Arrays]:
+            draw, probabilities = draw_items(key, run, site)
+            return probabilities(shares), draw.health.log_likelihoods
 
-        def add(total: Array, draw: tuple[Key, Arrays, Array]) -> tuple[Array, Arrays]:
-            probs, log_likelihoods = one(*draw)
-            return total + probs, log_likelihoods
-
-        each = threefry.split(random.key(0), draws.size), draws.values, self._shares
-        blank = jax.eval_shape(one, *jax.tree.map(lambda x: x[0], each))[0]
-        total, scores = jit(lambda x: lax.scan(add, jnp.zeros_like(blank), x))(each)
+        probs, scores = posterior_mean(draws, one, self._shares)
         require_scored(jax.tree.map(np.isfinite, scores))
-        return np.asarray(total) / draws.size
+        return probs
 
 
 def clusters(
@@ -296,51 +241,5 @@ def clusters(
     >>> found.atoms["loc"].shape  # draws of the mean of each cluster
     (50, 2)
     """
-
-    program = Program(model, args, kwargs)
-    draws = Draws(program, samples)
-
-    # Only tracing the function below tells how many labels there are. It leaves a mark here if they
-    # are many.
-    large = []
-
-    def one(key: Key, run: Run) -> _Draw:
-        draw = _draw(key, run, site)._replace(probs=jnp.zeros(()))
-        if draws.size * draw.labels.size <= _MANY_LABELS:
-            return draw
-        large.append(True)
-        labels = draw.labels.astype(np.min_scalar_type(-draw.weights.size))
-        return draw._replace(labels=labels, health=draw.health._replace(log_likelihoods={}))
-
-    found = jax.device_get(draws.map(rng_key, one))
-    if large:  # scoring the rows would take as long again, so only some draws are scored
-        some = draws.thinned(_SCORED_DRAWS)
-        some.report(some.map(rng_key, lambda key, run: _draw(key, run, site).health))
-        for x in jax.tree.leaves((found.weights, found.atoms)):
-            checks.require("A drawn weight or atom", x, lambda x: ~np.isnan(x), "a number")
-    else:
-        draws.report(found.health)
-    found = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(draws.lead) :]), found)
-    if (
-        found.labels.max() >= found.weights.shape[1]
-        or (found.labels.min(0) * (found.labels.max(0) >= 0) < 0).any()
-    ):
-        raise ValueError(
-            "clusters needs every row to have an atom in every draw, but this site's term leaves "
-            "some out. Use point_partition on the labels of sample_assignments, numbered from 0."
-        )
-    step = min(
-        -(-found.labels.size // _SEARCHED_LABELS), max(draws.size // _LEAST_SEARCHED_DRAWS, 1)
-    )
-    step = max(step, -(-draws.size // _MOST_SEARCHED_DRAWS))
-    labels = point_partition(found.labels[::step], loss, item_ndims=found.labels.ndim - 1)
-    live, size = labels >= 0, found.weights.shape[1]
-    central = labels[live]
-    overlap_counts = np.array([overlaps(central, draw[live], size) for draw in found.labels])
-    picks = np.arange(len(overlap_counts))[:, None], overlap_counts.argmax(2)
-    overlap_counts = np.concatenate([overlap_counts, ~overlap_counts.any(1, keepdims=True)], 1)
-    shares = (overlap_counts / overlap_counts.sum(1, keepdims=True)).swapaxes(1, 2)
-    weights = np.einsum("sa,sak->sk", found.weights, shares)[:, :-1]
-    atoms = jax.tree.map(lambda x: x[picks], found.atoms)
-    fitted = program, samples, site
-    return Clustering(labels, weights, atoms, found.labels, shares, fitted, found.weights)
+    drawn = Labelled.draw(rng_key, Program(model, args, kwargs), samples, site)
+    return Clustering._of(drawn, drawn.point_partition(loss))

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.scipy.special import logsumexp
-from numpyro.distributions import Distribution
-from numpyro.distributions.constraints import Constraint
+from numpyro.distributions import Distribution, constraints
 
 from numpyro_bnp.core import censoring, checks, compat, inputs, kernels
 from numpyro_bnp.core.labels import Labels
@@ -20,12 +19,16 @@ from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.models.haplotypes.term import GenotypeTerm
 from numpyro_bnp.models.nested.term import NestedTerm
 from numpyro_bnp.ops.chunks import map_rows
+from numpyro_bnp.posterior.angles import mean_point
 from numpyro_bnp.posterior.assignments import bound_term, mixture_sites
-from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.posterior.draws import Draws, root_of
+from numpyro_bnp.posterior.tails import warn_if_wild
 
 #: Takes one distribution, and gives a vector.
 Function = Callable[[Distribution], Array]
 
+# The means of up to this many rows are checked for wild draws.
+_CHECKED_ROWS = 1000
 _SCALARS_ONLY = (
     "It needs a site of scalar observations. For vectors, use plots.density or draws from "
     "fit.predict. For Symbols, use mean_weights."
@@ -94,8 +97,12 @@ class Curves:
     as its own argument. The shapes below are for one axis of each.
     """
 
-    def __init__(self, draws: Draws, site: str, shape: Shape, support: Constraint) -> None:
-        self._draws, self._site, self._shape, self._support = draws, site, shape, support
+    def __init__(self, draws: Draws, site: str, run: Run) -> None:
+        self._draws, self._site, self._shape = draws, site, _row_shape(run, site)
+        if isinstance(fn := run.fn(site), Likelihood):
+            self._support, self._measures = fn.row_support, [root_of(run, fn.measure)]
+        else:
+            self._support, self._measures = kernels.fixed_support(fn), []
 
     @property
     def num_rows(self) -> int:
@@ -178,16 +185,26 @@ class Curves:
         return self._at("quantile", probs, quantile)
 
     def mean(self) -> np.ndarray:
-        """Compute the expected value of a new observation.
+        """Compute the expected value of a new observation, or the mean direction of an angle.
+
+        It warns if a few draws are not finite or are vast, as the atoms that hold no rows can make
+        them.
 
         :return: an array shaped ``(draws, rows)``.
         """
+        circular = isinstance(self._support, type(constraints.circular))
 
         def mean(law: _Law, x: Array) -> Array:
             weights = jnp.exp(law.log_weights)[:, None]
-            return jnp.where(weights > 0, weights * law.each(lambda d: d.mean + x), 0).sum(0)
+            means = law.each(lambda d: (mean_point(d) if circular else d.mean) + x)
+            total = jnp.where(weights > 0, weights * means, 0).sum(0)
+            return jnp.angle(total) if circular else total
 
-        return self._at("mean", 0.0, mean)
+        found = self._at("mean", 0.0, mean)
+        by_draw = found.reshape(self._draws.size, -1)
+        some = by_draw[:, :: -(-self.num_rows // _CHECKED_ROWS)]
+        warn_if_wild(f"The mean of site {self._site!r}", some, self._measures)
+        return found
 
     def __repr__(self) -> str:
         return f"<Curves of site {self._site!r}: {self._draws.size} draws, rows {self._shape}>"
@@ -249,12 +266,11 @@ def predictive(
         mixtures = [n for n in mixture_sites(run) if not isinstance(run.term(n), GenotypeTerm)]
         for name in mixtures:
             if run.term(name).rows.value.ndim == 1:
-                found[name] = Curves(draws, name, _row_shape(run, name), run.fn(name).row_support)
+                found[name] = Curves(draws, name, run)
         for name in (name for name in run.sites if name not in samples):
             fn, auxiliary = run.fn(name), run.sites[name]["infer"].get("is_auxiliary")
             if not (isinstance(fn, Likelihood | Labels) or fn.event_shape or auxiliary):
-                support = kernels.fixed_support(fn)
-                found[name] = Curves(draws, name, _row_shape(run, name), support)
+                found[name] = Curves(draws, name, run)
         return {name: x for name, x in run.latents.items() if name not in draws.values}
 
     blank = jax.eval_shape(survey)

@@ -25,6 +25,7 @@ from numpyro_bnp.ops import gaussian, threefry
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.gaps import Gaps
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.posterior import angles
 from numpyro_bnp.posterior.assignments import bound_term, draw_blind, health, mixture_sites
 from numpyro_bnp.posterior.columns import given_table
 from numpyro_bnp.posterior.draws import Draws, Health
@@ -46,8 +47,8 @@ class CompletedTables(Sequence):
     of draws in all the chains. Observed cells are unchanged, and a column of integers is rounded.
     """
 
-    def __init__(self, table: Table, values: np.ndarray) -> None:
-        self._table = table
+    def __init__(self, table: Table, values: np.ndarray, _start: float | None = None) -> None:
+        self._table, self._start = table, _start  # the latter if the cells are angles
         #: The cells as a :class:`~numpyro_bnp.Table` encodes them, shaped
         #: ``(draws, rows, columns)``.
         self.values = values.reshape(-1, *table.shape)
@@ -57,7 +58,7 @@ class CompletedTables(Sequence):
 
     def __getitem__(self, draw: Any) -> Any:
         if isinstance(draw, slice):
-            return CompletedTables(self._table, self.values[draw])
+            return CompletedTables(self._table, self.values[draw], self._start)
         return self._filled(self.values[draw])
 
     def _filled(self, values: np.ndarray) -> "pd.DataFrame":
@@ -72,6 +73,9 @@ class CompletedTables(Sequence):
         :return: a pandas data frame with the rows and columns of the table.
         """
         values = self.values.mean(0, dtype=float)
+        if self._start is not None:
+            drawn = np.ptp(self.values, 0) > 0
+            values[drawn] = angles.circular_mean(self.values[:, drawn], self._start)
         for j, column in enumerate(self._table.schema):
             if column.kind == CATEGORY:
                 counts = [
@@ -96,7 +100,7 @@ def _conditional(key: Key, law: dist.Distribution, value: Array, missing: Array)
     return gaussian.draw_missing(noise, law.loc, law.scale_tril, value, Gaps.of(missing[None]))
 
 
-def _completed(keys: Keys, term: MixtureTerm, labels: PerRow) -> Array:
+def _filled_rows(keys: Keys, term: MixtureTerm, labels: PerRow) -> Array:
     rows = term.rows._replace(gaps=None)
     if rows.bounds is not None:
         rows = rows._replace(value=term.uncensored(keys(), labels))
@@ -115,7 +119,18 @@ def _completed(keys: Keys, term: MixtureTerm, labels: PerRow) -> Array:
     return map_rows(lambda chunk: jax.vmap(fill)(*chunk), each, term.depth**2)
 
 
-def _sites(run: Run) -> list[str]:
+def complete(keys: Keys, run: Run, site: str) -> Array:
+    """A site's data, with each missing or censored value drawn given all that is known."""
+    term, given = bound_term(keys(), run, site), jnp.asarray(run.sites[site]["value"])
+    values = _filled_rows(keys, term, draw_blind(keys(), term))
+    values = values.reshape(*term.shape, *values.shape[1:])
+    live = term.labelled if term.rows.live is not None else jnp.ones(term.rows.size, bool)
+    return jnp.where(
+        live.reshape(term.shape + (1,) * (values.ndim - len(term.shape))), values, given
+    )
+
+
+def imputable_sites(run: Run) -> list[str]:
     sites = (name for name in mixture_sites(run) if name in run.observed)
     return [name for name in sites if not isinstance(run.term(name), GenotypeTerm)]
 
@@ -194,25 +209,20 @@ def impute(
     ((50, 3), False)
     """
     draws, tables = Draws(Program(model, args, kwargs), samples), dict[str, Table | None]()
+    starts: dict[str, float | None] = {}
 
     def survey() -> None:
         run = draws.program.run(draw=placeholder)
-        tables.update({name: given_table(run, name) for name in _sites(run)})
+        tables.update({name: given_table(run, name) for name in imputable_sites(run)})
+        starts.update({name: angles.start_of(run.fn(name).row_support) for name in tables})
         for name in (name for name in tables if isinstance(run.fn(name), Mixture)):
             require = partial(checks.require, f"To impute site {name!r}, each covariate")
             for x in jax.tree.leaves(run.fn(name).covariates):
                 require(x, np.isfinite, "finite", "Drop that row, or fill it in.")
 
     def one(key: Key, run: Run) -> tuple[Arrays, Health]:
-        keys, completed = Keys(key), {}
-        for name in tables:
-            term, given = bound_term(keys(), run, name), jnp.asarray(run.sites[name]["value"])
-            values = _completed(keys, term, draw_blind(keys(), term))
-            values = values.reshape(*term.shape, *values.shape[1:])
-            live = term.labelled if term.rows.live is not None else jnp.ones(term.rows.size, bool)
-            live = live.reshape(term.shape + (1,) * (values.ndim - len(term.shape)))
-            completed[name] = jnp.where(live, values, given)
-        return completed, health(run, tables, {})
+        keys = Keys(key)
+        return {name: complete(keys, run, name) for name in tables}, health(run, tables, {})
 
     jax.eval_shape(survey)
     if not tables:
@@ -222,6 +232,8 @@ def impute(
     for name, values in completed.items():
         _warn_if_unmixed(name, values.reshape(-1, *values.shape[len(draws.lead) :]), tables[name])
     return {
-        name: completed[name] if table is None else CompletedTables(table, completed[name])
+        name: completed[name]
+        if table is None
+        else CompletedTables(table, completed[name], starts[name])
         for name, table in tables.items()
     }

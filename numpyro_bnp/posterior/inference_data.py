@@ -1,174 +1,15 @@
 """Fits as ArviZ data."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Annotated, Any
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, random
-from jax.typing import ArrayLike
-from numpyro.infer import HMC, MCMC
+from jax import random
+from numpyro.infer import MCMC
 
-from numpyro_bnp.core import compat
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.counts import Counts
-from numpyro_bnp.core.likelihood import unwrap
-from numpyro_bnp.core.pytree import is_outdated
-from numpyro_bnp.core.table import Table
-from numpyro_bnp.core.types import Arrays, Input, Key
-from numpyro_bnp.engines.gibbs import AutoGibbs
-from numpyro_bnp.engines.program import Program, Run, flat_params, placeholder
-from numpyro_bnp.engines.snapshot import Snapshot, matched
-from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
+from numpyro_bnp.core.types import Input, Key
 from numpyro_bnp.engines.variational import Approximation
-from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
-from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
-from numpyro_bnp.models.nested.likelihood import NestedMixture
-from numpyro_bnp.models.nested.term import groups_of
-from numpyro_bnp.models.topics.likelihood import BagOfWords
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.posterior.assignments import draw_labels
-from numpyro_bnp.posterior.columns import given_table
-from numpyro_bnp.posterior.dimensions import layout, transitions
-from numpyro_bnp.posterior.draws import Draws, absent_documents, root_of
-from numpyro_bnp.posterior.prediction import replicate
-from numpyro_bnp.posterior.subjects import Subjects
-from numpyro_bnp.posterior.topic_models import MIN_SHARE
-
-_STATISTIC_NAMES = {
-    "accept_prob": "acceptance_rate",
-    "num_steps": "n_steps",
-    "adapt_state.step_size": "step_size",
-}
-
-
-def _pointwise(run: Run, name: str) -> Array:
-    """A site's log likelihood, in the smallest parts that cross-validation can leave out."""
-    fn = run.sites[name]["fn"]
-    base, mask = unwrap(fn)
-    if isinstance(base, HiddenMarkov) and base.has_term:
-        return run.term(name).log_prob_steps()
-    # A subclass that overrides log_prob alone cannot use the pointwise form that it inherits.
-    stock = not is_outdated(type(base), ["log_prob_pointwise"], ["log_prob"])
-    if isinstance(base, NestedMixture | PolyaUrn) and stock and mask is None:
-        return base.log_prob_pointwise(run.sites[name]["value"])
-    return fn.log_prob(run.sites[name]["value"])
-
-
-class Chained(ABC):
-    """A result that holds its own chains, as that of ``fit`` does."""
-
-    _data: Snapshot
-
-    @abstractmethod
-    def get_samples(self, group_by_chain: bool = False) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _fields(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The sampler's statistics as ``MCMC`` names them, and the numbers of clusters."""
-
-
-def _sample_stats(fields: dict[str, Any]) -> dict[str, Any]:
-    stats, accepted = {}, fields.get("accepted", {})
-    for move, proposed in fields.get("proposed", {}).items():
-        rate = accepted[move].sum(1, keepdims=True) / proposed.sum(1, keepdims=True).clip(1)
-        stats[f"{move}_acceptance_rate"] = np.broadcast_to(rate, proposed.shape)
-    for path, value in jax.tree_util.tree_leaves_with_path(fields):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        if name == "potential_energy":
-            stats["lp"] = -value
-        elif not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            stats[_STATISTIC_NAMES.get(name, name.replace(".", "_"))] = value
-    return stats
-
-
-def _read(
-    fit: MCMC | Approximation | Chained, key: Key, num_samples: int | None
-) -> tuple[Arrays, Arrays]:
-    """A fit's draws by chain, and its sampler's statistics."""
-    if isinstance(fit, Chained):
-        return fit.get_samples(group_by_chain=True), _sample_stats(fit._fields()[0])
-    if isinstance(fit, Approximation):
-        num_samples = fit._default_draws if num_samples is None else num_samples
-        return {name: x[None] for name, x in fit.sample_posterior(key, num_samples).items()}, {}
-    if not isinstance(fit, MCMC) or getattr(fit.sampler, "model", None) is None:
-        raise ValueError(
-            "to_arviz needs the result of fit, a NaturalSVI fit, or an MCMC whose kernel "
-            "has a model."
-        )
-    if fit.last_state is None:
-        raise ValueError("to_arviz needs draws. Call mcmc.run first.")
-    fields = jax.device_get(fit.get_extra_fields(group_by_chain=True))
-    if isinstance(kernel := fit.sampler, AutoGibbs) and kernel.plan and not kernel.plan.nuts:
-        fields = {n: x for n, x in fields.items() if n not in ("accept_prob", "num_steps")}
-    return fit.get_samples(group_by_chain=True), _sample_stats(fields)
-
-
-def _require_same_energy(mcmc: MCMC, program: Program) -> None:
-    """Refuse a model or data that have changed since NUTS ran.
-
-    NUTS keeps no copy of its data, but it records the log density of its last draw, which must
-    still be the same.
-    """
-    last = mcmc.last_state.z, mcmc.last_state.potential_energy
-    position, then = jax.tree.map(lambda x: x[0], last) if jnp.ndim(last[1]) else last
-
-    def energy(position: Arrays) -> Array:
-        run = program.run({}, position, draw=placeholder)
-        if run.latents.keys() != position.keys():  # it summed out discrete sites
-            return then
-        parts = *map(run.log_prob, run.sites), *run.log_jacobians.values()
-        return -sum(map(jnp.sum, parts), jnp.zeros(()))
-
-    if abs((now := float(jit(energy)(position))) - then) > 0.01 + 1e-4 * abs(then):
-        raise ValueError(
-            f"The data or the model have changed since the fit: the last draw's log density was "
-            f"{-then:.6g}, and is now {-now:.6g}. Restore them, and change only copies."
-        )
-
-
-def _program(fit: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Program:
-    """The model with these arguments, or else with its data as they were fitted."""
-    has_data = isinstance(fit, Approximation | Chained)
-    fitted = (
-        fit._data.program if has_data else Program(fit.sampler.model, *compat.arguments_of(fit))
-    )
-    if args or kwargs:
-        return matched(Program(fitted.model, args, kwargs), fitted)
-    if has_data:
-        return fit._data.unchanged()
-    if isinstance(fit.sampler, AutoGibbs):
-        return fit.sampler._as_fitted(fitted)
-    if isinstance(fit.sampler, HMC):
-        _require_same_energy(fit, fitted.uncached())
-    return fitted
-
-
-def _seen_rows(
-    log_likelihood: Annotated[ArrayLike, "chains draws *rows"],
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Drop the rows that are missing, masked or padding.
-
-    Such rows score 0 in every draw, and ArviZ's importance sampling cannot smooth a constant.
-
-    :return: the log likelihoods that remain, and their rows' numbers, or ``None`` if none was
-        dropped.
-    """
-    values = np.asarray(log_likelihood)
-    seen = values.any((0, 1))
-    return (
-        (values, None)
-        if seen.all() or not seen.any()
-        else (values[:, :, seen], np.flatnonzero(seen))
-    )
-
-
-def _portable(name: str) -> str:
-    return name.replace("/", ".")  # scope's default divider, which ArviZ 1 refuses
+from numpyro_bnp.posterior.gathering import Chained, gather, portable
 
 
 def to_arviz(
@@ -256,82 +97,18 @@ def to_arviz(
     """
     import arviz  # imported late: it is slow to load, and accelerator images often lack it
 
-    key = random.key(0) if rng_key is None else rng_key
-    draw_key, key = threefry.split(key)
-    samples, stats = _read(fit, draw_key, num_samples)
-    draws = Draws(_program(fit, args, kwargs), samples, learns=False)
-    # These are filled in while the function below is traced: each variable's dimension names, the
-    # sites to leave out of the posterior, and the nested mixtures.
-    names: dict[str, Sequence[str]] = {}
-    hidden, nested, columns = set[str](), set[str](), dict[str, Input]()
-    subjects = Subjects.of(draws, integrate_out) if integrate_out else None
-
-    def one(key: Key, run: Run) -> tuple[dict, ...]:
-        found, numbered = layout(run)
-        names.update(found)
-        hidden.update(
-            () if raw else numbered, flat_params({n: s["value"] for n, s in run.params.items()})
-        )
-        keys, replicates = Keys(key), {}
-        labels, sizes = draw_labels(keys(), run)
-        for name, value in run.observed.items() if posterior_predictive else ():
-            if not isinstance(value, Counts) and name not in numbered:
-                with suppress(NotImplementedError):
-                    replicates[name] = replicate(keys(), run.sites[name])
-        nested.update(site for site in run.observed if groups_of(site) in labels)
-        summaries = {f"{name}_num_clusters": (s > 0).sum(-1) for name, s in sizes.items()}
-        for name in run.inner_measures & sizes.keys():
-            summaries[f"{name}_num_clusters"] = (sizes[name] > 0).sum()
-        absent = absent_documents(run, samples)
-        for name in run.messages.keys() - absent - transitions(run) - run.inner_measures:
-            summaries[f"{name}_max_weight"] = run.measure(name).weights.max(-1)
-        for name in run.sites_of(BagOfWords):
-            root = root_of(run, measure := run.fn(name).measure)
-            summaries[f"{root}_num_topics"] = (run.measure(root).weights >= MIN_SHARE).sum(-1)
-            # Without the documents' weights there is no log likelihood, so skip this site below.
-            if measure.name in absent:
-                numbered.add(name)
-        pointwise = {name: _pointwise(run, name) for name in run.observed if name not in numbered}
-        summaries |= {f"{name}_log_likelihood": value.sum() for name, value in pointwise.items()}
-        if subjects:
-            pointwise = {name: x for name, x in pointwise.items() if name not in subjects.owners}
-            pointwise["+".join(subjects.owners)] = subjects.log_likelihood(keys(), run)
-        pointwise = pointwise if log_likelihood else {}
-        for name in run.observed:
-            if isinstance(run.given.get(name), Table) and (table := given_table(run, name)):
-                names[name] = [*names[name][:-1], f"{name}_column"]
-                columns[_portable(f"{name}_column")] = list(map(str, table.columns))
-        return summaries, pointwise, replicates, truncation_binds(run, sizes)
-
-    summaries, pointwise, replicates, binding = draws.map(key, one)
-    warn_if_truncated(binding)
-    if isinstance(fit, Chained) and not (args or kwargs):  # the counts that it was judged on
-        counts = {f"{name}_num_clusters": x for name, x in fit._fields()[1].items()}
-        summaries |= {
-            n: x for n, x in counts.items() if n in summaries and summaries[n].shape == x.shape
-        }
-
-    def observed(draw: Arrays) -> Arrays:
-        values = draws.program.run(draw, draw=placeholder).observed
-        return {name: x for name, x in values.items() if not isinstance(x, Counts)}
-
-    first = jax.tree.map(lambda x: np.asarray(x)[0], draws.values)
-    likelihood_dims = {site: [f"{_portable(site)}_group"] for site in nested}
-    if subjects:
-        likelihood_dims["+".join(subjects.owners)] = [_portable(subjects.dimension)]
-    coords = {**columns, **(coords or {})}
-    for site, values in pointwise.items():
-        pointwise[site], rows = _seen_rows(values)
-        if rows is not None:
-            likelihood_dims[site] = [f"{_portable(site)}_seen"]
-            coords = {**coords, likelihood_dims[site][0]: rows}
-    groups = {
-        "posterior": summaries | {n: v for n, v in samples.items() if n not in hidden},
-        "sample_stats": stats,
-        "log_likelihood": pointwise,
-        "posterior_predictive": replicates,
-        "observed_data": jit(observed, level=0)(first),
-    }
+    groups, names, likelihood_dims, own_coords = gather(
+        random.key(0) if rng_key is None else rng_key,
+        fit,
+        args,
+        kwargs,
+        num_samples=num_samples,
+        raw=raw,
+        log_likelihood=log_likelihood,
+        posterior_predictive=posterior_predictive,
+        integrate_out=integrate_out,
+    )
+    coords = {**own_coords, **(coords or {})}
     names |= dims or {}
     # ArviZ 1 takes one nested dict, where 0.23 takes a keyword for each group.
     convert = (
@@ -344,13 +121,13 @@ def to_arviz(
         if not variables:
             continue
         lead = 0 if group == "observed_data" else 2
-        arrays = {_portable(name): np.asarray(value) for name, value in variables.items()}
+        arrays = {portable(name): np.asarray(value) for name, value in variables.items()}
         axes = {
-            _portable(name): [_portable(d) for d in names.get(name, ())][: np.ndim(value) - lead]
+            portable(name): [portable(d) for d in names.get(name, ())][: np.ndim(value) - lead]
             for name, value in variables.items()
         }
         if group == "log_likelihood":
-            axes |= {_portable(site): named for site, named in likelihood_dims.items()}
+            axes |= {portable(site): named for site, named in likelihood_dims.items()}
         part = convert(coords=coords, dims=axes, **{group: arrays})
         if result is None:
             result = part

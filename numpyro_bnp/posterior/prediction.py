@@ -3,15 +3,17 @@
 from collections.abc import Collection, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.types import Arrays, Key, Message
 from numpyro_bnp.engines.pieces import map_in_pieces
-from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.posterior.imputation import complete, imputable_sites
 
 
 def replicate(key: Key, site: Message) -> Array:
@@ -21,12 +23,36 @@ def replicate(key: Key, site: Message) -> Array:
     return (fn if batch == fn.batch_shape else fn.expand(batch)).sample(key)
 
 
+def _given_cells(key: Key, run: Run, site: str) -> Array:
+    """The completed data if some row has both cells and gaps, and otherwise a replicate."""
+    rows = run.term(site).rows if site in imputable_sites(run) else None
+    if rows is None or rows.missing is None:
+        return replicate(key, run.sites[site])
+
+    def fresh() -> Array:
+        return replicate(key, run.sites[site])
+
+    def completed() -> Array:
+        like = jax.eval_shape(fresh)
+        return jnp.broadcast_to(complete(Keys(key), run, site), like.shape).astype(like.dtype)
+
+    # A model may compute its gaps under jit, so only the compiled program can tell.
+    incomplete = rows.missing.reshape(rows.size, -1).any(1) & rows.active
+    return lax.cond(incomplete.any(), completed, fresh)
+
+
 def predict(
-    key: Key, program: Program, samples: Mapping[str, np.ndarray], sites: Collection[str]
+    key: Key,
+    program: Program,
+    samples: Mapping[str, np.ndarray],
+    sites: Collection[str],
+    given_cells: bool,
 ) -> Arrays:
     """Draw these ``sites``, whether or not the program observes them.
 
     Latent sites that the ``samples`` lack are drawn from their priors.
+
+    :param given_cells: whether to draw the gaps of partly observed rows given their other cells.
     """
 
     def one(key: Key, values: Arrays) -> Arrays:
@@ -45,11 +71,17 @@ def predict(
             return values[name]
 
         run = program.run(draw=choose)
-        found = (name for name in sites if name in run.sites)
-        return {
-            n: run.latents[n] if n in run.latents else replicate(keys(), run.sites[n])
-            for n in found
-        }
+
+        def draw(name: str) -> Array:
+            if name in run.latents:
+                return run.latents[name]
+            return (
+                _given_cells(keys(), run, name)
+                if given_cells
+                else replicate(keys(), run.sites[name])
+            )
+
+        return {name: draw(name) for name in sites if name in run.sites}
 
     size = len(next(iter(samples.values())))
     what, cure = f"Predicting for {size} draws", "Pass fewer rows at a time."

@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array, random
+from jax import Array
 
 from numpyro_bnp.core import checks, kernels
 from numpyro_bnp.core.censoring import by_feature
@@ -17,18 +18,22 @@ from numpyro_bnp.core.table import CATEGORY, Column, Table
 from numpyro_bnp.core.types import Key, PyTree
 from numpyro_bnp.engines.program import Run, placeholder
 from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.posterior import angles
 from numpyro_bnp.posterior.assignments import mixture_sites
 from numpyro_bnp.posterior.columns import as_any_table
 from numpyro_bnp.posterior.draws import Draws, choose_site
+from numpyro_bnp.posterior.over_draws import at_each_draw, posterior_mean
 
 if TYPE_CHECKING:
     import pandas as pd
 
 # A kernel with covariates is averaged over those of this many rows.
 _COVARIATE_ROWS = 64
-_MOST_DRAWS = 1000
+# The moments are found at as many draws as hold this many numbers, within these limits.
+_MOST_NUMBERS, _LEAST_DRAWS, _MOST_DRAWS = 2**23, 100, 1000
 
-#: For each column, means and variances: one of each, or one for the indicator of each level.
+#: For each column, means and variances: one of each, or one for the indicator of each level. Those
+#: of an angle are of its point on the unit circle, so its mean is complex.
 Moments = list[tuple[Any, Any]]
 
 
@@ -39,16 +44,22 @@ def _moments(law: dist.Distribution) -> Moments:
     law = by_feature(law)
     if isinstance(law, dist.CategoricalProbs | dist.CategoricalLogits):
         return [(p, p * (1 - p)) for p in law.probs.reshape(-1, law.probs.shape[-1])]
-    means, variances = (
-        jnp.broadcast_to(x, law.shape()).reshape(-1, 1) for x in (law.mean, law.variance)
-    )
+    pair = law.mean, law.variance
+    if isinstance(law, dist.VonMises):
+        pair = angles.mean_point(law), law.variance * (2 - law.variance)
+    means, variances = (jnp.broadcast_to(x, law.shape()).reshape(-1, 1) for x in pair)
     return list(zip(means, variances, strict=True))
 
 
 def _pooled(weights: Any, means: Any, variances: Any) -> tuple[Any, Any]:
     """The moments of a mixture along the axis before the last. The weights sum to 1 along it."""
     mean = (weights * means).sum(-2, keepdims=True)
-    return mean[..., 0, :], (weights * (variances + (means - mean) ** 2)).sum(-2)
+    return mean[..., 0, :], (weights * (variances + abs(means - mean) ** 2)).sum(-2)
+
+
+def _as_angles(points: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The direction of mean points, and the square of the circular standard deviation."""
+    return np.angle(points), -np.log1p(-variances.clip(max=1 - 1e-12))
 
 
 def _moments_of_atoms(run: Run, site: str) -> Moments:
@@ -69,7 +80,7 @@ def _moments_of_atoms(run: Run, site: str) -> Moments:
 def _members(
     weights: np.ndarray, shares: np.ndarray
 ) -> Annotated[np.ndarray, "draws clusters slots"]:
-    """Each cluster's weights on the atoms that have most of their rows in it.
+    """Each cluster's weights on the atoms of which it has the largest share.
 
     The atom that gives it most weight always counts. One that lends it a few rows does not, since
     that would widen the cluster by the whole distance between the two.
@@ -90,59 +101,89 @@ class Profiles:
 
     table: Table  #: the rows that were clustered, or their posterior means if they are latent
     weights: np.ndarray
-    moments: dict[Column, tuple[np.ndarray, np.ndarray]]
+    _moments: dict[Column, tuple[np.ndarray, np.ndarray]]
 
     @classmethod
     def of(
         cls, draws: Draws, site: str | None, atom_weights: np.ndarray, shares: np.ndarray
     ) -> "Profiles":
-        """:param shares: for each draw and atom, the share of its rows in each cluster."""
+        """:param shares: for each draw and atom, each cluster's share of it."""
         found: dict[str, Any] = {}
 
-        def survey() -> None:
+        def of_atoms(run: Run) -> Moments:
+            """The kernel may pad its categories to one length, which is undone here."""
+            pairs = zip(found["table"].schema, _moments_of_atoms(run, found["site"]), strict=True)
+            ends = ((len(column.levels) or None, *pair) for column, pair in pairs)
+            return [(mean[:, :end], variance[:, :end]) for end, mean, variance in ends]
+
+        def survey() -> Moments:
             run = draws.program.run(draw=placeholder)
             name = choose_site("describe needs the rows of a mixture", site, mixture_sites(run))
             found.update(site=name, table=as_any_table(run, name))
+            return of_atoms(run)
 
-        def one(key: Key, run: Run) -> Moments:
-            return _moments_of_atoms(run, found["site"])
+        def of_clusters(key: Key, run: Run, members: Array) -> Moments:
+            weights = members[..., None]
+            pairs = jax.tree.map(lambda x: jnp.where(weights > 0, x, 0), of_atoms(run))
+            return [_pooled(weights, *pair) for pair in pairs]
 
-        jax.eval_shape(survey)
-        kept, table = draws.evenly_spaced(_MOST_DRAWS).ravel(), found["table"]
-        if checks.is_traced(table.values):  # the rows are latent, or computed in the model
-            values = draws.thinned(_MOST_DRAWS).map(
-                random.key(0), lambda _, run: as_any_table(run, found["site"]).values
-            )
-            table = table.replace(values=np.reshape(values, (-1, *table.shape)).mean(0))
         try:
-            by_atom = draws.thinned(_MOST_DRAWS).map(random.key(0), one)
+            size = shares.shape[2] * sum(mean.shape[1] for mean, _ in jax.eval_shape(survey))
         except NotImplementedError:
             raise ValueError(
                 "describe needs a kernel with a mean and a variance. Use summary() instead."
             ) from None
-        members, moments = _members(atom_weights[kept], shares[kept])[..., None], {}
-        for column, pair in zip(table.schema, by_atom, strict=True):
-            both = [np.asarray(x, float).reshape(len(kept), 1, *x.shape[-2:]) for x in pair]
-            mean, variance = _pooled(members, *(np.where(members > 0, x, 0) for x in both))
+        most = min(max(_MOST_NUMBERS // size, _LEAST_DRAWS), _MOST_DRAWS)
+        kept, some, table = draws.evenly_spaced(most).ravel(), draws.thinned(most), found["table"]
+        if checks.is_traced(table.values):  # the rows are latent, or computed in the model
+            values = posterior_mean(
+                some, lambda _, run: jnp.asarray(as_any_table(run, found["site"]).values, float)
+            )
+            table = table.replace(values=values)
+        by_cluster = at_each_draw(some, of_clusters, _members(atom_weights[kept], shares[kept]))
+        moments = {}
+        for column, pair in zip(table.schema, by_cluster, strict=True):
+            mean, variance = (x.astype(np.result_type(x, float)) for x in pair)
             if mean.shape[-1] > 1 and column.kind != CATEGORY:
                 column = column._replace(kind=CATEGORY, levels=tuple(range(mean.shape[-1])))
             if mean.shape[-1] < len(column.levels):  # the kernel gives the share of the second
                 mean, variance = np.concatenate([1 - mean, mean], -1), variance.repeat(2, -1)
-            size = len(column.levels) or 1
-            moments[column] = mean[..., :size] + column.origin, variance[..., :size]
-        weights = np.einsum("sa,sak->sk", atom_weights[kept], shares[kept])[:, :-1]
+            moments[column] = mean + column.origin, variance
+        weights = np.einsum("sa,sak->sk", atom_weights[kept], shares[kept], dtype=float)[:, :-1]
         return cls(table, weights, moments)
 
-    def overall(self, column: Column) -> tuple[np.ndarray, np.ndarray]:
-        """Draws of a column's mean and variance over all the clusters."""
+    def _is_angle(self, column: Column) -> bool:
+        return np.iscomplexobj(self._moments[column][0])
+
+    def _in_units(self, column: Column, *pair: np.ndarray) -> tuple[np.ndarray, ...]:
+        return _as_angles(*pair) if self._is_angle(column) else pair
+
+    @cached_property
+    def moments(self) -> dict[Column, tuple[np.ndarray, ...]]:
+        """Each column's means and variances, in its own units."""
+        return {column: self._in_units(column, *pair) for column, pair in self._moments.items()}
+
+    def _overall(self, column: Column) -> tuple[np.ndarray, np.ndarray]:
         weights = self.weights / self.weights.sum(1, keepdims=True)
-        return _pooled(weights[..., None], *self.moments[column])
+        return _pooled(weights[..., None], *self._moments[column])
+
+    def overall(self, column: Column) -> tuple[np.ndarray, ...]:
+        """Draws of a column's mean and variance over all the clusters."""
+        return self._in_units(column, *self._overall(column))
+
+    def gaps(self, column: Column) -> np.ndarray:
+        """Draws of each cluster's mean less the overall one, in overall standard deviations."""
+        mean, variance = (x[:, None] for x in self.overall(column))
+        gaps = self.moments[column][0] - mean
+        return (angles.wrapped(gaps) if self._is_angle(column) else gaps) / np.sqrt(
+            variance + 1e-300
+        )
 
     def separation(self) -> dict[Column, np.ndarray]:
         """Draws of the share of each column's variance between clusters, highest first."""
         found, weights = {}, self.weights / self.weights.sum(1, keepdims=True)
-        for column, (_, variance) in self.moments.items():
-            within, total = (weights * variance.sum(-1)).sum(1), self.overall(column)[1].sum(-1)
+        for column, (_, variance) in self._moments.items():
+            within, total = (weights * variance.sum(-1)).sum(1), self._overall(column)[1].sum(-1)
             found[column] = np.maximum(total - within, 0) / np.maximum(total, 1e-300)
         return dict(sorted(found.items(), key=lambda item: -item[1].mean()))
 
@@ -153,6 +194,7 @@ class Profiles:
             ("size", "rows"): sizes[None],
             ("size", "share"): self.weights,
         }
+        starts: dict[tuple[Hashable, Hashable], float] = {}
         for column in self.separation():
             mean, variance = self.moments[column]
             if column.kind == CATEGORY:
@@ -161,16 +203,25 @@ class Profiles:
             else:
                 series[column.name, "mean"] = mean[..., 0]
                 series[column.name, "sd"] = np.sqrt(variance[..., 0])
+            if self._is_angle(column):
+                starts[column.name, "mean"] = -np.pi
         cells = {
-            name: np.stack([*estimates(x, prob).values()], 1).ravel() for name, x in series.items()
+            name: np.stack([*estimates(x, prob, starts.get(name)).values()], 1).ravel()
+            for name, x in series.items()
         }
         rows = [range(len(sizes)), list(estimates(self.weights, prob))]
         index = pd.MultiIndex.from_product(rows, names=["cluster", "estimate"])
         return pd.DataFrame(cells, index).rename_axis(columns=["column", "quantity"])
 
 
-def estimates(draws: np.ndarray | Array, prob: float) -> dict[str, np.ndarray]:
-    """The mean of the draws along the first axis, and the ends of their central interval."""
+def estimates(
+    draws: np.ndarray | Array, prob: float, start: float | None = None
+) -> dict[str, np.ndarray]:
+    """The mean of the draws along the first axis, and the ends of their central interval.
+
+    :param start: if they are angles, the lower end of the turn in which to give their mean.
+    """
     checks.require("prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
     x, levels = np.asarray(draws, float), ((1 - prob) / 2, (1 + prob) / 2)
-    return {"mean": x.mean(0)} | {f"{100 * q:.3g}%": np.quantile(x, q, 0) for q in levels}
+    mean, x = angles.centred(x, start)
+    return {"mean": mean} | {f"{100 * q:.3g}%": np.quantile(x, q, 0) for q in levels}

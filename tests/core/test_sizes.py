@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines import pieces
-from numpyro_bnp.posterior import clustering
+from numpyro_bnp.posterior import labelling
 
 Y = two_bumps(30)
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
@@ -58,7 +58,7 @@ def test_pieces_and_compact_labels_give_the_same_answer(monkeypatch):
     samples = prior_draws(model, Y, size=23)
     whole = bnp.clusters(KEY, model, samples, Y)
     monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
-    monkeypatch.setattr(clustering, "_MANY_LABELS", 0)
+    monkeypatch.setattr(labelling, "_MANY_LABELS", 0)
     parts = bnp.clusters(KEY, model, samples, Y)
     assert parts.draws.dtype == np.int8 and (parts.draws == whole.draws).all()
     assert (parts.labels == whole.labels).all()
