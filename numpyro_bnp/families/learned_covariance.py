@@ -1,6 +1,6 @@
 """The prior that learns a covariance for all the clusters, and how closely each keeps to it."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,39 @@ from numpyro_bnp.ops.slice import slice_step
 def _lower_root(matrix: Array) -> Array:
     """The lower triangle ``B`` with ``B.T @ B = matrix.T @ matrix``."""
     return jnp.flip(linalg.triangularize(matrix[:, ::-1].T))
+
+
+class Slants(NamedTuple):
+    """The entries below the diagonal of the shared factor ``M``, given its diagonal.
+
+    Their likelihood is ``exp(-|root @ M| ** 2 / 2)``, and their prior is normal with the standard
+    deviation ``slant``. So they are normal, and can be integrated out. That leaves each diagonal
+    entry ``m`` the factor ``exp(-precision * m ** 2 / 2)``.
+
+    The textbook form of that precision subtracts ``1 / slant ** 2``, which for uncorrelated columns
+    is far larger than the result. Nothing here subtracts large numbers.
+    """
+
+    slant: Scalar
+    factor: Array  #: lower triangular, and ``factor.T @ factor`` is the entries' precision
+    means: Array  #: of the entries below the diagonal, if the diagonal holds ones
+    precision: Array  #: of each diagonal entry
+
+    @classmethod
+    def of(cls, root: Array, slant: Scalar) -> Self:
+        eye = jnp.eye(len(root))
+        factor = _lower_root(jnp.concatenate([root, eye / slant]))
+        means = jnp.tril(linalg.inverse_tril(factor) * linalg.diagonal(factor), -1)
+        misfit = jnp.square(linalg.matmul(root, eye + means)) + jnp.square(means / slant)
+        return cls(slant, factor, means, misfit.sum(0))
+
+    def log_likelihood_ratio(self, other: Self, variance: Array) -> Scalar:
+        """Of this ``slant`` to the other's, if the diagonal is the square root of ``variance``."""
+        slants = self.slant * other.slant
+        change = (other.slant - self.slant) * (other.slant + self.slant) / slants
+        gain = change * (self.means * other.means / slants).sum(0)  # in the precision
+        ours, theirs = (jnp.log1p(x.precision * x.slant**2) for x in (self, other))
+        return -(variance * gain + np.arange(len(gain)) * (ours - theirs)).sum() / 2
 
 
 class LearnedCovariance(LearnedNormal):
@@ -83,35 +116,26 @@ class LearnedCovariance(LearnedNormal):
         Its likelihood is ``det(M) ** (count * df) * exp(-df * |root @ M| ** 2 / 2)``. The entries
         below the diagonal are then normal, so they are integrated out while the rest moves.
         """
-        laws, eye, df = (
-            self.log_laws,
-            jnp.eye(self._dim),
-            self._df(self._dim + 1, values["pooling"]),
-        )
+        laws, df = self.log_laws, self._df(self._dim + 1, values["pooling"])
+        root, variance = jnp.sqrt(df) * root, self._variance(values["width"], df)
+        before = Slants.of(root, values["slant"])
 
-        def with_prior(slant: Scalar) -> Array:
-            return _lower_root(jnp.concatenate([jnp.sqrt(df) * root, eye / slant]))
-
-        def by_feature(diagonal: Array, slant: Scalar, width: Array) -> Array:
-            variance = self._variance(width, df)
-            squares = variance * (diagonal - 1 / slant) * (diagonal + 1 / slant)
-            shrinkage = np.arange(self._dim) * jnp.log(diagonal * slant)
-            return (count * df * jnp.log(variance) - squares) / 2 - shrinkage
-
+        # Each density is a ratio to that of the present value, which keeps its terms small.
         def of_slant(x: Scalar) -> Scalar:
-            diagonal = linalg.diagonal(with_prior(jnp.exp(x)))
-            return by_feature(diagonal, jnp.exp(x), values["width"]).sum() + laws["slant"].log_prob(
-                x
-            )
+            ratio = Slants.of(root, jnp.exp(x)).log_likelihood_ratio(before, variance)
+            return ratio + laws["slant"].log_prob(x)
 
         slant = jnp.exp(slice_step(keys(), of_slant, jnp.log(values["slant"]), SLICE_WIDTH))
-        diagonal = linalg.diagonal(whole := with_prior(slant))
+        below = Slants.of(root, slant)
 
         def of_widths(x: Array) -> Array:
-            return by_feature(diagonal, slant, jnp.exp(x)) + laws["width"].log_prob(x)
+            growth = self._variance(jnp.exp(x), df) / variance
+            ratio = count * df * jnp.log(growth) - below.precision * variance * (growth - 1)
+            return ratio / 2 + laws["width"].log_prob(x)
 
         width = jnp.exp(slice_step(keys(), of_widths, jnp.log(values["width"]), SLICE_WIDTH))
-        noise = jnp.tril(random.normal(threefry.unrolled(keys()), eye.shape), -1)
-        white = noise + jnp.diag(diagonal * jnp.sqrt(self._variance(width, df)))
-        slants = lapack.solve_tril(whole, white)[np.tril_indices(self._dim, -1)] / slant
+        noise = jnp.tril(random.normal(threefry.unrolled(keys()), root.shape), -1)
+        entries = below.means * jnp.sqrt(self._variance(width, df))
+        entries += lapack.solve_tril(below.factor, noise)
+        slants = entries[np.tril_indices(self._dim, -1)] / slant
         return {"width": width, "slant": slant} | ({"raw_slants": slants} if self._dim > 1 else {})
