@@ -42,10 +42,9 @@ jupyter:
 # The run is limited by sweeps and not by seconds, so that it is the same on a slow machine.
 SHORTEN = """
 import numpyro_bnp as bnp
-bnp.fitting.run._WARM_UP = 30
 def short_fit(key, model, *args, fit=bnp.fit, **options):
     kernel = bnp.AutoGibbs(model, split_merge=0, verbose=False)  # which compiles sooner
-    return fit(key, model, *args, kernel=kernel, num_samples=40, ess=1, r_hat=100)
+    return fit(key, model, *args, kernel=kernel, num_samples=40, ess=1, r_hat=100, max_sweeps=100)
 bnp.fit = short_fit"""
 
 

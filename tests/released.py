@@ -149,11 +149,13 @@ _PROCESSES = {
     "inverse_gaussian": bnp.NormalizedInverseGaussianProcess(1.0, NORMAL),
 }
 _BASES = {
-    "diagonal_normal": FAMILIES.DiagonalNormal.from_data(PAIRS),
-    "multivariate_normal": FAMILIES.MultivariateNormal.from_data(PAIRS),
-    "linear_regression": FAMILIES.LinearRegression.from_data(Y, PAIRS),
-    "multivariate_regression": FAMILIES.MultivariateRegression.from_data(PAIRS, Y[:, None]),
-    "poisson": FAMILIES.Poisson.from_data(GROUP),
+    "diagonal_normal": FAMILIES.DiagonalNormal.from_data(PAIRS, width=0.4),
+    "multivariate_normal": FAMILIES.MultivariateNormal.from_data(PAIRS, width=0.4),
+    "linear_regression": FAMILIES.LinearRegression.from_data(Y, PAIRS, width=0.4),
+    "multivariate_regression": FAMILIES.MultivariateRegression.from_data(
+        PAIRS, Y[:, None], width=0.4
+    ),
+    "poisson": FAMILIES.Poisson.from_data(GROUP, width=1.0),
     "bernoulli": FAMILIES.Bernoulli.from_data(COVER),
     "multinomial": FAMILIES.Multinomial.from_data(PAIRS),
     "dict": {"loc": dist.Normal(), "scale": dist.HalfNormal()},

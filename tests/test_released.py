@@ -23,13 +23,18 @@ SIGNATURES, SITES, FIELDS = (
 )
 
 
-# The warm-up now chooses this rate. That changes how fast a chain mixes, and not its posterior.
-TUNED = {"split_merge KEYWORD_ONLY 0.1": "split_merge KEYWORD_ONLY None"}
+CHANGED_DEFAULTS = {
+    # The warm-up chooses this rate. That changes how fast a chain mixes, and not its posterior.
+    "split_merge KEYWORD_ONLY 0.1": "split_merge KEYWORD_ONLY None",
+    # CHANGELOG.md has the upgrade step, and test_stored.py opens fits of the fixed widths.
+    "width KEYWORD_ONLY 0.4": "width KEYWORD_ONLY 'learn'",
+    "width KEYWORD_ONLY 1.0": "width KEYWORD_ONLY 'learn'",
+}
 
 
 def keeps(old, new):
     """Whether the old parameters remain, in order, and every new one can be left out."""
-    old = [TUNED.get(p, p) for p in old]
+    old = [CHANGED_DEFAULTS.get(p, p) for p in old]
     added = [p.split(" ", 2) for p in new if p not in old]
     positional = [p for p in old if "POSITIONAL" in p.split()[1]]
     return (

@@ -6,6 +6,7 @@ When a new release of NumPyro or JAX breaks something, the repair belongs here.
 import inspect
 import os
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -128,16 +129,16 @@ def compiler_options(level: int | None, one_core: bool = False) -> dict[str, Any
     return {name: x for name, x in options.items() if on_cpu and name not in own}
 
 
-def substituted_shape(name: str) -> tuple[int, ...] | None:
-    """The shape of a recorded site among the draws that NumPyro's tools are now substituting."""
+def substituted(name: str) -> Any:
+    """The value that the outermost of the active handlers gives to a site, or ``None``."""
     for handler in _PYRO_STACK:
-        if isinstance(handler, handlers.substitute):
-            value = (handler.data or {}).get(name)
+        if isinstance(handler, handlers.substitute | handlers.condition | handlers.do):
+            value, fn = (handler.data or {}).get(name), getattr(handler, "substitute_fn", None)
             # Predictive hides its draws in a function, which withholds the recorded sites.
-            if getattr(handler.substitute_fn, "__name__", "") == "_samples_wo_deterministic":
-                value = handler.substitute_fn({"type": "sample", "name": name})
-            if shape := getattr(value, "shape", None):
-                return shape
+            if fn is not None and getattr(fn, "__name__", "") == "_samples_wo_deterministic":
+                value = fn({"type": "sample", "name": name})
+            if value is not None:
+                return value
     return None
 
 
@@ -147,6 +148,17 @@ def uncached(x: Any) -> Any:
     jax 0.10 remembers the arrays that it has converted, and would miss a change made in place.
     """
     return x.view() if type(x) is np.ndarray else x
+
+
+#: NumPyro has one stack of handlers for all threads. Whatever puts handlers on it holds this lock.
+HANDLERS_LOCK = threading.RLock()
+
+
+@contextmanager
+def blocked() -> Iterator[None]:
+    """Hide the sites of this block from the active handlers, and from other threads."""
+    with HANDLERS_LOCK, handlers.block():
+        yield
 
 
 def active_handlers() -> list[Messenger]:
@@ -166,14 +178,16 @@ def outermost(handler: Messenger) -> Iterator[None]:
 
 
 @contextmanager
-def outside_plates() -> Iterator[None]:
+def outside_plates(and_scopes: bool = False) -> Iterator[None]:
     """Keep the sites that are made within this block out of the enclosing plates."""
-    handlers_with_plates = list(_PYRO_STACK)
-    _PYRO_STACK[:] = [handler for handler in _PYRO_STACK if not isinstance(handler, plate)]
-    try:
-        yield
-    finally:
-        _PYRO_STACK[:] = handlers_with_plates
+    left = (plate, handlers.scope) if and_scopes else plate
+    with HANDLERS_LOCK:
+        before = list(_PYRO_STACK)
+        _PYRO_STACK[:] = [handler for handler in before if not isinstance(handler, left)]
+        try:
+            yield
+        finally:
+            _PYRO_STACK[:] = before
 
 
 def from_control_flow(msg: Message) -> bool:

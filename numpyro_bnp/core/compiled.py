@@ -72,7 +72,7 @@ class jit:
     def prepare(self, *args: PyTree) -> Callable[[], Callable[..., PyTree]]:
         """Trace for arguments like these, and return a function that compiles.
 
-        NumPyro's handlers are global, so only one thread may trace. Any may compile, and call.
+        Any thread may call that function, and the program that it returns.
         """
         traced, leaves = self._jitted.trace(*args), jax.tree.leaves(args)
         closed, result = traced.jaxpr, jax.tree.structure(traced.out_info)

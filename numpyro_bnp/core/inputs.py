@@ -162,6 +162,15 @@ def levels(x: Input) -> list[Any]:
     return sorted({label for label in np.ravel(x).tolist() if isinstance(label, str)})
 
 
+def are_names(x: Input) -> bool:
+    """Whether an index holds names, and not numbers."""
+    try:
+        as_array("The index", x)
+    except ValueError as error:
+        return isinstance(error, NotNumbers)
+    return False
+
+
 def codes(name: str, x: Input, num_groups: int | None = None) -> Any:
     """Group numbers: numbers stay as they are, and names become places among the :func:`levels`."""
     try:
@@ -219,11 +228,12 @@ def like(name: str, new: Input, fitted: Input) -> Input:
             )
         return new[shared + [label for label in theirs if label not in shared]]
     if _holds_names(new) and _holds_names(fitted):
-        known, found = levels(fitted), levels(new)
-        if len(found) == len(known) and found != known:  # the numbers would silently differ
+        known, found = dict.fromkeys(levels(fitted)), levels(new)
+        # A model that numbers the names itself would give these the numbers of others.
+        if len(found) == len(known) and (unseen := [x for x in found if x not in known]):
             raise ValueError(
-                f"{name} has the groups {found}, but the fit had {known}. Pass pd.Categorical(x, "
-                "levels) with the fit's levels; for new groups, see numpyro_bnp.sample_local."
+                f"{name} has the groups {unseen}, but the fit had {list(known)}. For new groups, "
+                "see numpyro_bnp.sample_local."
             )
     return new
 

@@ -11,7 +11,7 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import censoring, checks
+from numpyro_bnp.core import censoring, checks, compat
 from numpyro_bnp.core.product import Product
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Message, PyTree, Scalar, Shape
@@ -60,7 +60,7 @@ class _ParamNames(Messenger):
 
 
 def _call_with(kernel: Kernel, params: dict[str, PyTree], *args: PyTree) -> dist.Distribution:
-    with handlers.block(), handlers.substitute(data=params):
+    with compat.blocked(), handlers.substitute(data=params):
         return kernel(*args)
 
 
@@ -70,7 +70,7 @@ def with_params(kernel: Kernel, atom: PyTree, covariates: PyTree) -> Kernel:
     A kernel is called again when the site is scored, by which time no handler would answer it.
     """
     names = _ParamNames()
-    with names:
+    with compat.HANDLERS_LOCK, names:
         component(kernel, *jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), (atom, covariates)))
     params = {name: msg["value"] for name, msg in names.messages.items()}
     return jax.tree_util.Partial(_call_with, kernel, params)
@@ -89,7 +89,7 @@ def signature(kernel: Kernel, atom: PyTree, covariates: PyTree) -> Signature:
     found, sites = [], _NoSites()
 
     def probe(atom: PyTree, covariates: PyTree) -> None:
-        with handlers.seed(rng_seed=0), sites:
+        with compat.HANDLERS_LOCK, handlers.seed(rng_seed=0), sites:
             d = component(kernel, atom, covariates)
         if not isinstance(d, dist.Distribution):
             raise ValueError(f"kernel must return a NumPyro distribution, not {type(d).__name__}.")

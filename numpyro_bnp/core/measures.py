@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.names import Names
 from numpyro_bnp.core.pytree import Parametric
 from numpyro_bnp.core.types import Input, Key, LogWeights, PoolsByAtoms, PyTree, Shape
 from numpyro_bnp.ops.draws import categorical, open_uniform
@@ -64,6 +65,7 @@ class Measure(Parametric):
         self.initial: Any = None
         #: For a child measure, what its tables depend on besides its parent's weights, if anything.
         self.seating_state: Any = None
+        self.names = Names()
 
     def _children(self) -> tuple[str, ...]:
         return (
@@ -117,7 +119,11 @@ class Measure(Parametric):
         return self.atoms_of(self.groups[..., None], jnp.arange(self.truncation))
 
     def __getitem__(self, index: Input) -> Self:
-        """The measures at ``index``, which selects along the batch axes as in NumPy."""
+        """The measures at ``index``, which selects along the batch axes as in NumPy.
+
+        It may hold the names of groups. The draws keep those, so that later calls can take any of
+        the fitted names, in any order.
+        """
         parts = index if isinstance(index, tuple) else (index,)
         if sum(p is not None and p is not Ellipsis for p in parts) > len(self.batch_shape):
             raise ValueError(
@@ -138,9 +144,12 @@ class Measure(Parametric):
         if part is None or part is Ellipsis or isinstance(part, slice):
             return part
         if any(p is Ellipsis for p in parts[:position]):
-            size = self.batch_shape[-sum(p is not None for p in parts[position:])]
+            axis = len(self.batch_shape) - sum(p is not None for p in parts[position:])
         else:
-            size = self.batch_shape[sum(p is not None for p in parts[:position])]
+            axis = sum(p is not None for p in parts[:position])
+        size = self.batch_shape[axis]
+        if self.index is None and inputs.are_names(part):
+            return self.names.numbers(self.name, axis, part, size)
         part = part + size if isinstance(part, int) and -size <= part < 0 else part
         return inputs.index(f"The index into measure {self.name!r}", part, size)
 
@@ -167,6 +176,8 @@ class Measure(Parametric):
             values = values.reshape(-1, self.truncation, *values.shape[1:])
             values = values[self.pool_of_group] if self.pool_shape else values
             weights = by_group.reshape(by_group.shape + (1,) * (values.ndim - 2))
+            # An atom with no weight adds nothing, even if its value has overflowed.
+            values = jnp.where((weights > 0) | jnp.isfinite(values), values, 0)
             return (weights * values).sum(1)[self.groups]
 
         return jax.tree.map(average, jax.vmap(fn)(self.flat_atoms))

@@ -16,7 +16,7 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import checks, compat, inputs, memory
+from numpyro_bnp.core import checks, compat, inputs, memory, migrations
 from numpyro_bnp.core.bases import draw_atoms, family_of, is_masked
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.hyperprior import Hyperprior
@@ -141,6 +141,7 @@ class _Builder:
         # The message has a name so that ``scope`` can prefix it. Removing it keeps the message out
         # of traces.
         self.name, self.full_name = name, msg.pop("name")
+        msg["process"] = migrations.as_substituted(self.full_name, msg["process"])
         self.process, self.weights, self.atoms = msg["process"], msg["weights"], msg["atoms"]
         base, self.inner_size = self.process.base, msg["inner_truncation"]
         self.parent = base if isinstance(base, Measure) else None
@@ -165,7 +166,7 @@ class _Builder:
 
     def _open_truncation(self) -> int:
         """That of any draws that are being substituted, since ``fit`` may have raised it."""
-        shape = compat.substituted_shape(f"{self.full_name}_weights") or (0,)
+        shape = getattr(compat.substituted(f"{self.full_name}_weights"), "shape", ()) or (0,)
         return max(shape[-1], self.process.default_truncation)
 
     def build(self) -> Measure:

@@ -12,7 +12,7 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import compat, inputs
+from numpyro_bnp.core import compat, inputs, names
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.labels import Labels
@@ -21,7 +21,7 @@ from numpyro_bnp.core.measures import Measure, NestedMeasure
 from numpyro_bnp.core.shards import is_leaf, local_rows
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.terms import Term
-from numpyro_bnp.core.types import Arrays, Key, Message, PyTree
+from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree
 
 #: A NumPyro model. The engines call it for its sites, and ignore what it returns.
 Model: TypeAlias = Callable[..., object]
@@ -56,6 +56,15 @@ class Run:
         """The values of the observed sites, other than those that ``numpyro.factor`` makes."""
         sites = (s for n, s in self.sites.items() if n not in self.latents)
         return {s["name"]: s["value"] for s in sites if not s["infer"].get("is_auxiliary")}
+
+    @property
+    def names(self) -> dict[str, names.Encoded]:
+        """The names of each measure's groups, and the levels of each observed table."""
+        found = names.among(self.records)
+        for site in self.given.keys() & self.sites_of(Likelihood):
+            if schema := getattr(self.fn(site).measure.family, "schema", None):
+                found[site] = names.encode_levels(schema)
+        return found
 
     def fn(self, name: str) -> Distribution:
         """A site's distribution, without its plates and masks."""
@@ -161,6 +170,19 @@ class _Seed(handlers.seed):
         super().process_message(msg)
 
 
+def _with_fitted_levels(fn: Distribution, what: str, rows: Input) -> Input:
+    """Keep the numbers of a table's levels, for a family of columns that does not hold them."""
+    if not isinstance(fn, Likelihood) or isinstance(rows, np.ndarray | Array):
+        return rows
+    measure, family = fn.measure, fn.measure.family
+    if family is None or getattr(family, "schema", ()) is not None:
+        return rows
+    rows = measure.names.with_fitted_levels(measure.name, rows)
+    if (table := family.as_table(what, rows)) is not None:
+        measure.names.record_levels(measure.name, table)
+    return rows
+
+
 @dataclass(eq=False)
 class _Driver(Messenger):
     """Gives the sites their values and records the messages, once all other handlers are done."""
@@ -182,10 +204,10 @@ class _Driver(Messenger):
         elif msg["type"] == "param" and msg["value"] is None:
             self.run.initial_params.add(msg["name"])
         elif msg["type"] == "sample" and msg["value"] is not None:
-            fn = unwrap(msg["fn"])[0]
+            fn, what = unwrap(msg["fn"])[0], f"Site {msg['name']!r}"
+            given = self.run.given[msg["name"]] = _with_fitted_levels(fn, what, msg["value"])
             convert = fn.convert if isinstance(fn, Likelihood) else inputs.as_array
-            self.run.given[msg["name"]] = msg["value"]
-            msg["value"] = convert(f"Site {msg['name']!r}", msg["value"])
+            msg["value"] = convert(what, given)
             if compat.from_control_flow(msg) and not msg["is_observed"]:
                 self.run.latents[msg["name"]] = msg["value"]
         elif msg["type"] == "sample":
@@ -270,7 +292,7 @@ class Program:
 
         kwargs = {name: local_rows(value) for name, value in self.kwargs.items()}
         driver = _Driver(run, choose, values, params, evidence, edit)
-        with compat.outermost(driver), _Seed(rng_seed=key):
+        with compat.HANDLERS_LOCK, compat.outermost(driver), _Seed(rng_seed=key):
             self.model(*map(local_rows, self.args), **kwargs)
         return run
 

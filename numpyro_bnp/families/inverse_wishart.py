@@ -16,9 +16,6 @@ from numpyro_bnp.families import summaries
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import log_rising
 
-#: With more columns than this, ``from_data`` warns against a fixed width.
-MOST_COLUMNS = 9
-
 
 def weak_covariance(spread: np.ndarray, width: Input) -> tuple[float, np.ndarray]:
     """The ``df`` and scale matrix that give each feature the variance prior of ``Normal``."""

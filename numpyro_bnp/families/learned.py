@@ -1,4 +1,4 @@
-"""Priors that learn how wide the clusters are: what ``from_data(y, width="learn")`` returns.
+"""Priors that learn how wide the clusters are: what ``from_data(y)`` returns.
 
 Each learned parameter is positive, and free of the data's units. Its prior is log-logistic, whose
 tails are heavy enough for the data to move it by orders of magnitude.

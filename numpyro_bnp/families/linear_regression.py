@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_bnp.core import censoring, inputs
+from numpyro_bnp.core import censoring, inputs, migrations
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
@@ -53,30 +53,31 @@ class LinearRegression(RegressionFamily):
         self.rate = inputs.positive("LinearRegression: rate", rate)
 
     @classmethod
+    @migrations.width_was(0.4)
     def from_data(
-        cls, y: Input, covariates: Input, *, width: float | str = summaries.WIDTH
+        cls, y: Input, covariates: Input, *, width: float | str = "learn"
     ) -> Family | LearnedNormal:
         r"""Make a weak prior that is centred on one regression of all the data.
 
         It is a g-prior: the precision of the coefficients is proportional to :math:`X^\top X`. Call
-        it once, outside the model. Pass ``width="learn"`` unless you know how wide the clusters
-        are. The data then decide that width, and the centre is a fit of least absolute deviations,
-        which resists outliers. With a fixed width the centre is the least-squares fit.
+        it once, outside the model. By default the data decide how wide the clusters are, and the
+        centre is a fit of least absolute deviations, which resists outliers. With a fixed width the
+        centre is the least-squares fit.
 
         :param y: the responses, shaped ``(rows,)``. Responses shaped ``(rows, responses)`` give a
             :class:`MultivariateRegression`. Rows with any NaN are left out.
         :param covariates: :math:`X`, shaped ``(rows, covariates)`` or ``(rows,)``. No intercept is
             added.
         :param width: ``"learn"``, or the standard deviation of a cluster's residuals as a multiple
-            of that of the single regression's. The default is a fixed 0.4.
-        :return: a base for a process: a family, or with ``"learn"`` a prior over it.
+            of that of the single regression's.
+        :return: a base for a process: a prior over a family, or with a fixed width the family.
 
         **Example**
 
         >>> import numpy as np
         >>> import numpyro_bnp as bnp
         >>> x, y = np.c_[np.ones(4), np.arange(4.0)], [1.5, 2.5, 4.5, 7.5]
-        >>> base = bnp.families.LinearRegression.from_data(y, x, width="learn")
+        >>> base = bnp.families.LinearRegression.from_data(y, x)
         >>> fixed = bnp.families.LinearRegression.from_data(y, x, width=0.2)
         >>> [round(float(b), 3) for b in fixed.loc]  # the intercept and slope of least squares
         [1.0, 2.0]
@@ -88,7 +89,6 @@ class LinearRegression(RegressionFamily):
         if summaries.learns(width):
             scales = summaries.Scales.of(cls, line.y, line.residuals)
             return LearnedVariance(cls(line.coefficients, line.gram, 1, scales.spread**2), scales)
-        summaries.warn_if_poor(cls, line.residuals, 1)
         precision = summaries.mean_precision(width) * line.gram
         rate = (summaries.CONCENTRATION - 1) * (float(width) * line.spread) ** 2
         return cls(line.coefficients, precision, summaries.CONCENTRATION, rate)

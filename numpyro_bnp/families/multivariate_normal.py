@@ -8,14 +8,14 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 
-from numpyro_bnp.core import checks, inputs
+from numpyro_bnp.core import checks, inputs, migrations
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Atoms
 from numpyro_bnp.core.kernels import normal_log_likelihoods
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
-from numpyro_bnp.families.inverse_wishart import MOST_COLUMNS, InverseWishartFamily, weak_covariance
+from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, weak_covariance
 from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.ops import gaussian, linalg
@@ -55,29 +55,27 @@ class MultivariateNormal(InverseWishartFamily):
         self.mean_precision = inputs.positive("MultivariateNormal: mean_precision", mean_precision)
 
     @classmethod
-    def from_data(
-        cls, y: Input, *, width: float | str = summaries.WIDTH
-    ) -> Self | LearnedCovariance:
+    @migrations.width_was(0.4)
+    def from_data(cls, y: Input, *, width: float | str = "learn") -> Self | LearnedCovariance:
         """Make a weak prior on the scale of the data.
 
-        Call it once, outside the model. Pass ``width="learn"`` unless you know how wide the
-        clusters are. The data then decide on a covariance for all the clusters, and on how closely
-        each keeps to it.
+        Call it once, outside the model. By default the data decide on a covariance for all the
+        clusters, and on how closely each keeps to it.
 
         With a fixed width, each feature alone has the prior of :meth:`Normal.from_data`. That is
-        poor with far outliers or many columns, so it warns of such outliers, and from 10 columns.
+        poor with far outliers, many clusters or many columns.
 
         :param y: the data, shaped ``(rows, features)``. NaN is skipped.
         :param width: ``"learn"``, or a cluster's standard deviation as a multiple of the data's.
-            The default is a fixed 0.4. With a few columns a smaller width finds more clusters, but
-            from about a dozen columns it can give fewer or arbitrary ones.
-        :return: a base for a process: this family, or with ``"learn"`` a prior over it.
+            With a few columns a smaller width finds more clusters, but from about a dozen columns
+            it can give fewer or arbitrary ones.
+        :return: a base for a process: a prior over this family, or with a fixed width the family.
 
         **Example**
 
         >>> import numpyro_bnp as bnp
         >>> y = [[1.0, 0.0], [2.0, 3.0], [4.0, 1.0], [9.0, 4.0]]
-        >>> base = bnp.families.MultivariateNormal.from_data(y, width="learn")
+        >>> base = bnp.families.MultivariateNormal.from_data(y)
         >>> process = bnp.DirichletProcess(1.0, base)
         >>> bnp.families.MultivariateNormal.from_data(y, width=0.2).loc.tolist()
         [4.0, 2.0]
@@ -86,9 +84,11 @@ class MultivariateNormal(InverseWishartFamily):
         if summaries.learns(width):
             scales = summaries.Scales.of(cls, data, correlated=True)
             template = cls(np.nanmedian(data, 0), 1.0, *weak_covariance(scales.spread, 1.0))
-            return LearnedCovariance(template, scales)
+            shear = summaries.shear(data, scales.spread) if cls is MultivariateNormal else None
+            return LearnedCovariance(
+                template if shear is None else ShearedNormal(template, shear), scales
+            )
         mean, spread = summaries.centre_and_spread(cls, data)
-        summaries.warn_if_poor(cls, data, MOST_COLUMNS)
         return cls(mean, summaries.mean_precision(width), *weak_covariance(spread, width))
 
     def atoms(self, sample: Sample, law: Self) -> Atoms:
@@ -113,6 +113,10 @@ class MultivariateNormal(InverseWishartFamily):
         gap = self._log_peak_gap - self.loc.shape[-1] / (2 * self.mean_precision)
         return normal_log_likelihoods(self._whiten, self.loc, rows) + gap[:, None]
 
+    def _sheared(self, x: Annotated[Array, "any features ..."]) -> Array:
+        """``x`` in the coordinates of the statistics."""
+        return x
+
     def statistics(self, rows: Rows, weights: AtomsByRows) -> Moments:
         # The prior adds about this to the scatter, so rounding errors far below it do no harm.
         negligible = lax.stop_gradient(jnp.square(linalg.diagonal(self.scale_tril)))
@@ -124,7 +128,7 @@ class MultivariateNormal(InverseWishartFamily):
         whiten, gaps = law._whiten, rows.surveyed_gaps
 
         def add(total: Moments, x: Array, gaps: Gaps, numbers: Array) -> Moments:
-            _, mean, factor = gaussian.condition(whiten, law.loc, x, gaps)
+            mean, factor = map(self._sheared, gaussian.condition(whiten, law.loc, x, gaps)[1:])
             shares = weights.at[:, numbers].get(mode="fill", fill_value=0)
             moments = paired_moments(mean, shares)
             spread = linalg.einsum("kn,kimn,kjmn->kij", shares, factor, factor)
@@ -174,3 +178,50 @@ class MultivariateNormal(InverseWishartFamily):
         after, size = self.posterior(statistics), statistics.size[:, 0]
         shrinkage = self.loc.shape[-1] / 2 * jnp.log1p(size / self.mean_precision)
         return self._covariance_log_marginal(after, size) - shrinkage
+
+
+def _times(matrix: Array, law: MultivariateNormal) -> MultivariateNormal:
+    """The law of the atoms of ``matrix @ row``, for a lower triangular matrix."""
+    return law.replace(
+        loc=linalg.matvec(matrix, law.loc), scale_tril=linalg.matmul(matrix, law.scale_tril)
+    )
+
+
+class ShearedNormal(MultivariateNormal):
+    """The same family, with the statistics of ``shear @ row`` in place of the row's.
+
+    If a column is nearly a linear function of others, such as a rounded total, then float32 loses
+    its residual in the sums of squares. The shear turns that column into its residual first.
+
+    :param shear: lower triangular, with ones on its diagonal.
+    """
+
+    event_dims = MultivariateNormal.event_dims | {"shear": 2, "inverse_shear": 2}
+
+    def __init__(self, family: MultivariateNormal, shear: Any) -> None:
+        vars(self).update(vars(family))
+        self.shear = shear
+        self.inverse_shear: Any = np.tril(np.linalg.inv(shear))
+
+    @property
+    def unsheared(self) -> MultivariateNormal:
+        kept = {name: x for name, x in vars(self).items() if not name.endswith("shear")}
+        return object.__new__(MultivariateNormal).replace(**kept)
+
+    def _sheared(self, x: Annotated[Array, "any features ..."]) -> Array:
+        shared = jnp.reshape(self.shear, (-1, *self.shear.shape[-2:]))[0]  # by all the atoms
+        return linalg.einsum("ij,kj...->ki...", shared, x)
+
+    def statistics(self, rows: Rows, weights: AtomsByRows) -> Moments:
+        return super().statistics(rows._replace(value=self._sheared(rows.features)), weights)
+
+    def posterior(self, statistics: Moments) -> Self:
+        after = _times(self.shear, self.unsheared).posterior(statistics)
+        return self.replace(**_times(self.inverse_shear, after).arrays())
+
+    def log_marginal(self, statistics: Moments) -> PerAtom:
+        """A shear keeps volumes, so the sheared rows have the same density."""
+        return _times(self.shear, self.unsheared).log_marginal(statistics)
+
+    # A subclass that changes the posterior loses its predictor, unless it names it.
+    predictor = MultivariateNormal.predictor

@@ -7,13 +7,13 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_bnp.core import checks
+from numpyro_bnp.core import checks, migrations
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Atoms
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
 from numpyro_bnp.families import summaries
-from numpyro_bnp.families.inverse_wishart import MOST_COLUMNS, InverseWishartFamily, weak_covariance
+from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, weak_covariance
 from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.families.regression import RegressionFamily, design, fit_line, stack
@@ -56,26 +56,26 @@ class MultivariateRegression(RegressionFamily, InverseWishartFamily):
         self.loc = self.loc + np.zeros((dim, 1))
 
     @classmethod
+    @migrations.width_was(0.4)
     def from_data(
-        cls, y: Input, covariates: Input, *, width: float | str = summaries.WIDTH
+        cls, y: Input, covariates: Input, *, width: float | str = "learn"
     ) -> Self | LearnedCovariance:
         """Make a weak prior that is centred on one regression of all the data.
 
         Each response alone has the prior of :meth:`LinearRegression.from_data`. Call it once,
-        outside the model. Pass ``width="learn"`` unless you know how wide the clusters are.
+        outside the model. By default the data decide how wide the clusters are.
 
         :param y: the responses, shaped ``(rows, responses)``. Rows with any NaN are left out.
         :param covariates: shaped ``(rows, covariates)`` or ``(rows,)``. No intercept is added.
         :param width: ``"learn"``, or the standard deviation of a cluster's residuals as a multiple
-            of that of the single regression's. The default is a fixed 0.4.
-        :return: a base for a process: this family, or with ``"learn"`` a prior over it.
+            of that of the single regression's.
+        :return: a base for a process: a prior over this family, or with a fixed width the family.
         """
         line = fit_line(cls, summaries.read(cls, y, (2,)), covariates, summaries.learns(width))
         if summaries.learns(width):
             scales = summaries.Scales.of(cls, line.y, line.residuals, correlated=True)
             template = cls(line.coefficients, line.gram, *weak_covariance(scales.spread, 1.0))
             return LearnedCovariance(template, scales)
-        summaries.warn_if_poor(cls, line.residuals, MOST_COLUMNS)
         precision = summaries.mean_precision(width) * line.gram
         return cls(line.coefficients, precision, *weak_covariance(line.spread, width))
 

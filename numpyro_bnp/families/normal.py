@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import digamma
 
-from numpyro_bnp.core import censoring, checks, inputs, precision
+from numpyro_bnp.core import censoring, checks, inputs, migrations, precision
 from numpyro_bnp.core.coordinates import LogGamma, Sample
 from numpyro_bnp.core.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
@@ -26,9 +26,6 @@ from numpyro_bnp.ops.moments import (
 )
 from numpyro_bnp.ops.special import LOG_2PI, log_rising
 from numpyro_bnp.ops.squares import scaled_squares
-
-# With more columns than this, ``from_data`` warns against a fixed width.
-_MOST_COLUMNS = 29
 
 
 class _VarianceLaw(Protocol):
@@ -121,31 +118,30 @@ class Normal(Family):
         return self.event_dims["loc"]
 
     @classmethod
-    def from_data(cls, y: Input, *, width: Input = summaries.WIDTH) -> Self | LearnedVariance:
+    @migrations.width_was(0.4)
+    def from_data(cls, y: Input, *, width: Input = "learn") -> Self | LearnedVariance:
         """Make a weak prior on the scale of the data.
 
-        Call it once, outside the model. Pass ``width="learn"`` unless you know how wide the
-        clusters are. The data then decide that width, and how alike the clusters' spreads are,
-        through the latent sites ``<measure>_width``, ``<measure>_pooling`` and
-        ``<measure>_mean_precision``.
+        Call it once, outside the model. By default the data decide how wide the clusters are, and
+        how alike their spreads are, through the latent sites ``<measure>_width``,
+        ``<measure>_pooling`` and ``<measure>_mean_precision``.
 
         With a fixed width, the prior is centred on the mean of ``y``. A cluster's variance has the
         shape 2 and the mean ``(width * std(y)) ** 2``, and the clusters' means spread twice as
-        widely as the data. A fixed width is poor with far outliers or many columns, so it warns of
-        such outliers, and from 30 columns.
+        widely as the data. That is poor with far outliers, many clusters or many columns.
 
         :param y: the data, shaped ``(rows,)`` for ``Normal`` and ``(rows, features)`` for
             ``DiagonalNormal``. NaN is skipped.
         :param width: ``"learn"``, or a cluster's standard deviation as a multiple of the data's.
-            The default is a fixed 0.4. With a few columns a smaller width finds more clusters, but
-            from about a dozen columns it can give fewer or arbitrary ones.
-        :return: a base for a process: this family, or with ``"learn"`` a prior over it.
+            With a few columns a smaller width finds more clusters, but from about a dozen columns
+            it can give fewer or arbitrary ones.
+        :return: a base for a process: a prior over this family, or with a fixed width the family.
 
         **Example**
 
         >>> import numpyro_bnp as bnp
         >>> y = [1.0, 2.0, 4.0, 9.0]
-        >>> process = bnp.DirichletProcess(1.0, bnp.families.Normal.from_data(y, width="learn"))
+        >>> process = bnp.DirichletProcess(1.0, bnp.families.Normal.from_data(y))
         >>> float(bnp.families.Normal.from_data(y, width=0.2).loc)
         4.0
         """
@@ -154,7 +150,6 @@ class Normal(Family):
             scales = summaries.Scales.of(cls, data)
             return LearnedVariance(cls(np.nanmedian(data, 0), 1, 1, scales.spread**2), scales)
         mean, spread = summaries.centre_and_spread(cls, data)
-        summaries.warn_if_poor(cls, data, _MOST_COLUMNS)
         mean_precision = summaries.mean_precision(width)
         rate = (summaries.CONCENTRATION - 1) * (np.asarray(width) * spread) ** 2
         return cls(mean, mean_precision, summaries.CONCENTRATION, rate)

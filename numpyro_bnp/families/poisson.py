@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import digamma
 
-from numpyro_bnp.core import checks, inputs
+from numpyro_bnp.core import checks, inputs, migrations
 from numpyro_bnp.core.coordinates import LogGamma, Sample
 from numpyro_bnp.core.elementwise import Elementwise, dot, total
 from numpyro_bnp.core.family import Atoms
@@ -61,16 +61,16 @@ class Poisson(Elementwise):
         super().__init__(concentration, rate, event_dim)
 
     @classmethod
-    def from_data(cls, y: Input, *, width: float | str = 1.0) -> Self | LearnedRates:
+    @migrations.width_was(1.0)
+    def from_data(cls, y: Input, *, width: float | str = "learn") -> Self | LearnedRates:
         """Make a prior whose rates lie around the mean of the data.
 
-        Call it once, outside the model. Pass ``width="learn"`` unless you know how wide the
-        clusters are. The data then decide that width.
+        Call it once, outside the model. By default the data decide how far apart the rates lie.
 
         :param y: the counts, shaped ``(rows,)`` or ``(rows, features)``. NaN is skipped.
         :param width: ``"learn"``, or the standard deviation of the clusters' rates as a multiple of
-            their mean. The default is a fixed 1, which is an exponential prior.
-        :return: a base for a process: this family, or with ``"learn"`` a prior over it.
+            their mean. A width of 1 is an exponential prior.
+        :return: a base for a process: a prior over this family, or with a fixed width the family.
         """
         data = summaries.read(cls, y, (1, 2))
         checks.whole("Poisson.from_data: y", np.nan_to_num(data))

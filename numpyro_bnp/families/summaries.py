@@ -1,6 +1,5 @@
 """What ``from_data`` reads off a data set."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -8,18 +7,19 @@ import numpy as np
 from numpyro_bnp.core import checks, inputs, precision
 from numpyro_bnp.core.types import Input
 
-#: A cluster's prior standard deviation, as a fraction of the data's.
+#: A cluster's typical standard deviation before the data are seen, as a fraction of the data's.
 WIDTH = 0.4
 #: The shape of the inverse-gamma prior on a variance: the least whole one with a finite mean.
 CONCENTRATION = 2.0
-# A column has far outliers if its standard deviation is this many times its central spread.
-_FAR_OUTLIERS = 5.0
 # The central 80% of a normal law spans this many standard deviations.
 _DECILE_RANGE = 2.563
 # A column that others predict to within this share of its spread is a function of them. It is then
 # taken as rounded to the second share, which is about what float32 can follow in a covariance.
 _COLLINEAR, _COLLINEAR_STEP = 1e-4, 0.02
 _MOST_ROWS_FOR_RANK = 2**14
+# A column that others predict to within the first share is sheared. The second share is a ridge,
+# which bounds the slopes on columns that are themselves collinear.
+_NEARLY_COLLINEAR, _RIDGE = 0.05, 1e-3
 
 
 def read(family: type, y: Input, ndims: tuple[int, ...], argument: str = "y") -> np.ndarray:
@@ -69,24 +69,6 @@ def central_spread(data: np.ndarray, fallback: np.ndarray) -> np.ndarray:
     return np.where(low < high, (high - low) / _DECILE_RANGE, fallback)
 
 
-def warn_if_poor(family: type, data: np.ndarray, most_columns: int) -> None:
-    """Warn where a fixed width is known to give poor clusters.
-
-    :param data: the observations, or a regression's residuals.
-    """
-    data = data.reshape(len(data), -1)
-    spread = np.nanstd(data, 0)
-    far = np.flatnonzero(spread > _FAR_OUTLIERS * central_spread(data, spread))
-    if len(far):
-        where = f"column {far[0]} of y" if data.shape[1] > 1 else "y"
-        fault = f"far outliers in {where} make this prior much wider than most of the data"
-    elif data.shape[1] > most_columns:
-        fault = f"with {data.shape[1]} columns, a fixed width often gives the wrong clusters"
-    else:
-        return
-    warnings.warn(f"{family.__name__}.from_data: {fault}. Pass width='learn'.", stacklevel=3)
-
-
 class Scales(NamedTuple):
     """What a learned prior knows of each column. Outliers change none of it."""
 
@@ -115,16 +97,32 @@ class Scales(NamedTuple):
             spread = np.maximum(central_spread(columns, columns.std(0)), 1e-3 * spread)
         if not correlated:
             return cls(*(x.reshape(y.shape[1:]) for x in (spread, step, ties)))
-        bound = _functions_of_earlier(columns / spread)
+        bound = np.abs(np.diag(_covariance_root(_complete_rows(columns) / spread))) < _COLLINEAR
         step = np.where(bound, np.maximum(step, _COLLINEAR_STEP * spread), step)
         return cls(spread, step, np.where(bound, len(y), ties))
 
 
-def _functions_of_earlier(data: np.ndarray) -> np.ndarray:
-    """Which standardised columns are linear in those before them, if enough rows show it."""
+def _complete_rows(data: np.ndarray) -> np.ndarray:
     data = data[:: len(data) // _MOST_ROWS_FOR_RANK + 1]
-    data = data[~np.isnan(data).any(1)]
+    return data[~np.isnan(data).any(1)]
+
+
+def _covariance_root(data: np.ndarray) -> np.ndarray:
+    """A triangle ``R`` with the covariance ``R.T @ R``, or the identity if the rows are too few."""
     if len(data) < data.shape[1] + 10:
-        return np.zeros(data.shape[1], bool)
-    left = np.abs(np.diag(np.linalg.qr(data - data.mean(0), "r")))
-    return left < _COLLINEAR * len(data) ** 0.5
+        return np.eye(data.shape[1])
+    return np.linalg.qr(data - data.mean(0), "r") / len(data) ** 0.5
+
+
+def shear(data: np.ndarray, spread: np.ndarray) -> np.ndarray | None:
+    """The matrix that turns each column into its residual, if earlier columns nearly predict it.
+
+    It is ``None`` if there is no such column.
+    """
+    # Repeated rows could make any columns look collinear, and a false shear would lose digits.
+    eye, distinct = np.eye(len(spread)), np.unique(_complete_rows(data), axis=0)
+    root = np.linalg.qr(np.r_[_covariance_root(distinct / spread), _RIDGE * eye], "r")
+    nearly = np.abs(np.diag(root)) < _NEARLY_COLLINEAR
+    residuals = np.linalg.inv(root.T / np.diag(root))
+    matrix = np.tril(np.where(nearly[:, None], residuals, eye)) * spread[:, None] / spread
+    return matrix if nearly.any() else None

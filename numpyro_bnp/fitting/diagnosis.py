@@ -122,19 +122,23 @@ class Diagnosis:
         apart = self.mixing[name].r_hat > _APART_R_HAT
         return len(x) > 1 and apart and float(np.median(alone)) >= _SETTLED_ESS
 
-    def explanation(self, seconds: float) -> str:
-        """Why the goal is not met, and what to try. The draws took these ``seconds``."""
+    def explanation(self, seconds: float, limit: str = "max_seconds") -> str:
+        """Why the goal is not met, and what to try.
+
+        :param seconds: how long the draws took.
+        :param limit: the argument that allows a longer run.
+        """
         if self.not_finite:
             return (
                 f"Some draws of {', '.join(self.not_finite)} are not finite. Look for an improper "
                 "or very vague prior, and for data far from the scale of the base."
             )
         if self.met:
-            return "The goal was met, but too late for a second check. Raise max_seconds."
+            return f"The goal was met, but too late for a second check. Raise {limit}."
         name = self.worst
         found, means = self.mixing[name], np.asarray(self.series[name], float).mean(1)
         if self.series[name].shape[1] < 4:
-            return "There are too few draws to judge. Raise max_seconds."
+            return f"There are too few draws to judge. Raise {limit}."
         facts = (
             f"The worst quantity is {name}, with an R-hat of {found.r_hat:.3f} and {found.ess:.0f} "
             f"effective draws. Its means by chain are {', '.join(f'{m:.5g}' for m in means)}."
@@ -148,6 +152,6 @@ class Diagnosis:
             )
         return (
             f"{facts} The chains are slow, and show no sign of being stuck. At this pace they need "
-            f"about {seconds * self._shortfall(name):,.0f} s or more. Raise max_seconds, or try "
+            f"about {seconds * self._shortfall(name):,.0f} s or more. Raise {limit}, or try "
             "kernel=AutoGibbs(model, split_merge=10)."
         )

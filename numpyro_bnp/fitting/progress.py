@@ -31,7 +31,7 @@ class Progress:
     divergences: int = 0  #: in the present stage
     seconds: float = 0.0  #: spent on sweeps
     compile_seconds: float = 0.0
-    #: ``converged``, ``time``, ``interrupted`` or ``not finite``; empty while it runs.
+    #: ``converged``, ``sweeps``, ``time``, ``interrupted`` or ``not finite``; empty while it runs.
     outcome: str = ""
     from_variational_fit: bool = False  #: whether the present chains started at draws from one
 

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _STOPS = {
-    "time": "it reached max_seconds",
+    "sweeps": "it reached max_sweeps",
+    "time": "it reached max_seconds, so its draws depend on the speed of this machine",
     "interrupted": "it was interrupted",
     "not finite": "a draw was not finite",
     "": "this is a checkpoint of a run that had not ended",
@@ -147,7 +148,8 @@ class Fit(Answers, Chained):
                 f"{stopped} The warm-up had not ended, so these are not posterior draws. Run it "
                 "for longer, or for very large data use NaturalSVI."
             )
-        return f"{stopped} {found.explanation(progress.seconds)}"
+        limit = "max_sweeps" if progress.outcome == "sweeps" else "max_seconds"
+        return f"{stopped} {found.explanation(progress.seconds, limit)}"
 
     def _unjudged(self) -> str:
         """The entry of a latent vector that falls furthest short of the goals, if any does."""
@@ -215,11 +217,12 @@ def load(
     :param args: the positional arguments that the model was fitted with.
     :param model_kwargs: a dict of the keyword arguments that it was fitted with, if any.
     :return: a :class:`~numpyro_bnp.Fit`.
-    :raises ValueError: if the observations, or any site's density at a stored draw, differ from
-        those of the fit.
+    :raises ValueError: if the observations, the names of the groups or levels, or any site's
+        density at a stored draw differ from those of the fit.
     """
-    progress, draws, fingerprint, chains, _ = Stored.read(path)
-    program = with_truncations(frozen(Program(model, args, model_kwargs or {})), progress)
+    progress, draws, fingerprint, chains, _ = stored = Stored.read(path)
+    program = stored.program(frozen(Program(model, args, model_kwargs or {})))
+    program = with_truncations(program, progress)
     fingerprint.require(str(path), program)
     if chains:
         size = progress.num_samples

@@ -2,6 +2,8 @@
 
 After a warm-up, the chains are checked each time that they have grown by a fixed factor. A run that
 stopped at the first check to pass would favour lucky moments, so the next check must pass too.
+
+Every decision counts sweeps. The clock only paces the calls and the checkpoints, and stops a run.
 """
 
 import copy
@@ -42,7 +44,7 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.sequences import warn_if_overrun
 
-# The first warm-up has this many sweeps, unless they would take more than this share of the time.
+# The first warm-up has this many sweeps, unless they would take more than this share of max_sweeps.
 _WARM_UP, _WARM_UP_SHARE = 500, 0.4
 # Chains whose R-hat is above this, after four times the warm-up, get a warm-up four times as long.
 _FAR_APART, _LONGEST_WARM_UP = 1.1, 8000
@@ -87,14 +89,20 @@ class _Run:
         self.keys, self.began = threefry.split(key, progress.num_chains), now()
         self.reservoir, self.pace = Reservoir(progress.num_samples), math.inf
         self.fingerprint: Fingerprint | None = None
+        self.writable = True  #: whether the last attempt to write the checkpoint worked
         self.running = False  #: whether the chains are those that made the reservoir's draws
         #: The draws from before the last fresh start, for if it is stopped before it has better.
         self.earlier: tuple[Draw, Progress] | None = None
 
     def __call__(
-        self, max_seconds: float, count_compiling: bool, checkpoint: PathLike | None
+        self,
+        max_sweeps: float,
+        max_seconds: float,
+        count_compiling: bool,
+        checkpoint: PathLike | None,
     ) -> Fit:
-        self.count_compiling = count_compiling
+        self.max_sweeps, self.count_compiling = max_sweeps, count_compiling
+        self.first_warm_up = max(int(min(_WARM_UP, _WARM_UP_SHARE * max_sweeps)), 1)
         self.deadline, self.checkpoint = self.began + max_seconds, checkpoint
         stored = self._read_checkpoint()
         try:
@@ -103,6 +111,8 @@ class _Run:
                     self._start(stored)
                     self._run()
                 stored = None
+                if now() >= self.deadline:  # before compiling for a raised truncation
+                    self.progress.outcome = self.progress.outcome or "time"
         except KeyboardInterrupt:
             if not (self.reservoir or self.earlier):
                 raise
@@ -135,9 +145,9 @@ class _Run:
         chains, progress = self.chains, self.progress
         chains.compile(self._require_room)
         progress.compile_seconds += (seconds := now() - self.planned)
-        self.deadline += seconds * (not self.count_compiling)
+        if not self.count_compiling:
+            self.deadline += seconds
         self.pace, self.fingerprint, self.written = math.inf, None, now()
-        self._allow_warm_up()
         if stored:
             if stored.chains.keys() != chains.arrays().keys():
                 raise ValueError(
@@ -162,13 +172,9 @@ class _Run:
                 f"{name}_{end}" for end in node.process.label_free if len(node.shape) == 1
             ]
         progress.shown = [n for n, shape in structure.latents.items() if shape and n not in owned]
-        chains.set_warm_up(_WARM_UP)
-        self._begin_stage(_WARM_UP)
+        chains.set_warm_up(self.first_warm_up)
+        self._begin_stage(self.first_warm_up)
         self.running = True
-
-    def _allow_warm_up(self) -> None:
-        self.warm_up_seconds = _WARM_UP_SHARE * (self.deadline - now())
-        self.warm_up_ends = now() + self.warm_up_seconds
 
     def _begin_stage(self, warm_up: int | None) -> None:
         """Begin a warm-up of this length, or else the sampling."""
@@ -183,14 +189,22 @@ class _Run:
 
     # Advancing.
 
+    @property
+    def _sweeps_left(self) -> float:
+        return self.max_sweeps - self.progress.earlier_sweeps - self.progress.sweeps
+
     def _run(self) -> None:
         """Go on until there is an outcome, or a truncation has been raised."""
         progress = self.progress
         while not progress.outcome:
-            if progress.sweeps < progress.next_check:
+            if progress.sweeps < progress.next_check and self._sweeps_left > 0:
                 self._advance()
-            elif self._check():
+            elif self.reservoir and self._raise_truncations():
                 return
+            elif progress.sweeps >= progress.next_check:
+                self._check()
+            else:
+                progress.outcome = "sweeps"
             if progress.outcome:
                 return
             if now() >= self.deadline and self.reservoir and progress.sweeps < progress.next_check:
@@ -200,7 +214,8 @@ class _Run:
 
     def _advance(self) -> None:
         progress, reservoir, began = self.progress, self.reservoir, now()
-        most = int(min(max(_CALL_SECONDS / self.pace, 1), progress.next_check - progress.sweeps))
+        due = min(progress.next_check - progress.sweeps, self._sweeps_left)
+        most = int(min(max(_CALL_SECONDS / self.pace, 1), due))
         gap = reservoir.spacing - progress.sweeps % reservoir.spacing
         count, spacing = 1, min(gap, most)
         if spacing == reservoir.spacing:
@@ -218,29 +233,21 @@ class _Run:
         if not all(np.isfinite(x).all() for x in watched(block, progress.scalars).values()):
             progress.outcome = "" if progress.warming else "not finite"
         if progress.warming:
-            self._fit_warm_up_to_time()
             self.bar.show("warming up", progress.sweeps / progress.warm_up)
 
-    def _fit_warm_up_to_time(self) -> None:
-        """Cut the warm-up short once it has used half of its time, if the rest would not fit."""
-        progress, left = self.progress, self.warm_up_ends - now()
-        affordable = progress.sweeps + max(int(left / self.pace), 2)
-        if affordable < progress.warm_up and left <= max(0.5 * self.warm_up_seconds, 0):
-            with _uninterrupted():
-                progress.warm_up = progress.next_check = affordable
-                self.chains.set_warm_up(affordable)
-
-    def _check(self) -> bool:
-        """Decide what comes next. True means a fresh start, with more atoms."""
+    def _raise_truncations(self) -> bool:
+        """Whether the run must start afresh, with more atoms."""
         progress, draws = self.progress, self.reservoir.draws(self.progress.num_samples)
-        if self.deadline - now() > 2 * (now() - self.planned):
-            program = with_truncations(self.program, progress)
-            if larger := raised(program, draws.binding):
-                with _uninterrupted():
-                    self._begin_stage(_WARM_UP)
-                    progress.truncations |= larger
-                    progress.earlier_sweeps = 0
-                return True
+        if larger := raised(with_truncations(self.program, progress), draws.binding):
+            with _uninterrupted():
+                self._begin_stage(self.first_warm_up)
+                progress.truncations |= larger
+                progress.earlier_sweeps = 0
+        return bool(larger)
+
+    def _check(self) -> None:
+        """Judge the chains, and decide what comes next."""
+        progress, draws = self.progress, self.reservoir.draws(self.progress.num_samples)
         goal = Mixing(progress.r_hat, min(progress.ess * _ESS_MARGIN, _total(progress)))
         found = Diagnosis.of(watched(draws, progress.scalars), goal)
         longer = 4 * progress.warm_up
@@ -248,7 +255,7 @@ class _Run:
             if progress.warming:
                 self._begin_stage(None)
                 self.bar.show("sampling", 0)
-                return False
+                return
             text = f"sampling: ESS {found.ess:.0f} of {progress.ess:.0f}, R-hat {found.r_hat:.3f}"
             self.bar.show(text, found.ess / progress.ess)
             progress.passes = progress.passes + 1 if found.met else 0
@@ -256,11 +263,9 @@ class _Run:
             if progress.passes == _PASSES:
                 progress.outcome = "converged"
             elif found.r_hat > _FAR_APART and longer <= min(progress.sweeps, _LONGEST_WARM_UP):
-                if longer * self.pace < 0.5 * _WARM_UP_SHARE * (self.deadline - now()):
-                    self._allow_warm_up()
+                if longer <= _WARM_UP_SHARE * self._sweeps_left:
                     self.chains.set_warm_up(longer, anew=True)
                     self._begin_stage(longer)
-        return False
 
     # Checkpoints.
 
@@ -287,6 +292,7 @@ class _Run:
         for name in "num_chains", "num_samples":
             if getattr(ours, name) != getattr(theirs, name):
                 raise ValueError(f"{what} has {name}={getattr(theirs, name)}. Pass the same.")
+        self.program = stored.program(self.program)
         stored.fingerprint.require(what, with_truncations(self.program, theirs))
         if stored.origin != self._origin():
             raise ValueError(
@@ -307,7 +313,17 @@ class _Run:
             draws, chains = self.reservoir.draws(), self.chains
             self.fingerprint = self.fingerprint or Fingerprint.of(chains.program, first_draw(draws))
             stored = Stored(self.progress, draws, self.fingerprint, chains.arrays(), self._origin())
-            stored.write(self.checkpoint)
+            try:
+                stored.write(self.checkpoint)
+                self.writable = True
+            except OSError as error:
+                if self.writable:
+                    warnings.warn(
+                        f"The checkpoint {self.checkpoint} could not be written ({error}). The run "
+                        "is not lost, but save its result somewhere else.",
+                        stacklevel=2,
+                    )
+                self.writable = False
         self.written = now() + 5 * (now() - began)  # so that writing takes little of the time
 
 
@@ -324,6 +340,7 @@ def fit(
     num_samples: int = 1000,
     ess: float = 400,
     r_hat: float = 1.01,
+    max_sweeps: int | None = None,
     max_seconds: float = 600,
     checkpoint: PathLike | None = None,
     progress_bar: bool = True,
@@ -340,18 +357,18 @@ def fit(
     the rank-normalised R-hat and the bulk effective sample size of :cite:t:`vehtari2021`, at two
     checks in a row. Latent vectors are not judged, so look at their rows of :meth:`Fit.summary`.
 
-    The chains warm up for 500 sweeps, or for fewer if those would take over 40% of ``max_seconds``.
+    The chains warm up for 500 sweeps, or for fewer if those would take over 40% of ``max_sweeps``.
     They are checked after ``num_samples`` further sweeps, and again whenever they have grown by
     30%. If the run stops short of its goals, or on Ctrl-C, it gives a
     :class:`~numpyro_bnp.ConvergenceWarning` and returns the draws so far. Print the result to see
     why.
 
     A measure with no ``truncation=`` starts with 50 atoms. If its last atom is occupied in over 1%
-    of the draws, the number is doubled, up to 800, and the run starts again if time permits. A
-    truncation that you give is never changed.
+    of the draws, the number is doubled, up to 800, and the run starts again. A truncation that you
+    give is never changed.
 
     :param key: a random key, such as ``jax.random.key(0)``. The same key gives the same draws,
-        unless the limit on time changes the course of the run.
+        unless the run reaches ``max_seconds``.
     :param model: a NumPyro model, which is called as ``model(*args, **model_kwargs)``.
     :param args: positional arguments of the model, such as the data.
     :param num_chains: the number of chains, each with its own start. They share all the cores of a
@@ -362,12 +379,15 @@ def fit(
         ``num_chains * num_samples``.
     :param r_hat: the greatest R-hat to accept. R-hat compares the spread between the chains with
         that within them, and is near 1 when they agree.
-    :param max_seconds: a limit on the time of this call. It includes compiling, but cannot cut that
-        short.
+    :param max_sweeps: a limit on the sweeps of each chain, with its warm-up, which gives the same
+        draws on a slow machine as on a fast one. The count begins again if a truncation is raised.
+        By default there is none.
+    :param max_seconds: a limit on the time of this call, as a last resort. It changes nothing until
+        it stops the run. It includes compiling, but cannot cut that short.
     :param checkpoint: the path of a file to which the run is saved about every ten seconds, and
         when it stops. If the file exists, the run continues from it, and may have a new
-        ``max_seconds``, ``ess`` or ``r_hat``. It needs a single process. By default nothing is
-        saved.
+        ``max_sweeps``, ``max_seconds``, ``ess`` or ``r_hat``. It needs a single process. If a write
+        fails, the run goes on with a warning. By default nothing is saved.
     :param progress_bar: whether to show the progress. ``TQDM_DISABLE=1`` in the environment also
         turns it off.
     :param kernel: an ``AutoGibbs(model, ...)`` for the same model. By default the sampler has its
@@ -407,6 +427,7 @@ def fit(
     checks.require("ess", ess, lambda x: x > 0, "positive")
     checks.require("r_hat", r_hat, lambda x: x > 1, "above 1")
     checks.require("max_seconds", max_seconds, lambda x: x > 0, "positive")
+    budget = math.inf if max_sweeps is None else checks.size("max_sweeps", max_sweeps)
     sizes = checks.size("num_chains", num_chains), checks.size("num_samples", num_samples, 4)
     progress = Progress(*sizes, float(ess), float(r_hat))
     if ess > _total(progress):
@@ -426,7 +447,7 @@ def fit(
     given = {} if init_state is None else starting_draws(key, init_state, program, num_chains)
     with closing(Bar(progress_bar)) as bar:
         run = _Run(key, kernel, program, progress, bar, given)
-        result = run(min(max_seconds, 1e9), count_compiling, checkpoint)
+        result = run(budget, min(max_seconds, 1e9), count_compiling, checkpoint)
     for problem in result._verdict() * (not result.converged), result._divergences():
         if problem:
             warnings.warn(problem, ConvergenceWarning, stacklevel=2)

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_bnp.core import names
 from numpyro_bnp.core.archives import Format, PathLike
 from numpyro_bnp.core.compiled import jit
+from numpyro_bnp.core.migrations import AsStored
 from numpyro_bnp.core.types import Arrays, Message, PyTree
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.program import Program, placeholder
@@ -28,6 +30,7 @@ class Fingerprint(NamedTuple):
     at: Named  #: one draw of the sites
     densities: Named  #: by site, the log density at that draw
     checksums: Named  #: by observed site, of its values as float32
+    names: Named  #: of the groups and the levels
 
     @classmethod
     def of(cls, program: Program, at: Named, what: str = "The fit") -> "Fingerprint":
@@ -40,16 +43,18 @@ class Fingerprint(NamedTuple):
                 )
             return value
 
-        def survey(values: Arrays) -> tuple[Arrays, PyTree]:
+        def survey(values: Arrays) -> tuple[Arrays, PyTree, Arrays]:
             run = program.run(draw=lambda site: choose(values, site))
-            return {n: jnp.nan_to_num(run.log_prob(n).sum()) for n in run.sites}, run.observed
+            densities = {n: jnp.nan_to_num(run.log_prob(n).sum()) for n in run.sites}
+            return densities, run.observed, run.names
 
-        densities, observed = jax.device_get(jit(survey, level=0)(at))
-        return cls(at, densities, {name: _checksum(x) for name, x in observed.items()})
+        densities, observed, named = jax.device_get(jit(survey, level=0)(at))
+        return cls(at, densities, {name: _checksum(x) for name, x in observed.items()}, named)
 
     def require(self, what: str, program: Program) -> None:
         """Refuse a model or data other than those that this was taken from."""
         other = Fingerprint.of(program, self.at, what)
+        names.require_same(what, self.names, other.names)
         for name in sorted(self.densities.keys() | other.densities.keys()):
             then, now = (float(x.densities.get(name, np.nan)) for x in (self, other))
             if self.checksums.get(name) != other.checksums.get(name):
@@ -76,6 +81,11 @@ class Stored(NamedTuple):
     chains: Named = {}  #: in a checkpoint, the chains' states
     #: In a checkpoint, what else must be the same for the run to continue: its key and its options.
     origin: str = ""
+
+    def program(self, program: Program) -> Program:
+        """The user's program with the defaults that this fit was made with."""
+        model = AsStored(program.model, self.fingerprint.densities)
+        return dataclasses.replace(program, model=model)
 
     def write(self, path: PathLike) -> None:
         groups = self.draws._asdict() | self.fingerprint._asdict() | {"chains": self.chains}

@@ -15,9 +15,10 @@ from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import checks, compat, inputs
+from numpyro_bnp.core import checks, compat, inputs, names
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.migrations import AsStored
 from numpyro_bnp.core.primitives import WithTruncations
 from numpyro_bnp.core.process import DEFAULT_TRUNCATION
 from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree, Shape
@@ -65,7 +66,7 @@ class _WholePlates(Messenger):
 
 
 def as_fitted(program: Program, samples: Mapping[str, Input], learns: bool = True) -> Program:
-    """The program without subsampling, and with the params and truncations of the draws.
+    """The program without subsampling, and with the params, truncations and names of the draws.
 
     :param learns: whether to warn of params that the draws lack, as the engine may have learned
         them.
@@ -74,6 +75,7 @@ def as_fitted(program: Program, samples: Mapping[str, Input], learns: bool = Tru
     sizes = {name.removesuffix("_weights"): shape[-1] for name, shape in weights.items() if shape}
     raised = {name: size for name, size in sizes.items() if size > DEFAULT_TRUNCATION}
     model = WithTruncations(_WholePlates(program.model), raised)
+    model = handlers.substitute(AsStored(model, samples, from_file=False), names.among(samples))
     program, initial = replace(program.uncached(), model=model), set[str]()
 
     def survey() -> dict[str, PyTree]:

@@ -93,7 +93,7 @@ def test_a_column_of_groups_may_go_with_a_table_of_rows():
 )
 def test_masked_and_nullable_cells_are_gaps(y):
     assert_allclose(score(grouped, y, missing=np.isnan(y)), score(grouped, Y, missing=GAPS))
-    assert_allclose(families.Normal.from_data(y).loc, Y[~GAPS].mean())
+    assert_allclose(families.Normal.from_data(y, width=0.4).loc, Y[~GAPS].mean())
     with pytest.raises(ValueError, match="index 4.*missing="):
         score(grouped, y)
 

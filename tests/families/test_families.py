@@ -11,6 +11,7 @@ from scipy import stats
 from numpyro_bnp import families
 from numpyro_bnp.core import kernels
 from numpyro_bnp.core.rows import Rows
+from numpyro_bnp.families.multivariate_normal import ShearedNormal
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(6, 2)), RNG.normal(1, 2, size=(6, 3))
@@ -68,6 +69,13 @@ CASES = {
         lambda y: sum(student_marginal(y[:, j], loc=C[j], rate=C[j]) for j in range(3)),
     ),
     "multivariate": (families.MultivariateNormal(C, 0.3, 5, SCALE), Y, wishart_marginal),
+    "sheared": (
+        ShearedNormal(
+            families.MultivariateNormal(C, 0.3, 5, SCALE), np.tri(3) - np.eye(3, k=-2) * 3
+        ),
+        Y,
+        wishart_marginal,
+    ),
     "poisson": (
         families.Poisson(C, 0.5),
         COUNTS,
@@ -208,7 +216,7 @@ def test_from_data_ignores_units_and_offsets(name, unit, offset):
 
     def score(y, x):
         extra = [x] * kind.takes_covariates
-        family = kind.from_data(y, *extra).expand((1,))
+        family = kind.from_data(y, *extra, width=0.4).expand((1,))
         rows = Rows(jnp.asarray(y), *map(jnp.asarray, extra))
         return family.log_marginal(family.statistics(rows, jnp.array([[1.0, 1, 0, 1, 0, 1]])))
 
@@ -221,12 +229,12 @@ def test_from_data_takes_constant_columns_and_gaps(kind):
     y = np.c_[Y[:, 0], np.full(6, 1e7), np.zeros(6)]
     gappy = y.copy()
     gappy[0, 0] = np.nan
-    family = kind.from_data(gappy.tolist()).expand((1,))
+    family = kind.from_data(gappy.tolist(), width=0.4).expand((1,))
     assert np.isfinite(family.log_marginal(family.statistics(Rows(jnp.array(y)), jnp.ones((1, 6)))))
 
 
 def test_from_data_of_discrete_families_centres_on_the_data():
-    poisson = families.Poisson.from_data(COUNTS)
+    poisson = families.Poisson.from_data(COUNTS, width=1.0)
     assert_allclose(poisson.concentration / poisson.rate, COUNTS.mean(0))
     assert_allclose(families.Bernoulli.from_data([1, 1, 1, 0]).concentration1, 2 * 4 / 6)
     assert_allclose(families.Categorical.from_data([0, 0, 2]).concentration, [1.5, 0.5, 1])

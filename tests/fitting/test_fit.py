@@ -1,7 +1,11 @@
 """``fit`` and its result, as users meet them."""
 
+import errno
+import itertools
+import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -171,6 +175,41 @@ def test_a_run_with_no_time_says_so(fit):
         assert not quietly(model, Y, max_seconds=1e-3).converged
 
 
+def test_the_clock_changes_nothing_until_it_stops_a_run(fit, monkeypatch):
+    monkeypatch.setattr(run, "now", itertools.count(0.0).__next__)  # a second at every look
+    slow = quietly(model, Y, max_seconds=8 * (fit._progress.sweeps + 500))
+    assert slow.converged
+    assert_same_draws(slow, fit)
+
+
+def test_a_budget_of_sweeps_is_kept_on_any_machine(fit, monkeypatch):
+    def limited():
+        with pytest.warns(bnp.ConvergenceWarning, match="reached max_sweeps.*Raise max_sweeps"):
+            return quietly(model, Y, max_sweeps=150)
+
+    fast = limited()
+    assert "4 chains of 150 sweeps" in str(fast) and len(fast.get_samples()["alpha"]) == 4 * 90
+    monkeypatch.setattr(run, "_CALL_SECONDS", 0.0)
+    assert_same_draws(limited(), fast)
+
+
+def test_a_disk_error_at_a_checkpoint_loses_nothing(fit, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", -1e9)
+    with pytest.warns(UserWarning, match="could not be written.*No space") as caught:
+        assert_same_draws(quietly(model, Y, checkpoint=tmp_path / "run.npz"), fit)
+    assert len(caught) == 1 and not list(tmp_path.iterdir())
+
+
+def test_fits_in_threads_are_those_made_alone(fit):
+    with ThreadPoolExecutor(2) as pool:
+        for other in pool.map(lambda _: quietly(model, Y), range(4)):
+            assert_same_draws(other, fit)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -178,6 +217,7 @@ def test_a_run_with_no_time_says_so(fit):
         ({"r_hat": 1.0}, "r_hat"),
         ({"num_chains": 0}, "num_chains"),
         ({"max_seconds": 0}, "max_seconds"),
+        ({"max_sweeps": 0}, "max_sweeps"),
         ({"kernel": bnp.AutoGibbs(mixture_model())}, "the model that fit is given"),
         ({"checkpoint": "no/such/folder.npz"}, "checkpoint="),
         ({"key": 0}, "jax.random.key"),
@@ -245,6 +285,13 @@ def test_an_open_truncation_is_raised_and_every_call_follows(tmp_path):
     assert_allclose(total, fit.summary()["mean"]["y_log_likelihood"], rtol=1e-4)
     fit.save(tmp_path / "fit.npz")
     assert_same_draws(bnp.load(tmp_path / "fit.npz", many, y), fit)
+
+
+@pytest.mark.slow
+def test_a_truncation_is_raised_however_short_the_budget():
+    with pytest.warns(bnp.ConvergenceWarning, match="max_sweeps"):
+        fit = quietly(mixture_model(NORMAL, None, 20.0), two_bumps(200), max_sweeps=100)
+    assert "raised to" in str(fit) and "binds" not in str(fit)
 
 
 @pytest.mark.slow

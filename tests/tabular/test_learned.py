@@ -181,19 +181,9 @@ def test_equal_values_cannot_have_a_density_above_one_over_the_step(kind, poolin
     assert np.log(3) < family.log_marginal(statistics)[0] / len(tied) < np.log(8)
 
 
-def test_plain_priors_warn_where_they_are_poor():
-    y = np.random.default_rng(0).normal(size=(100, 30))
-    far = np.r_[y[:, 0], 1e3]
-    for call, message in [
-        (lambda: families.Normal.from_data(far), "far outliers in y"),
-        (lambda: families.LinearRegression.from_data(far, np.ones(101)), "far outliers"),
-        (lambda: families.MultivariateNormal.from_data(y[:, :12]), "with 12 columns"),
-        (lambda: families.DiagonalNormal.from_data(y), "with 30 columns"),
-    ]:
-        with pytest.warns(UserWarning, match=f"{message}.*width='learn'"):
-            call()
+def test_an_unknown_width_is_refused():
     with pytest.raises(ValueError, match="a positive number or 'learn', not 'auto'"):
-        families.Normal.from_data(far, width="auto")
+        families.Normal.from_data(Y[:, 0], width="auto")
 
 
 def test_the_engines_keep_their_closed_forms():
