@@ -19,6 +19,7 @@ from numpyro_bnp.core.moves import Clock, Move
 from numpyro_bnp.engines.gibbs import nuts
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.models.mixture import order
+from numpyro_bnp.models.mixture.collapsed import CollapsedSweeps
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.split_merge import split_merge
 from numpyro_bnp.models.nested.regroup import regroup
@@ -129,10 +130,24 @@ def topic_chain(model, args, documents, words, size):
     return _iterate(lambda key, x: move(Keys(key), clusters, x, clock)[0], start, size, keep)
 
 
-def reorder_chain(model, args, labels, size):
+def collapsed_chain(model, args, labels, size):
+    """Labels under collapsed sweeps alone, with no warm-up, from these ``labels``."""
+    clusters, move = _bind(model, args), CollapsedSweeps(None)
+    seen = dict.fromkeys(move.counters(None, "G"), 0)
+
+    def step(key, partition):
+        return move(Keys(key), clusters, partition, Clock(*jnp.array([0, 0]), False, seen))[0]
+
+    return _iterate(step, lambda: _partition(clusters, labels), size, _labels)
+
+
+def reorder_chain(model, args, labels, size, last_only=False):
     clusters = _bind(model, args)
 
     def step(key, partition):
+        if last_only:
+            new = order.swap_last(key, clusters, clusters.root_counts(partition))
+            return clusters.renumber(partition, new)
         new = order.reorder(key, clusters, clusters.root_counts(partition))[0]
         return clusters.renumber(partition, new)
 

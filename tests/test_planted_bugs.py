@@ -154,6 +154,10 @@ BUGS = {
         "models.mixture.order:log_ratios",
         lambda right, *args: (right(*args)[0], 0.0),
     ),
+    "a swap that ignores the prior": (
+        "core.clusters:Clusters.log_prob_counts",
+        lambda right, *args: 0 * right(*args),
+    ),
     "reseating that miscounts": ("core.reseat:log_split_ways", lambda right, a, b: 0 * a),
     "regrouping that miscounts": (
         "models.nested.regroup:log_split_ways",
@@ -260,6 +264,7 @@ CASES = [
     ),
     ("words that ignore their document", topics.test_gibbs_on_a_tiny_corpus_matches_enumeration),
     *(("an order without its proposal", alone.test_reordering, k) for k in alone.ORDERED),
+    ("a swap that ignores the prior", alone.test_swaps_with_the_last_atom),
     ("reseating that miscounts", hierarchies.test_split_merge_alone_has_the_posterior),
     (
         "a split of a state without its proposal",

@@ -27,6 +27,7 @@ from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Key, Message, PyTree, Shape
 from numpyro_bnp.ops import threefry
 
@@ -132,7 +133,7 @@ def _repeat(name: str, base: Distribution, plates: Shape, size: int) -> Distribu
     return _Repeated(base.expand(plates), size)
 
 
-class _Repeated(Distribution):
+class _Repeated(UnknownShapes, Distribution):
     """Independent copies of a batch of distributions, along a new last batch axis."""
 
     pytree_data_fields = ("base",)
@@ -156,7 +157,7 @@ class _Repeated(Distribution):
         return jax.vmap(self.base.log_prob, jnp.ndim(value) - 1 - self.event_dim, -1)(value)
 
 
-class _Mapped(Distribution):
+class _Mapped(UnknownShapes, Distribution):
     """A batch of distributions, one for each atom, that a base function built under ``vmap``."""
 
     pytree_data_fields = ("members",)

@@ -37,6 +37,12 @@ class _Coordinate(Distribution):
             event_shape = (dim * (dim + 1) // 2,)
         super().__init__(np.broadcast_shapes(*batch_shapes), event_shape, validate_args=False)
 
+    @classmethod
+    def infer_shapes(cls, *parameters: Shape) -> tuple[Shape, Shape]:
+        if cls.support.event_dim or len(parameters) != len(cls.arg_constraints):
+            raise NotImplementedError
+        return np.broadcast_shapes(*parameters), ()
+
 
 class LogGamma(_Coordinate):
     r"""The distribution of the logarithm of a gamma variable.

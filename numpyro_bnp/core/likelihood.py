@@ -1,6 +1,8 @@
 """What the distributions over a measure have in common."""
 
 import copy
+import math
+from itertools import zip_longest
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -19,11 +21,13 @@ from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.pytree import is_outdated
+from numpyro_bnp.core.shapes import UnknownShapes
+from numpyro_bnp.core.table import require_centred
 from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Input, PyTree, Shape
 
 
-class Likelihood(Distribution):
+class Likelihood(UnknownShapes, Distribution):
     """The base class of distributions that draw labels from a measure, and sum them out.
 
     A subclass calls :meth:`set_measure`, lists its other arrays in ``pytree_data_fields``, and
@@ -113,6 +117,38 @@ class Likelihood(Distribution):
         table = None if family is None else family.as_table(name, value)
         return inputs.as_array(name, value) if table is None else table.values
 
+    def _check_encoding(self, name: str, value: Input) -> None:
+        """Refuse an array that should have been a table. ``value`` is as the user gave it."""
+        schema = getattr(self.measure.family, "schema", None)
+        if schema and isinstance(value, np.ndarray | Array) and not checks.is_traced(value):
+            require_centred(name, schema, np.asarray(value))
+
+    def _repeats(self, shape: Shape) -> Shape:
+        """The lengths of the batch's axes along which data of this shape would be repeated.
+
+        A bare number is meant for every row, and axes in front of the batch hold points to score.
+        """
+        own = shape[: len(shape) - self.event_dim]
+        if not shape or len(own) > len(self.batch_shape):
+            return ()
+        pairs = zip_longest(own[::-1], self.batch_shape[::-1], fillvalue=1)
+        return tuple(need for have, need in pairs if have == 1 < need)
+
+    def refuse_repeats(self, name: str, shape: Shape, cure: str = "") -> None:
+        """Refuse a site's data if broadcasting them to the batch would count them several times.
+
+        :param name: the name of the data, for the error.
+        :param shape: the shape of the data.
+        :param cure: a further sentence for the error.
+        """
+        if repeats := self._repeats(shape):
+            raise ValueError(
+                f"{name} has shape {shape}, but the plates, index and other arguments of "
+                f"{self._title} have shape {self.batch_shape}, so the data would count "
+                f"{math.prod(repeats)} times. Give those one entry for each observation of shape "
+                f"{self.event_shape}. {cure}".rstrip()
+            )
+
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> Term:
         """The term that the engines run. Rows where ``mask`` is false are left out.
 
@@ -128,11 +164,16 @@ class Likelihood(Distribution):
         """Whether a term's rows all lie in the support, which traced ones may not."""
         return self.row_support(rows.value).all()
 
+    def _admits(self, value: Array) -> ArrayLike:
+        """Which rows have possible counts and levels, if they are those of a table."""
+        admits = getattr(self.measure.family, "admits", None)
+        return True if admits is None else admits(value)
+
     def check(self, name: str, value: Input, mask: Input = None) -> None:
         """Refuse bad observations, working on the host. Whatever is traced passes."""
 
 
-class MaskedLikelihood(MaskedDistribution):
+class MaskedLikelihood(UnknownShapes, MaskedDistribution):
     """A masked likelihood that takes any input. NumPyro's own class takes only JAX's arrays."""
 
     def mask(self, mask: Input) -> Distribution:
@@ -144,10 +185,12 @@ class MaskedLikelihood(MaskedDistribution):
     def log_prob(self, value: Input) -> Array:
         likelihood, mask = unwrap(self)
         name = f"obs= of {likelihood._title}"
-        value = likelihood.convert(name, value)
+        given, value = value, likelihood.convert(name, value)
         if np.ndim(compat.mask_of(self)) and likelihood.labels is None:
             rows = value.shape[: value.ndim - self.event_dim]
             inputs.batch_shape(name, "masks", rows, compat.mask_of(self).shape)
+        if getattr(likelihood.measure.family, "schema", None) and given is not value:
+            return jnp.where(mask, likelihood.log_prob(given), 0.0)  # a table has no bad cells
         if isinstance(value, np.ndarray | Array):
             return super().log_prob(value)
         return jnp.where(mask, likelihood.log_prob(value), 0.0)

@@ -58,9 +58,12 @@ class Product(Distribution):
     def log_prob(self, value: Array) -> Array:
         total = jnp.zeros(())
         for block, factor in self.items():
-            total += factor.log_prob(
-                block.take(value).astype(int if factor.support.is_discrete else float)
-            )
+            cells = block.take(value).astype(float)
+            if factor.support.is_discrete:
+                whole = (cells % 1 == 0).all(() if block.scalar else -1)
+                total += jnp.where(whole, factor.log_prob(cells.astype(int)), -jnp.inf)
+            else:
+                total += factor.log_prob(cells)
         return total
 
     @property

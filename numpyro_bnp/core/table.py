@@ -61,6 +61,20 @@ class Column(NamedTuple):
 Schema = tuple[Column, ...]
 
 
+def require_centred(name: str, schema: Schema, values: np.ndarray) -> None:
+    """Refuse a bare array that holds a centred column in its own units.
+
+    A table carries its encoding, and needs no such check. An array can be judged only by its cells.
+    """
+    for column, cells in zip(schema, values.reshape(-1, len(schema)).T, strict=True):
+        if column.origin and len(cells := cells[~np.isnan(cells)]):
+            if np.median(np.abs(cells - column.origin)) < 0.01 * abs(column.origin):
+                raise ValueError(
+                    f"Column {column.name!r} of {name} is not encoded as the table of the base "
+                    "was. Pass as_table(rows, like=table)."
+                )
+
+
 @dataclass(frozen=True)
 class RowNames:
     """A data frame's index. All compare equal, so that it never decides what JAX compiles."""

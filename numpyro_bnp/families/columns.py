@@ -168,20 +168,26 @@ class Columns(ProductFamily):
                         f"{len(column.levels)} levels. For new rows, pass like= to as_table."
                     )
 
-    def check_values(self, name: str, value: np.ndarray, present: np.ndarray) -> None:
-        for j, column in enumerate(self.schema or ()):
-            if column.origin and len(cells := value[..., j][present[..., j]]):
-                if np.median(np.abs(cells - column.origin)) < 0.01 * abs(column.origin):
-                    raise ValueError(
-                        f"Column {column.name!r} of {name} is not encoded as the table of the base "
-                        "was. Pass as_table(rows, like=table)."
-                    )
+    def _bounds_of_whole_columns(self) -> dict[int, float]:
+        """By the place of each count or category, the number that its cells lie below."""
+        bounds = {}
         for block, part in self._items():
             sizes = getattr(part, "sizes", [_num_levels(part)] * len(block.places))
             for j, size in zip(block.places, sizes, strict=True):
                 if size or isinstance(part, Poisson):
-                    cells = np.where(present[..., j], value[..., j], 0)
-                    checks.whole(f"Column {self.names[j]!r} of {name}", cells, size or np.inf)
+                    bounds[j] = size or np.inf
+        return bounds
+
+    def check_values(self, name: str, value: np.ndarray, present: np.ndarray) -> None:
+        for j, bound in self._bounds_of_whole_columns().items():
+            cells = np.where(present[..., j], value[..., j], 0)
+            checks.whole(f"Column {self.names[j]!r} of {name}", cells, bound)
+
+    def admits(self, value: Array) -> Array:
+        """Which rows :meth:`check_values` would pass, for traced ones that it cannot see."""
+        bounds = self._bounds_of_whole_columns()
+        cells, below = value[..., np.array([*bounds], int)], np.array([*bounds.values()], float)
+        return ((cells % 1 == 0) & (cells >= 0) & (cells < below)).all(-1)
 
 
 def _declared(item: tuple[Hashable, Any]) -> Column:

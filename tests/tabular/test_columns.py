@@ -103,6 +103,21 @@ def test_an_array_is_never_taken_for_centred():
         plan_of(mixture_model(families.Columns.from_data(bnp.as_table(y))), y)
 
 
+def test_a_table_is_never_taken_for_uncentred():
+    """The column is held as its distance from 1, so its 2 is held as a 1."""
+    table = bnp.as_table({"x": np.where(np.arange(50) < 47, 1.0, 2.0)})
+    base, last = families.Columns.from_data(table), table[[49]]
+    assert table.schema[0].origin == last.values[0, 0] == 1
+
+    def model():
+        G = bnp.measure("G", bnp.DirichletProcess(1.0, base), 3)
+        chain = bnp.HiddenMarkov(bnp.measure("P", bnp.MarkovTransitions(1.0, G)), num_steps=1)
+        laws = bnp.Mixture(G), bnp.Mixture(G).mask(np.array([True])), chain
+        return [law.log_prob(rows) for law in laws for rows in (last, last.to_frame())]
+
+    jax.eval_shape(numpyro.handlers.seed(model, 0))
+
+
 def two_groups(n=300):
     rng, group = np.random.default_rng(0), np.arange(n) % 3 == 0
     x = rng.normal(size=n)

@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution, constraints
 
 from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.likelihood import refuse_plates
+from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Input, Key, PerRow, Shape
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.tables import founders
@@ -28,7 +29,7 @@ def _first_equal(rows: _HostOrTraced) -> _HostOrTraced:
     return first[inverse.reshape(size)]
 
 
-class PolyaUrn(Distribution):
+class PolyaUrn(UnknownShapes, Distribution):
     r"""The likelihood of a regression whose response distribution is relaxed nonparametrically.
 
     .. math:: G_x \sim \mathrm{DP}(\alpha(x), H_x), \quad y_i \sim G_{x_i}

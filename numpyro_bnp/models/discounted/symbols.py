@@ -116,8 +116,10 @@ class Symbols(Likelihood):
     def obstacle(self, observed: bool) -> str:
         return "" if observed else "is not observed"
 
-    def check(self, name: str, value: Input, mask: Input = None) -> None:
+    def check(self, name: str, value: Input, mask: Input = None, strict: bool = True) -> None:
         value = self.convert(name, value)
+        if strict:
+            self.refuse_repeats(name, value.shape)
         if not checks.is_traced((value, mask)):
             cure = "Number the symbols from 0, as pandas.factorize does, and give their count."
             used = np.where(True if mask is None else mask, value, 0)
@@ -130,7 +132,9 @@ class Symbols(Likelihood):
             as_rows(True if mask is None else mask, shape),
             as_rows(self.measure.groups, shape),
         )
-        value = jnp.where(active, as_rows(value, shape), 0).astype(jnp.int32)
+        value = jnp.where(active, as_rows(value, shape), 0)
+        # What is traced cannot be refused, so a value that is no symbol is kept out of the support.
+        value = jnp.where(self.support(value), value.astype(jnp.int32), self.measure.truncation)
         return Rows(value, active=active, group=group), shape
 
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> SymbolTerm:
@@ -139,7 +143,7 @@ class Symbols(Likelihood):
         )
 
     def log_prob(self, value: Input) -> Array:
-        self.check(name := f"obs= of {self._title}", value)
+        self.check(name := f"obs= of {self._title}", value, strict=self._plated)
         rows, shape = self._rows(name, value, None)
         by_group = self.measure.group_log_weights.reshape(-1, self.measure.truncation)
         valid = self.support(rows.value) & (jnp.asarray(rows.group) >= 0)

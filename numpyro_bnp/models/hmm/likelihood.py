@@ -16,6 +16,7 @@ from numpyro_bnp.core.labels import Labels, read_labels
 from numpyro_bnp.core.likelihood import Likelihood
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows, as_rows
+from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Input, Key, PerRow, PyTree, Shape
 from numpyro_bnp.models.hmm import chains
 from numpyro_bnp.models.hmm.term import ChainTerm
@@ -25,6 +26,11 @@ from numpyro_bnp.ops import threefry
 
 # Values that are not traced stay NumPy arrays, so that they can be checked on the host.
 _HostOrDevice: TypeAlias = Array | np.ndarray
+
+_NOT_BY_STEP = (
+    "A whole sequence has one transition matrix, so drop any index or plate over its steps. Cut it "
+    "into sequences by group, or let the kernel read the group through covariates=."
+)
 
 
 def _flat(x: ArrayLike, shape: Shape, trailing: int = 0) -> _HostOrDevice:
@@ -214,6 +220,8 @@ class HiddenMarkov(Likelihood):
                 f"{name} has shape {value.shape}, but one sequence has shape {self.event_shape}. "
                 "Put the sequences first, pad them to num_steps, and give lengths=."
             )
+        if self.event_shape[0] in self._repeats(value.shape):
+            self.refuse_repeats(name, value.shape, _NOT_BY_STEP)
         others = "plates, index, mask, lengths, covariates or missing="
         batch = inputs.batch_shape(name, others, value.shape[:cut], self.batch_shape)
         if math.prod(batch) == 0:
@@ -279,7 +287,10 @@ class HiddenMarkov(Likelihood):
         return self._term(rows, shape)
 
     def check(self, name: str, value: Input, mask: Input = None, strict: bool = True) -> None:
-        shape, value = self._rows(name, value)
+        given, (shape, value) = value, self._rows(name, value)
+        if strict:
+            self.refuse_repeats(name, self.convert(name, given).shape)
+        self._check_encoding(name, given)
         name += ", with its sequences laid end to end," * (len(shape) > 1)
         self._steps(shape).check(name, value, self._live(shape, mask), strict)
 
@@ -297,6 +308,8 @@ class HiddenMarkov(Likelihood):
         # Traced inputs cannot be refused with an error, so invalid ones get a density of zero.
         value = term.rows.value.reshape(*term.shape, *self.event_shape[1:])
         valid = self.support(value) & (self.measure.groups[..., 0] >= 0)
+        if self.kernel is None:
+            valid &= jnp.broadcast_to(self._admits(value), term.shape).all(-1)
         if self.lengths is not None:
             valid &= (self.lengths >= 0) & (self.lengths <= term.rows_per_unit)
         return jnp.where(valid, log_prob.reshape(term.shape[:-1]), -jnp.inf)
@@ -367,7 +380,7 @@ class HiddenMarkov(Likelihood):
         return steps.sample(key).reshape(self.shape(sample_shape))
 
 
-class Paths(Distribution, Labels):
+class Paths(UnknownShapes, Distribution, Labels):
     """The states of hidden Markov chains before any observation. A state of -1 is summed out."""
 
     pytree_data_fields = ("chain",)
@@ -400,6 +413,9 @@ class _Steps(Mixture):
     @property
     def _title(self) -> str:
         return self.title
+
+    def _check_encoding(self, name: str, value: Input) -> None:
+        """The chain has checked what the user gave it."""
 
 
 _family_log_prob = jax.jit(lambda term: term.log_prob())

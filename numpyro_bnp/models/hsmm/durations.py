@@ -13,6 +13,7 @@ from scipy import special
 
 from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Input, Key, Shape
 from numpyro_bnp.models.hsmm.tables import Table
 from numpyro_bnp.ops.special import gammaln, log_multichoose
@@ -26,7 +27,7 @@ _SHAPE, _SHAPE_SPREAD = 8.0, 2.0
 Coordinates = Annotated[Array, "states parameters"]
 
 
-class LearnedDurations(dist.Distribution):
+class LearnedDurations(UnknownShapes, dist.Distribution):
     """Each state's law of its duration less one.
 
     ``loc + scale * coordinates`` holds the log of its mean and, unless it is Poisson, of its shape.
@@ -74,6 +75,10 @@ class LearnedDurations(dist.Distribution):
 
     def log_prob(self, value: Array) -> Array:
         value = jnp.asarray(value, float)
+        possible = self.support(value)
+        return jnp.where(possible, self._log_prob(jnp.where(possible, value, 0.0)), -jnp.inf)
+
+    def _log_prob(self, value: Array) -> Array:
         if not self.has_shape:
             return value * self.logs[0] - self.mean - gammaln(value + 1)
         shape, odds = jnp.exp(self.logs[1]), self.logs[0] - self.logs[1]

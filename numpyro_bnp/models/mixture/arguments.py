@@ -98,6 +98,8 @@ def check_rows(mixture: "Mixture", name: str, value: Input, mask: Input, strict:
     """See ``Mixture.check``."""
     value = mixture.convert(name, value)
     shape, gaps = mixture.row_shape(name, value), mixture.gaps_in(value)
+    if strict and not mixture.is_enumerated:
+        mixture.refuse_repeats(name, value.shape)
     checks.whole(f"The index into measure {mixture.measure.name!r}", mixture.measure.groups)
     if checks.is_traced((value, gaps, mask, mixture.bounds)):
         return

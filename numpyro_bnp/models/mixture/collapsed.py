@@ -15,7 +15,7 @@ from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.moves import Clock, Move, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import AtomCounts, Key, Order, Scalar
-from numpyro_bnp.models.mixture.order import draw_orders, log_ratios
+from numpyro_bnp.models.mixture.order import draw_orders, log_ratios, swap_last
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.mixture.seating import Restaurant, Seating
 from numpyro_bnp.models.mixture.split_merge import EARLY_ATTEMPTS
@@ -105,6 +105,10 @@ class CollapsedSweeps(Move):
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Tally]:
+        # A fresh order hardly ever puts a large cluster on the last atom, so its test would hardly
+        # ever let one go, and would undo every sweep. A swap takes the cluster off.
+        swap = swap_last(keys(), clusters, clusters.root_counts(partition))
+        partition = clusters.renumber(partition, swap)
         ((site, drawn),), root = partition.labels.items(), clusters.measure.name
         term = cast(MixtureRows, clusters.terms[site]).completed(drawn)
         family, process = clusters.measure.flat_family, cast(GibbsTypeUrn, clusters.process)
@@ -135,9 +139,6 @@ class CollapsedSweeps(Move):
         start = Seating(drawn.labels, partition.own[root], predictors), jnp.zeros((3, 2), int)
         seating, counts = lax.fori_loop(0, _ROUNDS + 1, round_of_both, start)
         order, accepted = _order(keys(), clusters, restaurant, partition.own[root], seating.sizes)
-        # The test can hold a large cluster on the last atom for ever, and so undo every sweep. A
-        # chain hardly ever moves to such a state, but it may start in one.
-        accepted |= clock.early
         new = term.renumber_rows(seating.labels, order), seating.sizes[order[0]]
         labels, sizes = select(accepted, new, (drawn.labels, partition.own[root]))
         moved = {site: drawn._replace(labels=labels)}

@@ -195,6 +195,11 @@ class Mixture(Likelihood):
         known = None if self.labels is None else as_rows(self.labels, shape).astype(jnp.int32)
         return covariates, groups, known
 
+    @property
+    def is_enumerated(self) -> bool:
+        """Whether NumPyro may have laid every label along an axis that the data rightly lack."""
+        return self.labels is not None and np.shape(self.labels)[:1] == (self.measure.truncation,)
+
     def row_shape(self, name: str, value: Array | np.ndarray) -> Shape:
         """The shape of the rows: the leading axes of ``value``, broadcast with the batch."""
         cut = value.ndim - self.event_dim
@@ -207,8 +212,7 @@ class Mixture(Likelihood):
             value.shape[:cut],
             "plates, covariates, index, mask, labels, weights, bounds or missing=",
         )
-        if self.labels is not None and np.shape(self.labels)[:1] == (self.measure.truncation,):
-            # NumPyro enumerates the labels along an axis of their own, which is no mistake.
+        if self.is_enumerated:
             shape = checks.broadcast(f"The rows of {name}", rows=shape, expected=self.batch_shape)
         shape = inputs.batch_shape(name, others, shape, self.batch_shape)
         if math.prod(shape) == 0:
@@ -314,6 +318,7 @@ class Mixture(Likelihood):
         Unless ``strict``, a continuous value may lie outside the support, as on a plotting grid.
         """
         arguments.check_rows(self, name, value, mask, strict)
+        self._check_encoding(name, value)
 
     def obstacle(self, observed: bool) -> str:
         arguments.require_observed(self._title, self.bounds, observed)
@@ -322,8 +327,10 @@ class Mixture(Likelihood):
     def log_prob(self, value: Input) -> Array:
         self.check(f"obs= of {self._title}", value, strict=self._plated)
         term = self.bind(value)
-        log_prob = term.log_prob() if self.kernel else _family_log_prob(term, self.support)
-        return log_prob.reshape(term.shape)
+        if self.kernel:
+            return term.log_prob().reshape(term.shape)
+        log_prob = _family_log_prob(term, self.support)
+        return jnp.where(self._admits(term.rows.value), log_prob, -jnp.inf).reshape(term.shape)
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         if self.measure.features is not None:

@@ -40,6 +40,21 @@ def log_ratios(clusters: Clusters, old: AtomCounts, new: AtomCounts) -> tuple[Ar
     return prior, proposal
 
 
+def _swapped(size: int, i: Array, j: Array | int) -> Order:
+    places = jnp.arange(size)
+    return jnp.where(places == i, j, jnp.where(places == j, i, places))
+
+
+def swap_last(key: Key, clusters: Clusters, counts: AtomCounts) -> Order:
+    """The order after a Metropolis test, in each pool, of swapping the last atom with any other."""
+    size = clusters.measure.truncation
+    other, accept = open_uniform(key, (2, clusters.measure.num_pools, 1))
+    order = _swapped(size, (other * (size - 1)).astype(int), size - 1)
+    both = jnp.stack([counts, clusters.permute_counts(counts, order)])
+    before, after = jax.vmap(clusters.log_prob_counts)(both)
+    return jnp.where(jnp.log(accept) < (after - before)[:, None], order, jnp.arange(size))
+
+
 def reorder(key: Key, clusters: Clusters, counts: AtomCounts) -> tuple[Order, Array]:
     """A new order for every pool, and whether each was accepted.
 
@@ -51,8 +66,7 @@ def reorder(key: Key, clusters: Clusters, counts: AtomCounts) -> tuple[Order, Ar
     i = (first * size).astype(int)
     j = jnp.where(last < 0.5, size - 1, (second * size).astype(int))
     places, swap = jnp.arange(size), kind < _SWAP_PROBABILITY
-    swapped = jnp.where(places == i, j, jnp.where(places == j, i, places))
-    order = jnp.where(swap, swapped, draw_orders(order_key, clusters, counts))
+    order = jnp.where(swap, _swapped(size, i, j), draw_orders(order_key, clusters, counts))
     new = clusters.permute_counts(counts, order)
 
     def test() -> Array:

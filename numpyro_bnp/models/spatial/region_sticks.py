@@ -10,6 +10,7 @@ from numpyro.distributions import Distribution, biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
 from numpyro_bnp.core.child import LOG_FLOOR, GammaPairs
+from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Key, PerAtom, Shape
 from numpyro_bnp.models.spatial import masses as ops
 from numpyro_bnp.ops import threefry
@@ -98,7 +99,7 @@ def fix_regions(support: _Support) -> _FixRegions:
     return _FixRegions(support.layout)
 
 
-class RegionSticks(Distribution):
+class RegionSticks(UnknownShapes, Distribution):
     """Each region's mass is ``Gamma(masses)``, and its atoms break ``Beta(1, masses)`` sticks.
 
     A value is one vector: the regions' :class:`GammaPairs`, a standard normal for each atom, and

@@ -17,6 +17,7 @@ from scipy.special import digamma, polygamma
 
 from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.coordinates import LogitBeta
+from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Input, Key, Shape
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.special import betaln, floored
@@ -67,7 +68,7 @@ def _to_simplex(constraint: StickSimplex) -> _SticksTransform:
     return _SticksTransform()
 
 
-class _Sticks(Distribution):
+class _Sticks(UnknownShapes, Distribution):
     """Weights that break a stick at independent beta fractions."""
 
     def _concentrations(self) -> tuple[Any, Any]:
@@ -161,6 +162,11 @@ class StickBreaking(_Sticks):
         zeros = np.zeros(shape[-1])
         self.concentration1, self.concentration0 = promote_shapes(a + zeros, b + zeros)
         super().__init__(shape[:-1], (shape[-1] + 1,), validate_args=validate_args)
+
+    @classmethod
+    def infer_shapes(cls, concentration1: Shape, concentration0: Shape) -> tuple[Shape, Shape]:  # type: ignore[override]
+        shape = np.broadcast_shapes(concentration1, concentration0)
+        return shape[:-1], (shape[-1] + 1,)
 
     def _concentrations(self) -> tuple[Array, Array]:
         a, b = self.concentration1, self.concentration0

@@ -22,7 +22,7 @@ A, B = np.array([[2, 0.5, 1], [0.3, 1, 4]]), np.array([[1, 2, 0.5], [3, 1, 1]])
 
 
 @pytest.mark.parametrize("kind", ORDERED)
-def test_reordering(kind):
+def test_reordering(kind, last_only=False):
     """Pitman-Yor proposals mostly skip the acceptance test, and those of two groups never do."""
 
     def model():
@@ -40,7 +40,11 @@ def test_reordering(kind):
 
     orders = (np.array(places)[LABELS] for places in itertools.permutations(range(4), 3))
     exact = {tuple(z): np.exp(log_prior(z)) for z in orders}
-    assert_frequencies(moves.reorder_chain(model, (), LABELS, 40_000), exact)
+    assert_frequencies(moves.reorder_chain(model, (), LABELS, 40_000, last_only), exact)
+
+
+def test_swaps_with_the_last_atom():
+    test_reordering("pitman_yor", last_only=True)
 
 
 @pytest.mark.parametrize("stickiness", [None, 1.5])

@@ -34,6 +34,7 @@ from numpyro_bnp.models.mixture.jumps import Jumps
 slow, core = pytest.mark.slow, pytest.mark.core
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 Y = hierarchies.Y
+TWO_GROUPS = np.random.default_rng(0).normal(np.repeat([-4.0, 4.0], 150), 0.5)
 
 
 def normal_marginal(block):
@@ -55,6 +56,21 @@ def test_collapsed_sweeps(part):
             patch.setattr(seating.Restaurant, "visit", lambda self, key, old, count: (old, 0))
         labels = moves.chain_of(CollapsedSweeps(2.0 * (part != "visits")), model, (Y,), 40_000)
     assert_partitions(labels, exact_partitions(5, 4, stick_prior(4, 1.0, 0.3), normal_marginal)[0])
+
+
+@slow
+@pytest.mark.parametrize("concentration", [1.0, 4.0])
+def test_collapsed_sweeps_leave_a_start_on_the_last_atom(concentration):
+    model = mixture_model(NORMAL, 20, concentration)
+    labels = moves.collapsed_chain(model, (TWO_GROUPS,), np.full(300, 19), 20)[-1]
+    assert (labels == 19).sum() < 5 and np.intersect1d(labels[:150], labels[150:]).size < 2
+
+
+@slow
+def test_a_chain_with_no_warm_up_leaves_a_start_on_every_atom():
+    kernel = bnp.AutoGibbs(mixture_model(NORMAL, 20, 4.0), init_clusters=20, verbose=False)
+    run = fit(kernel, TWO_GROUPS, warmup=0, draws=100, extra_fields=["accepted.G_order"])
+    assert run.get_extra_fields()["accepted.G_order"][-50:].mean() > 0.8
 
 
 @slow
