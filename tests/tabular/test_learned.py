@@ -25,6 +25,7 @@ from helpers import (
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 from scipy.special import logsumexp
+from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
 from tabular import oracles
 
@@ -206,7 +207,7 @@ def test_the_engines_keep_their_closed_forms():
 
 
 def labels_of(engine, y, kind, truncation=20):
-    model = mixture_model(kind.from_data(y, width="learn"), truncation, 1.0)
+    model = mixture_model(kind.from_data(y), truncation, 1.0)
     if engine == "gibbs":
         samples = fit(bnp.AutoGibbs(model), y, warmup=200, draws=200).get_samples()
     else:
@@ -235,3 +236,24 @@ class TestHardData:
         assert (
             adjusted_rand_score(truth, labels_of(engine, y, families.MultivariateNormal)[0]) > 0.95
         )
+
+
+@pytest.mark.core
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["gibbs", "variational"])
+@pytest.mark.parametrize("size", [10, 25])
+def test_plain_from_data_parts_small_clusters_that_lie_far_apart(engine, size):
+    truth = np.arange(300) % size
+    y = np.random.default_rng(0).normal(10.0 * truth)
+    assert canonical(labels_of(engine, y, families.Normal, None)[0]) == canonical(truth)
+
+
+@pytest.mark.core
+@pytest.mark.slow
+@pytest.mark.parametrize("rows, columns", [(500, 10), (200, 20)])
+def test_uncorrelated_columns_keep_their_widths_in_float32(rows, columns):
+    y, truth = make_blobs(rows, columns, centers=3, random_state=0)
+    model = mixture_model(families.MultivariateNormal.from_data(y), 10)
+    samples = fit(bnp.AutoGibbs(model), y, warmup=200, draws=2000).get_samples()
+    assert 0.05 < samples["G_width"].min() and samples["G_width"].max() < 2
+    assert canonical(bnp.clusters(KEY, model, samples, y).labels) == canonical(truth)

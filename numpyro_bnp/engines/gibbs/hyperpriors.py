@@ -1,9 +1,18 @@
 """The update of a base that learns its own parameters."""
 
+import jax.numpy as jnp
+from jax import lax
+
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.core.types import Arrays, Scalar
+from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.keys import Keys
+
+# While the starting labels are held, the base is updated this many times, to fit them. A base that
+# was still as wide as its prior would join tight clusters, and a chain seldom parts many again.
+_SETTLING_UPDATES = 30
 
 
 class RedrawBase(Move):
@@ -25,6 +34,14 @@ class RedrawBase(Move):
     ) -> tuple[Partition, Tally]:
         prefix, occupied = f"{clusters.measure.name}_", clusters.hierarchy.sizes(partition.own) > 0
         old = {name.removeprefix(prefix): x for name, x in partition.sites.items()}
-        new = clusters.base.redraw(keys, old, partition.statistics, occupied.ravel())
+        key = keys()
+
+        def update(i: Scalar, values: Arrays) -> Arrays:
+            own = Keys(threefry.fold_in(key, i))
+            return values | clusters.base.redraw(
+                own, values, partition.statistics, occupied.ravel()
+            )
+
+        new = lax.fori_loop(0, jnp.where(clock.holding, _SETTLING_UPDATES, 1), update, old)
         sites = partition.sites | {prefix + suffix: x for suffix, x in new.items()}
         return partition._replace(sites=sites), {}

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import biject_to
@@ -185,12 +186,16 @@ class Sweep:
         """Run the moves of one stage, and rerun the model if they changed a latent site."""
         root = clusters.hierarchy.root
         names = *clusters.atom_sites * (not clusters.conjugate), *self.plan.claimed[root]
-        partition = partition._replace(sites={n: self.z[n] for n in names if n in self.z})
+        before = partition = partition._replace(sites={n: self.z[n] for n in names if n in self.z})
         for move in (move for move in self.plan.moves[root] if move.stage is stage):
             partition, tally = move(self.keys, clusters, partition, self._clock(root))
             for name, (proposed, accepted) in tally.items():
                 self.proposed[name] += jnp.asarray(proposed, jnp.int32)
                 self.accepted[name] += jnp.asarray(accepted, jnp.int32)
+        if stage is not Stage.LAST and self.structure.learned_base_sites(root):
+            # The starting labels stay until the base has been fitted to them.
+            hold = partial(jnp.where, self._clock(root).holding)
+            partition = jax.tree.map(lambda a, b: a if a is b else hold(a, b), before, partition)
         if any(x is not self.z[name] for name, x in partition.sites.items()):
             self.z |= partition.sites
             self.run = self.program.run(self.z)
