@@ -1,5 +1,6 @@
 """A scikit-learn estimator over the mixture of a table. Importing it needs scikit-learn."""
 
+import math
 import warnings
 from collections.abc import Hashable, Mapping
 from functools import partial
@@ -11,51 +12,61 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from narwhals.dependencies import is_into_dataframe
-from scipy.special import logsumexp
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import numpyro_bnp as bnp
-from numpyro_bnp.core import checks
+from numpyro_bnp import estimator_state
+from numpyro_bnp.core import checks, memory
 from numpyro_bnp.core.process import Process
 from numpyro_bnp.core.table import NUMBER, Table
-from numpyro_bnp.core.types import Input, Key
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.core.types import Input, Key, PyTree
+from numpyro_bnp.engines.program import Model, Program, placeholder
+from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.ops import threefry
+from numpyro_bnp.posterior.clustering import Clustering
 from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.posterior.labelling import Labelled, draws_to_label
+from numpyro_bnp.posterior.over_draws import log_predictive_density
 
 __all__ = ["DirichletProcessMixture"]
+
+Samples = dict[str, np.ndarray]
 
 _ENGINES, _PROCESSES = ("auto", "gibbs", "variational"), ("dirichlet", "finite")
 # The default prior of a finite mixture is geometric, and its mean is the inverse of this.
 _STOPPING_CHANCE = 0.1
 # By default Gibbs takes a table up to this many rows, and up to this many rows times the square of
 # its number of columns.
-_MOST_GIBBS_ROWS, _MOST_GIBBS_WORK = 3000, 500_000
+_MOST_GIBBS_ROWS, _MOST_GIBBS_SIZE = 3000, 500_000
 # The chains run until they meet these goals, which suit a clustering. ``bnp.fit`` asks for more.
 _CHAINS, _ESS, _R_HAT = 4, 100, 1.05
-_SECONDS, _SECONDS_WITH_GAPS = 20, 60
+# By default the chains stop after this much work, which takes two cores about 20 seconds.
+_GIBBS_WORK, _LEAST_SWEEPS = 330_000_000, 50
+# By default it keeps this many draws, or fewer if those would take more than this many bytes.
+_DRAWS, _BYTES_OF_DRAWS = 1000, 2**28
 # A variational fit takes this many steps, and minibatches if it has more rows than this.
 _STEPS, _BATCH_SIZE, _MOST_ROWS_IN_A_STEP = 300, 4096, 50_000
 
 
+def _prior_of_concentration(given: Any, num_components: Any) -> float | tuple[float, float]:
+    """A fixed concentration, or the shape and the rate of its gamma prior."""
+    if given is not None:
+        return given
+    return (2.0, 4.0) if num_components is None else 1.0
+
+
 def _model(
-    base: Any,
-    concentration: float | None,
-    truncation: int | None,
-    num_components: Any,
-    table: Table,
+    base: Any, concentration: Any, truncation: int | None, num_components: Any, table: Table
 ) -> None:
     process: Process
-    if num_components is not None:
-        process = bnp.MixtureOfFiniteMixtures(
-            num_components, 1.0 if concentration is None else concentration, base
-        )
-    elif concentration is None:
-        process = bnp.DirichletProcess(numpyro.sample("concentration", dist.Gamma(2.0, 4.0)), base)
-    else:
+    if isinstance(concentration := _prior_of_concentration(concentration, num_components), tuple):
+        concentration = numpyro.sample("concentration", dist.Gamma(*concentration))
+    if num_components is None:
         process = bnp.DirichletProcess(concentration, base)
+    else:
+        process = bnp.MixtureOfFiniteMixtures(num_components, concentration, base)
     G = bnp.measure("G", process, truncation)
     with numpyro.plate("rows", len(table)):
         numpyro.sample("y", bnp.Mixture(G), obs=table)
@@ -66,6 +77,59 @@ def _padded(table: Table) -> Table:
     step = max(32, 2 ** len(table).bit_length() // 16)
     blank = np.full((step - len(table) % step, table.shape[1]), np.nan)
     return table.replace(values=np.concatenate([table.values, blank]))
+
+
+def _affordable_sweeps(base: Any, table: Table) -> int:
+    """The default limit on the sweeps, from a rough count of the work in one.
+
+    A row costs the square of the number of correlated columns, and a little for each other column
+    or level. The clusters' own parameters cost as much as 500 rows. Gaps make a sweep about three
+    times as dear, but the chains need no fewer for that, so they are not counted.
+    """
+    parts = zip(base.blocks, base.parts, strict=True)
+    correlated = sum(len(b.places) for b, part in parts if isinstance(part, LearnedCovariance))
+    others = sum(len(column.levels) or 1 for column in table.schema) - correlated
+    work = (len(table) + 500) * (45 + correlated**2 + 4 * others)
+    return max(_GIBBS_WORK // work, _LEAST_SWEEPS)
+
+
+def _affordable_draws(model: Model, table: Table) -> int:
+    def draw() -> PyTree:
+        run = Program(model, (table,)).run(draw=placeholder)
+        return run.latents, run.records
+
+    return min(max(_BYTES_OF_DRAWS // memory.num_bytes(jax.eval_shape(draw)), 4 * _CHAINS), _DRAWS)
+
+
+def _stop_if_interrupted(outcome: str) -> None:
+    """The engines answer Ctrl-C with the fit so far, but a search over many fits must stop."""
+    if outcome == "interrupted":
+        raise KeyboardInterrupt
+
+
+def _probabilities(found: Clustering, table: Table) -> np.ndarray:
+    """Each row's probability of each cluster, given that it is in one of them."""
+    probs = found.memberships(_padded(table))[: len(table), :-1].astype(float)
+    probs += 1e-300 * found.weights.mean(0)  # for a row that is far from every cluster
+    probs /= probs.sum(1, keepdims=True)
+    return probs
+
+
+def _clustering(key: Key, model: Model, samples: Samples, table: Table) -> Clustering:
+    """The clustering in which each row is in its most probable cluster, as ``predict`` finds it.
+
+    A cluster of the point partition that is no row's most probable one is given up, and the atoms
+    are matched anew to those that remain.
+    """
+    step = -(-len(samples["G_weights"]) // draws_to_label(len(table)))
+    some = samples if step == 1 else {name: x[::step] for name, x in samples.items()}
+    drawn = Labelled.draw(key, Program(model, (table,)), some, None)
+    labels = drawn.point_partition("vi")
+    while True:
+        found = Clustering._of(drawn, labels)
+        used, labels = np.unique(_probabilities(found, table).argmax(1), return_inverse=True)
+        if len(used) == len(found):
+            return found._relabelled(labels)
 
 
 class DirichletProcessMixture(DensityMixin, BaseEstimator):
@@ -85,11 +149,12 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
     matrix is made dense.
 
     The estimator pickles, and works in a ``Pipeline`` of scikit-learn :cite:p:`pedregosa2011`, of
-    which it needs version 1.6 or later.
+    which it needs version 1.6 or later. A pickle holds only plain data, and keeps the priors of the
+    fit.
 
     :param concentration: the concentration :math:`\alpha`. A larger one favours more clusters. By
         default it is learned, under a Gamma(2, rate 4) prior, or is 1 for ``process="finite"``.
-    :param truncation: the most clusters. By default it is 50, and Gibbs sampling raises that as
+    :param truncation: the most clusters. By default it starts at 50, and either engine raises it as
         needed.
     :param covariance: ``"full"`` lets the numbers be correlated within a cluster, and
         ``"diagonal"`` does not. ``"auto"`` is full for up to 100 of them.
@@ -100,10 +165,14 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         batches of 4,096 if there are more than about 50,000 rows. ``"auto"`` is Gibbs for up to
         3,000 rows, as long as the rows times the square of the columns are at most 500,000.
     :param num_samples: how many posterior draws to keep. Gibbs rounds it up to share it among four
-        chains.
-    :param max_seconds: a limit on the time of Gibbs sampling, without compiling. The fit warns if
-        its chains do not agree by then. By default it is 20, or 60 for a table with gaps. Only a
-        run that ends sooner is the same for the same ``random_state``.
+        chains. By default it is 1,000, or fewer if those would take over 256 MB, as they do from
+        about 30 correlated columns.
+    :param max_sweeps: a limit on the sweeps of each Gibbs chain. The fit warns if its chains do not
+        agree by then. The default depends only on the table, and takes about 20 seconds on two
+        cores, or 60 if there are gaps. With ``max_seconds``, there is no default limit.
+    :param max_seconds: a limit on the time of Gibbs sampling, without compiling. A run that reaches
+        it warns, and its result depends on the speed of the machine. By default there is none, so
+        the same ``random_state`` gives the same result.
     :param random_state: an integer or a ``numpy.random.RandomState``, which seeds :meth:`fit` and
         :meth:`sample`. The default is NumPy's global random state.
     :param verbose: whether to print the types of the columns and the progress.
@@ -113,12 +182,13 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         less one. The default is ``Geometric(0.1)``.
 
     :ivar labels\_: the cluster of each fitted row, as :meth:`predict` gives it, shaped ``(rows,)``.
-    :ivar n_components\_: the number of clusters in the point estimate of the partition.
+        The clusters are numbered from 0 with the largest first, and none is empty.
+    :ivar n_components\_: the number of those clusters.
     :ivar weights\_: their posterior mean weights, scaled to sum to 1, shaped ``(n_components_,)``.
     :ivar num_components_probs\_: for ``"finite"``, the posterior probabilities of 0, 1, 2, ...
         components.
-    :ivar clustering\_: the :class:`~numpyro_bnp.Clustering`, whose ``describe()`` says what each
-        cluster is like.
+    :ivar clustering\_: the :class:`~numpyro_bnp.Clustering` of ``labels_``, whose ``describe()``
+        says what each cluster is like. Beyond about 17,000 rows it follows only some of the draws.
     :ivar converged\_: whether the chains agreed, or the variational fit stopped changing.
     :ivar engine\_: the engine that ran, ``"gibbs"`` or ``"variational"``.
     :ivar model\_: the NumPyro model. It and the next two are the arguments for the package's other
@@ -146,7 +216,8 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         covariance: str = "auto",
         types: Mapping[Hashable, str] | None = None,
         engine: str = "auto",
-        num_samples: int = 1000,
+        num_samples: int | None = None,
+        max_sweeps: int | None = None,
         max_seconds: float | None = None,
         random_state: Any = None,
         verbose: bool = False,
@@ -157,6 +228,13 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         self.concentration, self.truncation, self.covariance = concentration, truncation, covariance
         self.types, self.engine, self.num_samples = types, engine, num_samples
         self.max_seconds, self.random_state, self.verbose = max_seconds, random_state, verbose
+        self.max_sweeps = max_sweeps
+
+    def __getstate__(self) -> dict[str, Any]:
+        return estimator_state.to_plain(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(estimator_state.from_plain(state, _model))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -191,31 +269,32 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         types = None if like else dict.fromkeys(range(X.shape[1]), NUMBER) | dict(self.types or {})
         return bnp.as_table(X, like, types=types, verbose=self.verbose)
 
-    def _draw_by_gibbs(self, key: Key, table: Table) -> dict[str, np.ndarray]:
-        size = max(-(-self.num_samples // _CHAINS), 4)
-        seconds = _SECONDS_WITH_GAPS if np.isnan(np.asarray(self.table_)).any() else _SECONDS
+    def _draw_by_gibbs(self, key: Key, model: partial, table: Table) -> tuple[Samples, bool]:
+        size = max(-(-(self.num_samples or _affordable_draws(model, table)) // _CHAINS), 4)
+        limited = self.max_sweeps is not None or self.max_seconds is not None
         fit = bnp.fit(
             key,
-            self.model_,
-            table,
+            model,
+            _padded(table),
             num_samples=size,
             ess=min(_ESS, size),
             r_hat=_R_HAT,
-            max_seconds=seconds if self.max_seconds is None else self.max_seconds,
+            max_sweeps=self.max_sweeps if limited else _affordable_sweeps(model.args[0], table),
+            max_seconds=math.inf if self.max_seconds is None else self.max_seconds,
             count_compiling=False,
             progress_bar=self.verbose,
         )
-        self.converged_ = fit.converged
-        return fit.get_samples()
+        _stop_if_interrupted(fit._progress.outcome)
+        return fit.get_samples(), fit.converged
 
-    def _draw_by_variational_fit(self, key: Key, table: Table) -> dict[str, np.ndarray]:
+    def _draw_by_variational_fit(
+        self, key: Key, model: Model, table: Table
+    ) -> tuple[Samples, bool]:
+        table, (key, draw_key) = _padded(table), threefry.split(key)
         batch_size = _BATCH_SIZE if len(table) > _MOST_ROWS_IN_A_STEP else None
-        engine, (key, draw_key) = (
-            bnp.NaturalSVI(self.model_, batch_size, verbose=False),
-            threefry.split(key),
-        )
+        engine = bnp.NaturalSVI(model, batch_size, verbose=False)
         fit = engine.run(key, _STEPS, table, progress_bar=self.verbose)
-        self.converged_ = fit.converged
+        _stop_if_interrupted(fit._verdict.stop)
         if not fit.converged:
             warnings.warn(
                 f"The variational fit was still changing after {_STEPS} steps. For more, run "
@@ -223,7 +302,8 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
                 bnp.ConvergenceWarning,
                 stacklevel=3,
             )
-        return jax.device_get(fit.sample_posterior(draw_key, self.num_samples))
+        size = self.num_samples or _affordable_draws(fit.model, table)
+        return jax.device_get(fit.sample_posterior(draw_key, size)), fit.converged
 
     def fit(self, X: Input, y: object = None) -> Self:
         """Fit the mixture to the rows of a table.
@@ -234,26 +314,31 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         """
         if self.engine not in _ENGINES:
             raise ValueError(f"engine must be one of {_ENGINES}, but is {self.engine!r}.")
-        checks.size("num_samples", self.num_samples)
+        if self.num_samples is not None:
+            checks.size("num_samples", self.num_samples)
         law, table = self._law_of_components(), self._read(X, None)
-        self.table_ = table
-        self._is_frame, (rows, columns) = is_into_dataframe(X), table.shape
         base = bnp.families.Columns.from_data(table, covariance=self.covariance)
-        self.model_ = partial(_model, base, self.concentration, self.truncation, law)
-        small = rows <= _MOST_GIBBS_ROWS and rows * columns**2 <= _MOST_GIBBS_WORK
+        concentration = _prior_of_concentration(self.concentration, law)
+        model, (rows, columns) = (
+            partial(_model, base, concentration, self.truncation, law),
+            table.shape,
+        )
+        small = rows <= _MOST_GIBBS_ROWS and rows * columns**2 <= _MOST_GIBBS_SIZE
         by_size = "gibbs" if small else "variational"
-        self.engine_ = by_size if self.engine == "auto" else self.engine
-        draw = self._draw_by_gibbs if self.engine_ == "gibbs" else self._draw_by_variational_fit
+        engine = by_size if self.engine == "auto" else self.engine
+        draw = self._draw_by_gibbs if engine == "gibbs" else self._draw_by_variational_fit
         key, cluster_key = threefry.split(self._key())
-        self.samples_ = draw(key, _padded(table))
+        samples, converged = draw(key, model, table)
+        found = _clustering(cluster_key, model, samples, table)
+        # Nothing is kept until now, so that a fit that is interrupted leaves no half of itself.
+        self.model_, self.samples_, self.table_, self.clustering_ = model, samples, table, found
+        self.engine_, self.converged_, self._is_frame = engine, converged, is_into_dataframe(X)
+        self.labels_, self.n_components_ = found.labels, len(found)
+        self.weights_ = found.weights.sum(0) / found.weights.sum()
         self.__dict__.pop("num_components_probs_", None)  # from an earlier fit
         if law is not None:
-            drawn = self.samples_["G_num_components"]
+            drawn = samples["G_num_components"]
             self.num_components_probs_ = np.bincount(drawn) / len(drawn)
-        self.clustering_ = bnp.clusters(cluster_key, self.model_, self.samples_, table)
-        self.n_components_, self.weights_ = len(self.clustering_), self.clustering_.weights.mean(0)
-        self.weights_ = self.weights_ / self.weights_.sum()
-        self.labels_ = self._memberships(table).argmax(1)
         return self
 
     def fit_predict(self, X: Input, y: object = None) -> np.ndarray:
@@ -266,13 +351,8 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         return self.fit(X).labels_
 
     def _new_rows(self, X: Input) -> Table:
-        check_is_fitted(self)
+        check_is_fitted(self, "table_")
         return self._read(X, self.table_)
-
-    def _memberships(self, table: Table) -> np.ndarray:
-        seen = self.clustering_.memberships(_padded(table))[: len(table), :-1].astype(float)
-        seen += 1e-300 * self.weights_  # for a row that is far from every cluster
-        return seen / seen.sum(1, keepdims=True)
 
     def predict_proba(self, X: Input) -> np.ndarray:
         """Compute the probability of each cluster for each row, given that it is in one of them.
@@ -283,7 +363,8 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
             fitted. Cells may be missing.
         :return: an array shaped ``(rows, n_components_)``, whose rows sum to 1.
         """
-        return self._memberships(self._new_rows(X))
+        table = self._new_rows(X)
+        return _probabilities(self.clustering_, table)
 
     def predict(self, X: Input) -> np.ndarray:
         """Find the most probable cluster of each row.
@@ -306,12 +387,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         """
         table = self._new_rows(X)
         draws = Draws(Program(self.model_, (_padded(table),)), self.samples_)
-
-        def score(key: Key, run: Run) -> jax.Array:
-            return run.log_prob("y")
-
-        scores = np.asarray(draws.map(jax.random.key(0), score), float)[:, : len(table)]
-        return logsumexp(scores, 0, 1 / len(scores))
+        return log_predictive_density(draws, "y")[: len(table)]
 
     def score(self, X: Input, y: object = None) -> float:
         """Compute the mean log posterior predictive density of the rows. Higher is better.
@@ -331,7 +407,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
             if a data frame was fitted, and otherwise an array. The second is the cluster that
             :meth:`predict` gives each of them, shaped ``(n_samples,)``.
         """
-        check_is_fitted(self)
+        check_is_fitted(self, "table_")
         size, samples = checks.size("n_samples", n_samples), self.samples_
         count = min(size, total := len(samples["G_weights"]))
         picks = check_random_state(self.random_state).permutation(total)[:count]
@@ -340,5 +416,5 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         drawn = bnp.impute(self._key(), self.model_, some, self.table_.replace(values=blank))["y"]
         values = drawn.values.swapaxes(0, 1).reshape(-1, blank.shape[1])[:size]
         frame = self.table_.replace(values=values[:0]).to_frame(values)
-        labels = self._memberships(self.table_.replace(values=values)).argmax(1)
+        labels = _probabilities(self.clustering_, self.table_.replace(values=values)).argmax(1)
         return frame if self._is_frame else frame.to_numpy(float), labels
