@@ -43,9 +43,11 @@ def _log_big_b(d: Array) -> Array:
     return xlogy(d, d) + xlogy(1 - d, 1 - d)
 
 
-def _log_density(x: Array, d: Array) -> Array:
-    """Integrate over ``a`` in three panels, which meet at 1/2 and near the integrand's peak."""
-    log_least = (x + _log_big_b(d)) / (1 - d)  # of E, which is least at a = 0
+def log_integral(log_least: Array, d: Array) -> Array:
+    """The log of the mean of ``r exp(-least (r - 1))``, where ``r = b(a) ** (1 / (1 - d))``.
+
+    It integrates over ``a`` in three panels, which meet at 1/2 and near the integrand's peak.
+    """
     levels = jnp.stack([-_NEGLIGIBLE / d, 0 * d, 0 * d + np.log(_NEGLIGIBLE)])
     rises, fixed = lax.stop_gradient(((1 - d) * jax.nn.softplus(levels - log_least), d))
 
@@ -66,7 +68,12 @@ def _log_density(x: Array, d: Array) -> Array:
         log_steps.append(jnp.log(jnp.maximum(high - low, 1e-30)) + log_weights + log_slope)
     rise = _log_b(jnp.concatenate(points), d) / (1 - d)
     parts = jnp.concatenate(log_steps) + rise + jnp.exp(log_least + rise) * jnp.expm1(-rise)
-    return logsumexp(parts, 0) + log_least - jnp.exp(log_least) - jnp.log1p(-d)
+    return logsumexp(parts, 0)
+
+
+def _log_density(x: Array, d: Array) -> Array:
+    log_least = (x + _log_big_b(d)) / (1 - d)  # of E, which is least at a = 0
+    return log_integral(log_least, d) + log_least - jnp.exp(log_least) - jnp.log1p(-d)
 
 
 @jax.jit

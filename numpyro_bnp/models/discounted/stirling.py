@@ -5,7 +5,8 @@ of ``m`` weighs ``(1 - d) ... (m - 1 - d)``. The ratios ``S(n, t) / S(n, t - 1)`
 in ``n`` that neither overflows nor cancels (Buntine and Hutter 2010).
 
 A cell, which is one group's draws of one atom, needs a *lane* for each ``t`` up to some bound. The
-cells' lanes are packed end to end, so the work follows the tables that there are.
+cells' lanes are packed end to end, so the work follows the tables that there are. A cell that
+needs too many lanes is left to ``saddle.py``.
 """
 
 from collections.abc import Callable
@@ -17,12 +18,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_bnp.core.types import Key
+from numpyro_bnp.models.discounted import saddle
 from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.chunks import compact
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.special import log_multichoose
 
 # Lanes are taken this many at a time, in the first of these that can hold their cell.
-_WIDTHS = 128, 1024, 8192, 2**16
+_WIDTHS = 128, 1024, 8192
 
 
 class _Lanes(NamedTuple):
@@ -43,13 +46,21 @@ def _log_ratios(n: Array, t: Array, d: Array) -> Array:
 
 
 def _fold_lanes(
-    fn: Callable[[Array, _Lanes], Array], counts: Array, d: Array, needs: Array
+    fn: Callable[[Array, _Lanes], Array],
+    of_wide_cell: Callable[[Array], Array],
+    counts: Array,
+    d: Array,
+    needs: Array,
 ) -> Array:
     """Run ``values = fn(values, lanes)`` from zeros, over the cells that need two lanes or more.
 
-    A cell that needs more lanes than the widest batch has gets NaN.
+    A cell that needs more lanes than the widest batch has gets ``of_wide_cell(cell)`` instead.
     """
-    values, needs = jnp.where(needs > _WIDTHS[-1], jnp.nan, 0 * d), needs.astype(jnp.int32)
+    needs = needs.astype(jnp.int32)
+    wide, num_wide = compact(needs > _WIDTHS[-1])
+    values = lax.fori_loop(
+        0, num_wide, lambda i, x: x.at[wide[i]].set(of_wide_cell(wide[i])), 0 * d
+    )
 
     def fold(values: Array, sizes: Array, width: int) -> Array:
         ends = jnp.cumsum(sizes)
@@ -88,9 +99,13 @@ def _flat(*arrays: Array) -> list[Array]:
 
 @jax.custom_jvp
 def _sum_of_log_ratios(counts: Array, tables: Array, d: Array) -> Array:
-    return _fold_lanes(
-        lambda x, lanes: x.at[lanes.cells].add(lanes.log_ratios, mode="drop"), counts, d, tables
-    )
+    def add(totals: Array, lanes: _Lanes) -> Array:
+        return totals.at[lanes.cells].add(lanes.log_ratios, mode="drop")
+
+    def wide(i: Array) -> Array:
+        return saddle.log_stirling(counts[i], tables[i], d[i]) - _log_one_table(counts[i], d[i])
+
+    return _fold_lanes(add, wide, counts, d, tables)
 
 
 @_sum_of_log_ratios.defjvp
@@ -143,7 +158,12 @@ def log_normalizers(counts: Array, log_rates: Array, d: Array) -> Array:
         found = jnp.where(lanes.last, _log_cumulative(lanes, flat_rates), 0.0)
         return totals.at[lanes.cells].add(found, mode="drop")
 
-    totals = _fold_lanes(add, n, flat_d, _most_tables(n, flat_rates, flat_d)).reshape(counts.shape)
+    def wide(i: Array) -> Array:
+        total = saddle.log_normalizer(n[i], flat_rates[i], flat_d[i], needs[i])
+        return total - _log_one_table(n[i], flat_d[i]) - flat_rates[i]
+
+    needs = _most_tables(n, flat_rates, flat_d)
+    totals = _fold_lanes(add, wide, n, flat_d, needs).reshape(counts.shape)
     return totals + _log_one_table(counts, d) + jnp.where(counts > 0, log_rates, 0.0)
 
 
@@ -160,4 +180,7 @@ def draw_tables(key: Key, counts: Array, log_rates: Array, d: Array) -> Array:
         beyond = (cumulative < (cumulative + jnp.log(u))[ends]) & ~lanes.last
         return later.at[lanes.cells].add(beyond.astype(later.dtype), mode="drop")
 
-    return (jnp.minimum(n, 1) + _fold_lanes(add, n, d, needs)).reshape(counts.shape)
+    def wide(i: Array) -> Array:
+        return saddle.draw_tables(threefry.fold_in(key, i), n[i], log_rates[i], d[i], needs[i]) - 1
+
+    return (jnp.minimum(n, 1) + _fold_lanes(add, wide, n, d, needs)).reshape(counts.shape)
