@@ -8,7 +8,7 @@ import numpy as np
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.table import CATEGORY
 from numpyro_bnp.core.types import Input
-from numpyro_bnp.plots.drawing import axes_or_current, central_band, rows_to_show
+from numpyro_bnp.plots.drawing import axes_or_current, central_band, plain, rows_to_show
 from numpyro_bnp.posterior import Clustering, partitions
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def profiles(
         ax.hlines(y, *central_band(draws[:, k], prob), color=f"C{k}", linewidth=1.2)
         ax.plot(draws[:, k].mean(0), y, "o", color=f"C{k}", markersize=4, label=title)
     ax.axvline(0, color="0.7", linewidth=1, zorder=0)
-    ax.set_yticks(np.arange(len(names)), names)
+    ax.set_yticks(np.arange(len(names)), list(map(plain, names)))
     ax.yaxis.set_inverted(True)
     ax.set_xlabel("standard deviations from the mean")
     ax.legend(title="cluster", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
@@ -87,10 +87,10 @@ def scatter(
     labels = labels[some := rows_to_show(len(labels))]
     for axis, column in zip((ax.xaxis, ax.yaxis), map(by_name.__getitem__, columns), strict=True):
         points.append(values[some, table.columns.index(column.name)] + column.origin)
-        axis.set_label_text(str(column.name))
+        axis.set_label_text(plain(column.name))
         if column.levels:
             points[-1] = points[-1] + rng.uniform(-0.25, 0.25, len(some))
-            axis.set_ticks(range(len(column.levels)), list(map(str, column.levels)))
+            axis.set_ticks(range(len(column.levels)), list(map(plain, column.levels)))
     for k, title in enumerate(_cluster_names(found)[:10]):
         ax.plot(*(x[labels == k] for x in points), ".", color=f"C{k}", label=title)
     ax.plot(*(x[labels >= 10] for x in points), ".", color="0.75")
@@ -130,7 +130,7 @@ def similarity(
     ax.figure.colorbar(image, ax=ax, label="probability of one cluster")
     ax.set(xlabel="rows, by cluster", xticks=[], yticks=[])
     if names is not None:
-        ax.set_yticks(np.arange(len(some)), np.ravel(names)[some][order])
+        ax.set_yticks(np.arange(len(some)), list(map(plain, np.ravel(names)[some][order])))
     return ax
 
 

@@ -19,6 +19,20 @@ def axes_or_current(ax: "Axes | None") -> "Axes":
     return plt.gca() if ax is None else ax
 
 
+def plain(text: object) -> str:
+    """A user's text, written so that Matplotlib shows it as it is, whenever the figure is drawn.
+
+    Matplotlib reads what lies between dollar signs as mathematics, and leaves a label out of a
+    legend if it starts with an underscore.
+    """
+    from matplotlib import rcParams
+
+    shown = str(text)
+    if rcParams["text.parse_math"] or rcParams["text.usetex"]:
+        shown = shown.replace("$", r"\$")
+    return "\N{ZERO WIDTH SPACE}" + shown if shown.startswith("_") else shown
+
+
 def central_band(draws: np.ndarray, prob: float) -> np.ndarray:
     """The ends of the pointwise central interval that holds ``prob`` of the draws."""
     checks.require("prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
@@ -35,6 +49,7 @@ def curve_with_band(
 ) -> None:
     """The mean of the draws, with a band."""
     style: dict[str, Any] = {"drawstyle": "steps-mid"} if steps else {}
+    label = None if label is None else plain(label)
     colour = ax.plot(x, draws.mean(0), label=label, **style)[0].get_color()
     band, step = central_band(draws, prob), "mid" if steps else None
     ax.fill_between(x, *band, step=step, color=colour, alpha=0.25, linewidth=0)  # type: ignore[arg-type, misc]

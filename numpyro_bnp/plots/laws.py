@@ -1,20 +1,66 @@
 """Pictures of the law of an observation."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy import ndimage
 
 from numpyro_bnp.core.types import Input
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.plots.densities import Densities, densities
 from numpyro_bnp.plots.drawing import axes_or_current, curve_with_band, rows_to_show
 from numpyro_bnp.posterior import Curves
-from numpyro_bnp.posterior.densities import densities
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_CURVES = 20
+# A spike is labelled if it holds this share of the mass, and this many times that of the cells
+# around it. So is the mass beyond the grid, if it is this share.
+_NOTABLE, _TOWERING = 0.03, 4.0
+# The shares of the mass that lie outside the contours.
+_OUTSIDE = np.array([0.05, 0.25, 0.5, 0.75])
+
+
+def _contours(ax: "Axes", found: Densities) -> None:
+    mean = found.draws.mean(0)
+    masses = mean if found.volumes is None else mean * found.volumes
+    order = np.argsort(mean, None)
+    heights = mean.ravel()[order]
+    cuts = np.searchsorted(masses.ravel()[order].cumsum() / masses.sum(), _OUTSIDE)
+    # Just below a cell's height, a contour goes round that cell, even if it is the highest.
+    levels = (heights[cuts] + heights[np.maximum(cuts - 1, 0)]) / 2
+    ax.contour(*found.axes, mean.T, np.unique(levels), colors="C0", linewidths=1.2)
+
+
+def _spikes(points: np.ndarray, masses: np.ndarray) -> Iterator[tuple[int, float]]:
+    """The place of each spike along one feature, and the mass of the three cells there."""
+    heights = masses / np.gradient(points)
+    near, wider = (np.convolve(masses, np.ones(size), "same") for size in (3, 7))
+    floor = (wider - near) * 3 / 4  # what its three cells would hold without it
+    peaks = (heights == ndimage.maximum_filter(heights, 7)) & (near - floor > _NOTABLE)
+    places = np.flatnonzero(peaks & (near > _TOWERING * floor))
+    return zip(places, near[places], strict=True)
+
+
+def _label_hidden_mass(ax: "Axes", found: Densities) -> None:
+    """Write down the masses that the eye cannot judge: those of spikes, and that off the grid."""
+    mean = found.draws.mean(0)
+    masses, notes = mean * found.volumes, []
+    for j, points in enumerate(found.axes):
+        along = np.moveaxis(masses, j, 0).reshape(len(points), -1).sum(1)
+        for i, mass in () if found.discrete[j] else _spikes(points, along):
+            if mean.ndim == 1:
+                options: dict[str, Any] = {"textcoords": "offset points", "va": "center"}
+                ax.annotate(f"{mass:.0%}", (points[i], mean[i]), (6, 0), **options)
+            else:
+                digits = int(-np.ceil(np.log10(np.gradient(points)[i])))  # as many as the grid has
+                notes.append(f"{mass:.0%} near {'xy'[j]} = {round(points[i], digits) + 0:g}")
+    if (beyond := 1 - masses.sum()) > _NOTABLE:
+        notes.append(f"{beyond:.0%} beyond the axes")
+    if notes:
+        ax.text(0.02, 0.98, "\n".join(notes), va="top", transform=ax.transAxes)
 
 
 def density(
@@ -37,6 +83,9 @@ def density(
     that enclose 25%, 50%, 75% and 95% of the mass on the grid, from up to about 60 draws. The
     states of a sequence are weighted by the share of the steps that they take.
 
+    A spike that is narrower than the default grid's step is spread over that step, so that it keeps
+    its mass, and is labelled with that mass.
+
     :param model: the model that was fitted, with the same priors.
     :param samples: the posterior draws by site, as any engine returns them. They may lead with the
         axes ``(draws,)`` or ``(chains, draws)``.
@@ -46,8 +95,8 @@ def density(
         with covariates needs it. By default the density is the mean over the rows of all groups.
     :param features: the numbers of one or two columns of the data. The others are integrated out.
         The default is all the columns, of which there must then be one or two.
-    :param grid: a vector of points for one feature, or a pair of vectors for two. By default it
-        spans the data, with a margin.
+    :param grid: a vector of points for one feature, or a pair of vectors for two. The density is
+        then shown at just those points. By default it spans the data, with a margin.
     :param prob: the posterior probability of the band at each point.
     :param label: a name for the curve of one feature, for a legend. By default it has none.
     :param ax: the Matplotlib axes to draw on. The default is the current axes.
@@ -75,20 +124,16 @@ def density(
     'density'
     """
     found = densities(Program(model, args, kwargs), samples, site, row, features, grid)
-    ax, mean, data = (
-        axes_or_current(ax),
-        found.draws.mean(0),
-        found.data[rows_to_show(len(found.data))],
-    )
+    ax, data = axes_or_current(ax), found.data[rows_to_show(len(found.data))]
     if len(found.axes) == 2:
-        heights = np.sort(mean.ravel())
-        levels = heights[np.searchsorted(heights.cumsum() / heights.sum(), [0.05, 0.25, 0.5, 0.75])]
         ax.plot(*data.T, ".", color="0.5", markersize=3, zorder=0)
-        ax.contour(*found.axes, mean.T, np.unique(levels), colors="C0", linewidths=1.2)
-        return ax
-    curve_with_band(ax, found.axes[0], found.draws, prob, label, found.discrete)
-    ax.plot(data[:, 0], np.zeros(len(data)), "|", color="k", alpha=0.5)
-    ax.set_ylabel("probability" if found.discrete else "density")
+        _contours(ax, found)
+    else:
+        curve_with_band(ax, found.axes[0], found.draws, prob, label, found.discrete[0])
+        ax.plot(data[:, 0], np.zeros(len(data)), "|", color="k", alpha=0.5)
+        ax.set_ylabel("probability" if found.discrete[0] else "density")
+    if found.volumes is not None:
+        _label_hidden_mass(ax, found)
     return ax
 
 

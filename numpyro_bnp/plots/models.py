@@ -7,7 +7,7 @@ import numpy as np
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.types import Input
-from numpyro_bnp.plots.drawing import axes_or_current
+from numpyro_bnp.plots.drawing import axes_or_current, plain
 from numpyro_bnp.posterior import Lifetimes, Topics
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def top_words(
     shown = slice(checks.size("top_words: num_topics", num_topics))
     words = [" ".join(map(str, row)) for row in topics.top_words(count, vocabulary)[shown]]
     ax = axes_or_current(ax)
-    ax.barh(np.arange(len(words)), topics.shares[shown], tick_label=words)
+    ax.barh(np.arange(len(words)), topics.shares[shown], tick_label=list(map(plain, words)))
     ax.set_xlabel("share")
     ax.yaxis.set_inverted(True)
     return ax
@@ -90,6 +90,7 @@ def lifetimes(
     ax.hlines(rows[1:] - 0.5, *ax.get_xlim(), colors="white", linewidth=3)
     prevalence = found.prevalence.mean(0)[cells]
     ax.scatter(*np.meshgrid(times, rows), s=120 * prevalence / prevalence.max(), linewidths=0)
-    ax.set_yticks(rows, (rows if labels is None else np.asarray(labels))[order])
+    names = rows if labels is None else np.asarray(labels)
+    ax.set_yticks(rows, list(map(plain, names[order])))
     ax.yaxis.set_inverted(True)
     return ax
