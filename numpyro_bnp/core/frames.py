@@ -76,7 +76,7 @@ def as_frame(frame: Input) -> "pd.DataFrame":
 
 
 def _typed(cells: "pd.Series") -> "pd.Series":
-    """Give a column of Python numbers or booleans, or one of Arrow's dictionaries, its own type."""
+    """Give a column of Python numbers or booleans, or one of Arrow's, its own type in pandas."""
     import narwhals
     import pandas as pd
 
@@ -84,8 +84,8 @@ def _typed(cells: "pd.Series") -> "pd.Series":
         kind = narwhals.from_native(cells, series_only=True).dtype
         if kind == narwhals.Categorical:
             return pd.Series(pd.Categorical(cells.tolist()), cells.index)
-        if kind == narwhals.Decimal:
-            cells = cells.astype(object)
+        if kind.is_float() or kind == narwhals.Decimal:  # Arrow does not take NaN for a gap
+            return pd.Series(cells.to_numpy(float, na_value=np.nan), cells.index)
     if cells.dtype == object and (found := pd.api.types.infer_dtype(cells)) in _INFERRED:
         return cells.where(cells.notna(), np.nan).astype(_INFERRED[found])
     return cells
@@ -98,7 +98,7 @@ def _numbers(name: Hashable, cells: "pd.Series") -> np.ndarray:
     bad = np.isinf(numbers) | (np.isnan(numbers) & cells.notna().to_numpy())
     if bad.any():
         raise ValueError(
-            f"Column {name!r} must hold finite numbers, but has {cells.iloc[bad.argmax()]!r} in "
+            f"Column {name!r} must hold finite numbers, but has {cells[bad].tolist()[0]!r} in "
             f"row {cells.index[bad.argmax()]}. Correct it, or make it missing."
         )
     return numbers
@@ -183,6 +183,16 @@ def _require_scalars(name: Hashable, cells: "pd.Series", kind: str | None) -> No
             raise _refuse(name, f"has the type {cells.dtype}, which cannot be modelled", otherwise)
 
 
+def _require_split(name: Hashable, cells: "pd.Series") -> None:
+    """Refuse the lone column that comes of reading a file with the wrong separator."""
+    for separator in ";\t|":
+        if separator in str(name) and cells.dtype.kind not in "biuf":
+            raise ValueError(
+                f"The only column is {name!r}, so its file was not split into columns. Read it "
+                f"with that separator, as pd.read_csv(path, sep={separator!r}) does."
+            )
+
+
 def _as_written(name: Hashable) -> str:
     return f"To take every spelling as a level, pass types={{{name!r}: 'category'}}."
 
@@ -256,6 +266,8 @@ def _choose_schema(frame: "pd.DataFrame", types: Mapping[Hashable, str]) -> Sche
     if not kept:
         raise ValueError("types= ignores every column. Keep one or more.")
     for name, cells in kept.items():
+        if frame.shape[1] == 1 and name not in types:
+            _require_split(name, cells)
         _require_scalars(name, cells, types.get(name))
     numeric = [name for name, x in kept.items() if _is_text_for_numbers(name, x, types.get(name))]
     texts = (text for name in numeric for text in text_columns.strings(kept[name]))

@@ -5,6 +5,7 @@ raises :class:`Unclear`.
 """
 
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # but might be a level of a category.
 _GAPS = frozenset({"", "?", "nan", "<na>", "#n/a"})
 _LIKELY_GAPS = frozenset({"na", "n/a", "n.a.", "null", "none", "."})
+_MARKS = _GAPS | _LIKELY_GAPS
 # Among numbers, a dash may stand for a gap or for zero.
 DASHES = frozenset({"-", "--", "\N{EN DASH}", "\N{EM DASH}"})
 
@@ -27,7 +29,7 @@ _SPACERS = "'’ "
 # How a number is written, for each decimal mark. Thousands may be set apart.
 _GRAMMAR = {
     point: rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other}{_SPACERS}]\d{{3}})+)(?:[{point}]\d*)?"
-    rf"|[{point}]\d+)(?:[eE][-+]?\d+)?"
+    rf"|[{point}]\d+)(?:[eE][-+]?\d+)?|[-+]?(?i:inf|infinity)"
     for point, other in (".,", ",.")
 }
 _QUANTITY = re.compile(rf"(?:[<>~≤≥{_UNITS}] ?|[A-Z]{{3}} )?[-+]?\d[\d.,{_SPACERS}]*\D{{0,8}}")
@@ -57,7 +59,8 @@ class Notation(NamedTuple):
 
 
 def tidy(text: str) -> str:
-    return " ".join(text.split())
+    """The string with single spaces inside it alone, and with one encoding for each accent."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def fold(text: str) -> str:
@@ -66,7 +69,7 @@ def fold(text: str) -> str:
 
 def is_mark(text: str) -> bool:
     """Whether this would mark a gap among numbers."""
-    return fold(text) in _GAPS or fold(text) in _LIKELY_GAPS
+    return text.strip().lower() in _MARKS
 
 
 def _bare(texts: Sequence[str]) -> "pd.Series":
@@ -83,7 +86,7 @@ def _parse(bare: "pd.Series", point: str) -> "pd.Series":
     """The numbers under one decimal mark, with NaN for the strings that break its rules."""
     import pandas as pd
 
-    fits = bare.str.fullmatch(_GRAMMAR[point]) | bare.str.fullmatch(r"(?i)[-+]?inf(?:inity)?")
+    fits = bare.str.fullmatch(_GRAMMAR[point])
     thousands = ",.".replace(point, "") + _SPACERS
     plain = bare.str.replace(f"[{thousands}]", "", regex=True).str.replace(",", ".")
     return pd.to_numeric(plain.where(fits), errors="coerce")
@@ -91,8 +94,7 @@ def _parse(bare: "pd.Series", point: str) -> "pd.Series":
 
 def are_numbers(texts: Sequence[str]) -> np.ndarray:
     """Which strings are numbers, under either decimal mark."""
-    bare = _bare(texts)
-    return (_parse(bare, ".").notna() | _parse(bare, ",").notna()).to_numpy()
+    return _bare(texts).str.fullmatch("|".join(_GRAMMAR.values())).to_numpy(bool)
 
 
 def is_quantity(text: str) -> bool:

@@ -54,6 +54,8 @@ def test_arrow_columns():
     assert_twins(
         pd.read_csv(io.StringIO(HOLEY.to_csv(index=False)), dtype_backend="pyarrow"), HOLEY
     )
+    floats = arrow.table({"x": [1.5, np.nan, None]}).to_pandas(types_mapper=pd.ArrowDtype)
+    assert_array_equal(bnp.as_table(floats).values[:, 0], [1.5, np.nan, np.nan])
     codes = [None, *[30, 10, 20] * 5]
     coded = arrow.table({"x": arrow.array(codes).dictionary_encode()})
     for frame in coded, coded.to_pandas(types_mapper=pd.ArrowDtype):
@@ -69,6 +71,13 @@ def test_polars_categoricals_and_lazy_frames():
         assert_twins(frame, pd.DataFrame({"x": pd.Categorical(names)}))
     with pytest.raises(ValueError, match=r"lazy.*collect\(\)"):
         bnp.as_table(frame.lazy())
+
+
+def test_a_file_with_semicolons_and_decimal_commas():
+    text = HOLEY.to_csv(index=False, sep=";", decimal=",")
+    assert_twins(pd.read_csv(io.StringIO(text), sep=";"), HOLEY)
+    with pytest.raises(ValueError, match="not split into columns.*sep=';'"):
+        bnp.as_table(pd.read_csv(io.StringIO(HOLEY.to_csv(index=False, sep=";"))))
 
 
 def swapped(text):
@@ -113,6 +122,7 @@ def test_one_level_in_several_spellings():
         table = table_of(pd.Series(cells, dtype=kind))
         assert table.schema[0].levels == ("Male", "female")
         assert table.to_frame()["x"].dropna().tolist() == [x for x in twin if x]
+    assert len(table_of(["caf\u00e9", "cafe\u0301"]).schema[0].levels) == 1
     with pytest.raises(ValueError, match="has the level 'aa'"):
         table_of(["aa"], like=table_of(["AA", "Aa2"]))
 
