@@ -139,6 +139,10 @@ class Schedule(ABC):
         """Prepare for a run from ``first_step``, which may continue an earlier run."""
 
     @abstractmethod
+    def note_more_atoms(self, step: int) -> None:
+        """Learn that the truncation was raised after this step, so that there are empty atoms."""
+
+    @abstractmethod
     def is_forming(self, step: int) -> bool:
         """Whether the clusters are still taking shape, so that the fit must not stop."""
 

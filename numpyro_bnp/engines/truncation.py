@@ -1,18 +1,25 @@
-"""Whether a measure has too few atoms for the data, and the warning if it has."""
+"""Whether a measure has too few atoms for the data, and what every engine does if it has."""
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from numpyro_bnp.core.primitives import WithTruncations
 from numpyro_bnp.core.types import Arrays
-from numpyro_bnp.engines.program import Run
+from numpyro_bnp.engines.program import Model, Program, Run, placeholder
 
 #: A truncation is too small, or "binds", if its last atom holds a row with a higher probability.
 TOLERATED = 0.05
+#: An open truncation is doubled if its last atom holds a row with a higher probability than this.
+RAISED_ABOVE = 0.01
+# Doubling stops here, since some steps cost the square of the number of atoms.
+_MOST_ATOMS = 800
 
 
 class TruncationWarning(UserWarning):
@@ -40,6 +47,51 @@ def truncation_binds(run: Run, sizes: Arrays) -> Arrays:
     """By measure with random weights, the share of its pools whose last atom is occupied."""
     names = (n for n in sizes if n in run.messages and run.messages[n]["weights"].sites)
     return {name: (last_atoms(run, name, sizes[name]) > 0).mean() for name in names}
+
+
+def raised_in(model: Model) -> dict[str, int]:
+    """By measure, the open truncations that have been raised in this model."""
+    return dict(model.sizes) if isinstance(model, WithTruncations) else {}
+
+
+def with_raised(program: Program, sizes: Mapping[str, int]) -> Program:
+    """The program with these open truncations, besides any that were raised before."""
+    if not sizes:
+        return program
+    model = program.model
+    bare = model.fn if isinstance(model, WithTruncations) else model
+    return replace(program, model=WithTruncations(bare, raised_in(model) | dict(sizes)))
+
+
+def _usable_atoms(program: Program) -> dict[str, int]:
+    """By measure, how many of its atoms can have weight."""
+    sizes = {}
+
+    def survey() -> None:
+        run = program.run(draw=placeholder)
+        for name, message in run.messages.items():
+            sizes[name] = message["process"].usable_atoms(run.measure(name).truncation)
+
+    jax.eval_shape(survey)
+    return sizes
+
+
+def raised(program: Program, binding: Mapping[str, ArrayLike]) -> dict[str, int]:
+    """Twice the truncation of each measure that needs it, and for which the model allows it.
+
+    :param binding: by measure, the probability that its last atom holds a row, or whether it does
+        in each draw.
+    """
+    tight = [name for name, x in binding.items() if np.mean(np.asarray(x)) > RAISED_ABOVE]
+    sizes, found = _usable_atoms(program) if tight else {}, {}
+    for name in (name for name in tight if 2 * sizes[name] <= _MOST_ATOMS):
+        try:
+            size = _usable_atoms(with_raised(program, {name: 2 * sizes[name]}))[name]
+        except (ValueError, TypeError):  # other arrays of the model have the present size
+            continue
+        if size > sizes[name]:
+            found[name] = size
+    return found
 
 
 def warn_if_truncated(occupied: Mapping[str, ArrayLike]) -> None:

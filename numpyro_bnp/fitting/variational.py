@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -17,13 +16,12 @@ from numpyro_bnp.engines.snapshot import matched, with_own_arguments
 from numpyro_bnp.engines.truncation import warn_if_truncated
 from numpyro_bnp.engines.variational import priors, storage
 from numpyro_bnp.engines.variational.batches import Source
-from numpyro_bnp.engines.variational.loop import Loop, Progress
+from numpyro_bnp.engines.variational.loop import Loop, Progress, host_seed
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.search import Search
 from numpyro_bnp.engines.variational.state import Layout, param_constraints
 from numpyro_bnp.engines.variational.streams import make_source
 from numpyro_bnp.engines.variational.verdict import Verdict
-from numpyro_bnp.fitting.diagnosis import ConvergenceWarning
 from numpyro_bnp.fitting.variational_result import VariationalFit
 from numpyro_bnp.ops import threefry
 
@@ -48,6 +46,11 @@ class NaturalSVI:
     unconstrained space, which are fitted by gradients. Between steps, birth and merge moves, like
     those of :cite:t:`hughes2013`, change the number of clusters. Hierarchies, topic models,
     sequences and spatial processes take approximate steps, and their loss is not a bound.
+
+    A measure with no ``truncation=`` starts with 50 atoms. If the moves leave under a fifth of them
+    empty, or the last one holds a row with a probability over 0.01, their number is doubled, up to
+    800. The fit goes on from its present clusters, unless a fresh start with those atoms does
+    better. A truncation that you give is never changed.
 
     The result describes one mode, and its intervals are usually too narrow. Where clusters overlap
     and the rows are few, it prefers fewer clusters than the posterior does. Discrete latent sites
@@ -122,12 +125,14 @@ class NaturalSVI:
         #: The update of each site, once a run has begun.
         self.plan: Layout | None = None
 
-    def _prepare(self, program: Program) -> tuple[Source, Search]:
-        source = make_source(with_own_arguments(program), self.batch_size)
+    def _prepare(
+        self, program: Program, num_steps: int | None = None, seed: Sequence[int] = ()
+    ) -> tuple[Source, Search]:
+        source = make_source(with_own_arguments(program), self.batch_size, num_steps, list(seed))
         layout = Layout.make(source.structure, param_constraints(source.program()), self.moves)
         optimizer = self.optimizer if layout.has_gradients else optax.identity()
         objective = Objective(layout, source.program, optimizer, source.mesh)
-        return source, Search(objective, self.tolerance)
+        return source, Search(source, objective, self.tolerance)
 
     def run(
         self,
@@ -150,9 +155,10 @@ class NaturalSVI:
             :class:`~numpyro_bnp.Stream` may stand in for the data.
         :param progress_bar: whether to show the progress. ``TQDM_DISABLE=1`` in the environment
             also turns it off.
-        :param init_state: an earlier fit of the same model, to be continued with no restarts. By
-            default a mixture starts from as many k-means++ clusters :cite:p:`arthur2007` as it has
-            atoms.
+        :param init_state: an earlier fit of the same model, to be continued with no restarts. It
+            keeps any truncations that it raised. On other rows, its clusters compete once with a
+            fresh start. By default a mixture starts from as many k-means++ clusters
+            :cite:p:`arthur2007` as it has atoms.
         :param kwargs: keyword arguments of the model.
         :return: a :class:`~numpyro_bnp.VariationalFit`.
         :raises FloatingPointError: on a step that is not finite. The error names the site, and its
@@ -162,11 +168,14 @@ class NaturalSVI:
         program = Program(self.model, args, kwargs)
         if init_state is not None:
             program = matched(program, init_state._data.program)
-        source, search = self._prepare(program)
+            arrays = storage.named(init_state._state) | init_state._description
+            program = storage.as_stored(program, arrays)
+        steps_before = 0 if init_state is None else len(init_state.losses)
+        source, search = self._prepare(program, num_steps, [*host_seed(rng_key), steps_before])
         if self._verbose and str(search.objective.layout) != str(self.plan):
             print(search.objective.layout)
         self.plan = search.objective.layout
-        loop = Loop(VariationalFit, source, search, num_steps, self.patience, progress_bar)
+        loop = Loop(VariationalFit, search, num_steps, self.patience, progress_bar)
         try:
             if init_state is None:
                 others = (
@@ -174,10 +183,7 @@ class NaturalSVI:
                 )
                 progress = loop.from_scratch([rng_key, *others])
             else:
-                arrays = storage.named(init_state._state) | init_state._priors
-                state = loop.restore("init_state", arrays)
-                state = loop.rescale(state, source.size / max(init_state._num_rows, 1))
-                progress = loop.finish(rng_key, state, init_state.losses)
+                progress = loop.resume(rng_key, init_state)
         except KeyboardInterrupt:
             if (latest := loop.latest()) is None:
                 raise
@@ -187,12 +193,10 @@ class NaturalSVI:
                 "fit so far. To go on, pass it as init_state=.",
                 stacklevel=2,
             )
-        fit = loop.result(progress)
-        for doubt in filter(None, [source.disorder, source.unread]):
-            warnings.warn(doubt, ConvergenceWarning, stacklevel=2)
-        weighted = (name for name, node in source.structure.roots.items() if node.weight_sites)
-        # If the rows on an atom are Poisson with mean n, it is occupied with probability 1 - e^-n.
-        warn_if_truncated({name: -np.expm1(-loop.last_sizes(fit, name)) for name in weighted})
+        finally:
+            source.close()
+        fit, self.plan = loop.result(progress), search.objective.layout
+        warn_if_truncated(loop.last_occupied(fit))
         return fit
 
     def load(self, path: PathLike, /, *args: object, **kwargs: object) -> VariationalFit:
@@ -203,10 +207,12 @@ class NaturalSVI:
             the model nor the data.
         :param kwargs: keyword arguments of the model.
         :return: a :class:`~numpyro_bnp.VariationalFit`, which :meth:`run` can continue.
-        :raises ValueError: if the file is damaged, or is from a model with other shapes or priors.
+        :raises ValueError: if the file is damaged, or is from a model with other shapes, priors,
+            or names of groups or levels.
         """
         arrays = storage.FORMAT.read(path)
-        loop = Loop(VariationalFit, *self._prepare(Program(self.model, args, kwargs)))
+        program = storage.as_stored(Program(self.model, args, kwargs), arrays)
+        loop = Loop(VariationalFit, self._prepare(program)[1])
         fit = loop.result(Progress(loop.restore(str(path), arrays), list(arrays["losses"])))
         return replace(
             fit,

@@ -1,7 +1,8 @@
 """The rows that a step works on, and how they are picked from data on the device."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, cast
+import copy
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from jax.sharding import Mesh
@@ -15,6 +16,7 @@ from numpyro_bnp.core.types import Arrays, PyTree
 from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.engines.sharding import Sharded
+from numpyro_bnp.engines.truncation import with_raised
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
 
@@ -69,6 +71,7 @@ class Source:
     rows_per_unit = row_cost = 1
     mesh: Mesh | None = None  #: of sharded data
     arrays: PyTree = None  #: the sharded arguments
+    sharded: Sharded | None = None
     streamed = False  #: whether the rows stay on the host, so that the model sees only some
 
     def __init__(self, program: Program, batch_size: int | None) -> None:
@@ -110,18 +113,19 @@ class Source:
         """The size of the samples that starts and proposals work on."""
         return min(max(SAMPLE_ROWS // (self.rows_per_unit * self.row_cost), 1), self.size)
 
-    @property
-    def disorder(self) -> str:
-        """A warning, if the batches so far were not a random sample of the rows."""
-        return ""
-
-    @property
-    def unread(self) -> str:
-        """A warning, if rows that were never looked at might differ from the others."""
-        return ""
+    def close(self) -> None:
+        """Let go of what only picking batches needs."""
 
     def program(self, arrays: PyTree = None) -> Program:
         return self.sharded.program(arrays) if self.sharded else self.original
+
+    def with_truncations(self, sizes: Mapping[str, int]) -> Self:
+        """The same rows under a model with more atoms. Batches that were picked stay valid."""
+        new = copy.copy(self)
+        new.original = with_raised(self.original, sizes)
+        new.sharded = self.sharded and Sharded.of(new.original)
+        new.structure = new.sharded.structure if new.sharded else analyse(new.program())
+        return new
 
     def whole(self) -> Batch:
         return Batch(self.rows, {}, self.arrays, {}, {})

@@ -1,7 +1,8 @@
 """A fitted variational distribution: its draws, its guide and its file."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from numpyro_bnp.core.types import Arrays, Key, PyTree
 from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.program import Program, flat_params
 from numpyro_bnp.engines.snapshot import Snapshot
+from numpyro_bnp.engines.truncation import raised_in
 from numpyro_bnp.engines.variational import levels, priors, storage
 from numpyro_bnp.engines.variational.guide import (
     Guide,
@@ -73,6 +75,16 @@ class Approximation:
         """The model and its arguments; for streamed data, a sample of the rows."""
         return self._objective.program(None)
 
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        """What a model must match to read the state: its priors, truncations and names."""
+        sizes, named = raised_in(self._program.model), priors.names(self._objective, self._state)
+        return (
+            self._priors
+            | {storage.TRUNCATION + name: size for name, size in sizes.items()}
+            | {storage.NAMES + site: x for site, x in named.items()}
+        )
+
     @property
     def _default_draws(self) -> int:
         size = sum(x.size for x in jax.tree.leaves(self._state.summaries))
@@ -100,7 +112,7 @@ class Approximation:
 
     @property
     def elbo(self) -> NaturalELBO:
-        """The loss for ``numpyro.infer.SVI(model, fit.guide, fit.optim(), fit.elbo)``.
+        """The loss for ``numpyro.infer.SVI(fit.model, fit.guide, fit.optim(), fit.elbo)``.
 
         Its gradient for a closed-form parameter is that parameter's value less its update. It
         refuses a model whose closed forms differ from the fit's, such as a scaled or subsampled
@@ -172,7 +184,7 @@ class Approximation:
         :param path: where to write the file.
         """
         extras = {"losses": self.losses, "num_rows": self._num_rows}
-        storage.write(path, self._state, extras | self._priors | self._verdict.arrays())
+        storage.write(path, self._state, extras | self._description | self._verdict.arrays())
 
     def _mean_law(self, name: str) -> tuple[np.ndarray, Family] | None:
         """A root's geometric mean weights and the law of its atoms, if they have closed forms."""

@@ -15,6 +15,7 @@ from numpyro_bnp.core.summaries import Summary
 from numpyro_bnp.core.types import Arrays, Key, Message, PyTree
 from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Model, Program, Run, placeholder
+from numpyro_bnp.engines.truncation import raised_in
 from numpyro_bnp.engines.variational import levels
 from numpyro_bnp.engines.variational.batches import NO_ROWS
 from numpyro_bnp.engines.variational.objective import Objective
@@ -130,6 +131,9 @@ class Guide:
             run, log_densities = draw_sites(
                 key, self.layout, state, Program(self.model, args, kwargs)
             )
+        # Predictive passes these on to the model, which reads its open truncations from them.
+        for site in map(run.weights_site, raised_in(self.model)):
+            numpyro.deterministic(site["name"], site["value"])
         return {
             name: numpyro.sample(
                 name, Delta(value, log_densities[name], jnp.ndim(value), validate_args=False)

@@ -7,12 +7,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from jax import random
 
+from numpyro_bnp.core import names
 from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.summaries import combine
 from numpyro_bnp.core.types import Key, Scalar
 from numpyro_bnp.engines.bars import make_bar
 from numpyro_bnp.engines.snapshot import Snapshot
-from numpyro_bnp.engines.variational import priors, storage, verdict
+from numpyro_bnp.engines.truncation import raised_in
+from numpyro_bnp.engines.variational import growth, priors, storage, verdict
 from numpyro_bnp.engines.variational.batches import Batch, Source
 from numpyro_bnp.engines.variational.fit import Approximation
 from numpyro_bnp.engines.variational.objective import Outcome, family_of
@@ -45,7 +47,7 @@ class Progress(NamedTuple):
     stop: str = "steps"  #: as in :class:`Verdict`
 
 
-def _seed(key: Key) -> list[int]:
+def host_seed(key: Key) -> list[int]:
     return np.asarray(random.key_data(key)).tolist()
 
 
@@ -63,35 +65,39 @@ class Loop(Generic[Fit]):
     def __init__(
         self,
         kind: type[Fit],
-        source: Source,
         search: Search,
         num_steps: int = 0,
         patience: int | None = None,
         progress_bar: bool = False,
     ) -> None:
-        self.kind, self.source, self.search = kind, source, search
+        self.kind, self.search = kind, search
         self.num_steps, self.patience, self.progress_bar = num_steps, patience, progress_bar
         self.restarts: tuple[Restart, ...] = ()
-        self.rescale = jit(self._rescale)
+        self._rescaled = jit(self._rescale)
         self.finished: list[Progress] = []  # the restarts that have ended
         self.current: Progress | None = None
         #: While the fit works on a sample, the rows that each of its rows stands for.
         self.factor = 1.0
 
+    @property
+    def source(self) -> Source:
+        return self.search.source
+
     def result(self, progress: Progress) -> Fit:
-        objective, state, source = self.search.objective, progress.state, self.source
+        objective, source = self.search.objective, self.source
+        state = self.search.widened(progress.state)
         losses, data = np.array(progress.losses, float), Snapshot.of(source.program())
-        stop = "disorder" if source.disorder else progress.stop
         count = verdict.count_clusters(self._sizes(state))
-        said = Verdict(stop, count, self.restarts, tuple(filter(None, self._notes())))
+        said = Verdict(progress.stop, count, self.restarts, tuple(self._notes()))
         recorded = priors.record(objective, state)
         sampled = source.streamed or source.mesh is not None
         return self.kind(losses, objective, state, source.size, recorded, data, sampled, said)
 
     def _notes(self) -> Iterator[str]:
-        """What a run of this kind may have missed."""
+        """What the run changed, and what one of its kind may have missed."""
         source = self.source
-        yield from (source.disorder, source.unread)
+        for name, size in raised_in(source.original.model).items():
+            yield f"The truncation of {name!r} was raised to {size}."
         if not self.search.proposers:
             return
         if source.batch_size and source.sample_size < source.size:
@@ -107,6 +113,7 @@ class Loop(Generic[Fit]):
             )
 
     def _sizes(self, state: State) -> Sizes:
+        state = self.search.widened(state)
         return {name: lender.sizes(state) for name, lender in self.search.lenders.items()}
 
     def _best(self, runs: list[Progress], noisy: bool) -> Progress:
@@ -122,8 +129,11 @@ class Loop(Generic[Fit]):
             return best
         return Progress(self.rescale(best.state, self.factor), [])
 
-    def _rescale(self, state: State, factor: Scalar) -> State:
+    def rescale(self, state: State, factor: float) -> State:
         """Count each observed row ``factor`` times, to pass between a sample and all the data."""
+        return self._rescaled(self.search.widened(state), factor)
+
+    def _rescale(self, state: State, factor: Scalar) -> State:
         run = self.search.objective.centre(state)
         roots = self.source.structure.roots.values()
         names = {n for r in roots if set(r.terms) & set(self.source.observed) for n in r.levels}
@@ -133,9 +143,10 @@ class Loop(Generic[Fit]):
         }
         return state._replace(summaries=summaries)
 
-    def last_sizes(self, fit: Approximation, name: str) -> np.ndarray:
-        """The expected rows on the last atom of each pool."""
-        return self.search.lenders[name].sizes(fit._state)[:, -1]
+    def last_occupied(self, fit: Approximation) -> dict[str, np.ndarray]:
+        """By root with random weights, the probability that each pool's last atom holds a row."""
+        nodes, sizes = self.source.structure.nodes, self._sizes(fit._state)
+        return {n: growth.last_occupied(x) for n, x in sizes.items() if nodes[n].weight_sites}
 
     def _sample(self, rng: np.random.Generator) -> tuple[Batch, float] | None:
         """A sample of the rows as a data set of its own, and how many rows each stands for."""
@@ -148,9 +159,10 @@ class Loop(Generic[Fit]):
 
     def restore(self, what: str, arrays: dict[str, Any]) -> State:
         state = storage.restore(what, arrays, self.search.blank(self.source.whole()))
-        priors.require_same(
-            what, priors.stored(arrays), priors.record(self.search.objective, state)
-        )
+        objective = self.search.objective
+        priors.require_same(what, priors.stored(arrays), priors.record(objective, state))
+        if stored := storage.under(storage.NAMES, arrays):
+            names.require_same(what, stored, priors.names(objective, state))
         return state
 
     def _restarts(self, keys: list[Key], run: Callable[[Key], Progress], noisy: bool) -> Progress:
@@ -168,7 +180,7 @@ class Loop(Generic[Fit]):
         winner goes on to all the data.
         """
         source, search = self.source, self.search
-        rng, batch = np.random.default_rng(_seed(keys[0])), None
+        rng, batch = np.random.default_rng(host_seed(keys[0])), None
         if source.batch_size is None and (
             source.size * source.rows_per_unit <= _MAX_ROWS_FOR_FULL_START
             or source.size == 1
@@ -190,7 +202,7 @@ class Loop(Generic[Fit]):
                 search.begin(key, batch),
                 round(source.size / factor) * source.rows_per_unit,
             )
-            results = search.climb(key, _seed(key), state, batch, steps, num_rows)
+            results = search.climb(key, host_seed(key), state, batch, steps, num_rows)
             return self._record(results, state, [], False)
 
         self.factor = factor
@@ -198,13 +210,25 @@ class Loop(Generic[Fit]):
         self.finished, self.current, self.factor = [], Progress(state, []), 1.0
         return self.finish(keys[0], state, [])
 
+    def resume(self, key: Key, fit: Approximation) -> Progress:
+        """Go on from an earlier fit, which may have had other rows."""
+        source, state = (
+            self.source,
+            self.restore("init_state", storage.named(fit._state) | fit._description),
+        )
+        now = source.size, Snapshot.of(source.program()).checksums
+        self.search.start_due = now != (fit._num_rows, fit._data.checksums)
+        return self.finish(
+            key, self.rescale(state, source.size / max(fit._num_rows, 1)), fit.losses
+        )
+
     def finish(self, key: Key, state: State, losses: list[float] | np.ndarray) -> Progress:
         """Take the run's steps on all the data, after those whose ``losses`` are given."""
         source, steps = self.source, range(len(losses), len(losses) + self.num_steps)
         if source.batch_size is None:
             batch = self.search.prepare(source.whole())
             results = self.search.climb(
-                key, _seed(key), state, batch, steps, max(source.size, 1) * source.rows_per_unit
+                key, host_seed(key), state, batch, steps, max(source.size, 1) * source.rows_per_unit
             )
         else:
             results = _read_late(self._minibatches(key, state, steps, source.batch_size))
@@ -213,7 +237,7 @@ class Loop(Generic[Fit]):
     def _minibatches(
         self, key: Key, state: State, steps: range, size: int
     ) -> Iterator[tuple[Outcome, State, State]]:
-        search, seed = self.search, _seed(key)
+        search, seed = self.search, host_seed(key)
         # The start has already seen a sample worth several batches, so the first steps are smaller.
         # If some sites move by gradients, its statistics go stale and count for only one.
         delay = 1.0 if search.noisy else max(self.source.sample_size / size, 1.0)
@@ -227,14 +251,12 @@ class Loop(Generic[Fit]):
             rate = min(rates, default=1 / (delay + (i + 1) / 4))
             outcome = search.step(key, i, state, search.paced(i, batch), rate)
             before, state = state, outcome.state
-            if (
-                i >= _FIRST_MINIBATCH_PROPOSAL
-                and is_move_step(i)
-                and search.proposers
-                and (sample := self._sample(rng))
-            ):
+            # A fit that is continued has had no start on these rows, so it tries proposals at once.
+            due = 0 < steps.start == i or (i >= _FIRST_MINIBATCH_PROPOSAL and is_move_step(i))
+            if due and search.proposers and (sample := self._sample(rng)):
                 batch, factor = sample
                 trial = search.move(key, rng, self.rescale(state, 1 / factor), batch, True)[0]
+                state = search.widened(state)
                 # The trial's statistics come from one sample, and are noisier than the running
                 # ones. So it is kept only if it changes the number of clusters.
                 if search.num_clusters(trial) != search.num_clusters(

@@ -56,6 +56,12 @@ def record(objective: Objective, state: State) -> dict[str, np.ndarray]:
     return jax.device_get(jit(read)(state))
 
 
+def names(objective: Objective, state: State) -> dict[str, np.ndarray]:
+    """The names of the model's groups and levels, which give the summaries their meaning too."""
+    read = jit(lambda state: objective.centre(state).names)
+    return jax.device_get(read(state)) if read.eval_shape(state) else {}
+
+
 def stored(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The record, out of all the arrays of a saved fit."""
     return {name: x for name, x in arrays.items() if name.startswith((PARAMETERS, PROBES))}

@@ -3,8 +3,10 @@
 The proposals are births and merges of clusters, like those of Hughes and Sudderth (2013).
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import jax
@@ -12,10 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.structure import Node
 from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.start import require_finite
-from numpyro_bnp.engines.variational.batches import LAYOUT, Batch
+from numpyro_bnp.engines.truncation import raised
+from numpyro_bnp.engines.variational import growth
+from numpyro_bnp.engines.variational.batches import LAYOUT, Batch, Source
 from numpyro_bnp.engines.variational.objective import Objective, Outcome
 from numpyro_bnp.engines.variational.start import start
 from numpyro_bnp.engines.variational.state import State
@@ -29,6 +34,12 @@ _TRIAL_PASSES, _GRADIENT_TRIAL_PASSES = 12, 30
 _MAX_PASSES_TO_CATCH_UP = 20
 # At most this many proposals are kept between one step and the next.
 _MAX_KEPT_PROPOSALS = 50
+# A fresh start that competes with the present clusters takes these numbers of passes, with
+# proposals after each.
+_FRESH_ROUNDS = 4, 4, 8
+# The starting labels are held for this many more steps if a base learns. They can narrow it about a
+# hundredfold.
+_STEPS_FOR_BASES = 6
 
 
 class Step(NamedTuple):
@@ -60,14 +71,18 @@ def _came_back(lender: Lender, start: State, trial: State, end: State) -> bool:
 
 
 class Search:
-    """Holds the compiled programs of one fit."""
+    """Holds the compiled programs of one fit, and replaces them when it raises a truncation.
 
-    def __init__(self, objective: Objective, tolerance: float) -> None:
-        self.objective, self.tolerance = objective, tolerance
+    A state from before that must pass through :meth:`widened` to be used again.
+    """
+
+    def __init__(self, source: Source, objective: Objective, tolerance: float) -> None:
+        self.tolerance = tolerance
+        #: Whether the next thorough search should try a fresh start, as the rows are new to it.
+        self.start_due = False
         #: Whether some sites or params move by gradients, so that the loss need not fall steadily.
         self.noisy = objective.layout.has_gradients
         layout, structure = objective.layout, objective.layout.structure
-        self.lenders = {root: Lender(objective, root) for root in structure.roots}
         self.proposers = [(root, x) for root, all_ in layout.proposers.items() for x in all_]
         self.schedules = [x for pairs in layout.schedules.values() for x, _ in pairs]
         #: Whether every hierarchy starts from labels. Only then can the first steps be taken on a
@@ -78,6 +93,12 @@ class Search:
         self.approximate = not all(map(layout.bounds_evidence, structure.roots)) or any(
             node.has_auxiliary or not node.levels for node in structure.nodes.values()
         )
+        self._adopt(source, objective)
+
+    def _adopt(self, source: Source, objective: Objective) -> None:
+        self.source, self.objective = source, objective
+        self.lenders = {root: Lender(objective, root) for root in source.structure.roots}
+        self._widen = jit(lambda state: growth.widen(objective, self.blank(source.whole()), state))
         self._start = objective.compile(
             partial(start, objective), (SHARED, LAYOUT), (SHARED, BY_ROW, SHARED)
         )
@@ -85,6 +106,27 @@ class Search:
         self._step = objective.compile(
             objective.step, (*[SHARED] * 3, LAYOUT, SHARED, SHARED), outcome
         )
+
+    def widened(self, state: State) -> State:
+        """The state with the present truncations."""
+        roots = self.source.structure.roots.items()
+        if all(state.summaries[n].counts.shape[-1] == node.shape[-1] for n, node in roots):
+            return state
+        return self._widen(state)
+
+    def _raise_truncations(self, state: State, roots: Iterable[str]) -> dict[str, int]:
+        """Give more atoms to those of these roots that need them. Returns their new truncations.
+
+        A fit starts with every atom in use, so ask only once its edits have found no more to do.
+        """
+        nodes = self.source.structure.nodes
+        weighted = (root for root in roots if nodes[root].weight_sites)
+        binding = {root: growth.binding(self.lenders[root].sizes(state)) for root in weighted}
+        if sizes := raised(self.source.program(), binding):
+            source = self.source.with_truncations(sizes)
+            layout = replace(self.objective.layout, structure=source.structure)
+            self._adopt(source, replace(self.objective, layout=layout, program=source.program))
+        return sizes
 
     def prepare(self, batch: Batch) -> Batch:
         """Give a batch held labels that are all -1, and so leave every row free.
@@ -101,7 +143,7 @@ class Search:
         return self._start.eval_shape(jax.random.key(0), batch)[0]
 
     def begin(self, key: Key, batch: Batch) -> State:
-        """The first state, whose summaries come from one step that holds the starting labels."""
+        """The first state, whose summaries come from steps that hold the starting labels."""
         free = batch._replace(held={})
         if batch.held and self.objective.mesh is None:  # compile both programs side by side
             self._start.compile_ahead(key, free)
@@ -111,13 +153,21 @@ class Search:
         require_finite(failures, self.objective.layout.structure)
         if not (self.keeps_labels or labels):
             return state
-        outcome = self.step(key, 0, state, batch._replace(held=labels), 1.0)
+        layout, held = self.objective.layout, batch._replace(held=labels)
+        outcome = self.step(key, 0, state, held, 1.0)
         if fault := culprits(outcome):
             raise ValueError(
                 f"The fit cannot start: {fault} is not finite. Look for NaN or infinite data not "
                 "marked by missing=, a value outside the kernel's support, or a bad group index."
             )
-        layout = self.objective.layout
+        # Under its prior median, a base that learns would blur many narrow clusters into a few.
+        for _ in range(_STEPS_FOR_BASES if layout.estimated else 0):
+            state = state._replace(
+                learned=state.learned._replace(bases=outcome.state.learned.bases)
+            )
+            outcome = self.step(
+                key, 0, state._replace(summaries=outcome.state.summaries), held, 1.0
+            )
         roots = (
             node for name, node in layout.structure.roots.items() if not layout.keeps_labels(name)
         )
@@ -145,6 +195,13 @@ class Search:
             state = outcome.state
             yield np.inf if culprits(outcome) else float(outcome.loss), state
 
+    def _rounding(self, loss: float) -> float:
+        """The least gain that counts."""
+        # Point estimates stall within some rounding errors of their best, so that a trial which
+        # comes back to the present clusters could win again and again.
+        steps = 64 if self.objective.layout.estimated else 2
+        return 1e-3 + steps * float(jnp.finfo(jnp.result_type(float)).eps) * abs(loss)
+
     def _race(
         self, key: Key, trial: State, batch: Batch, rival: Callable[[int], float], node: Node
     ) -> State | None:
@@ -155,12 +212,8 @@ class Search:
         :param rival: from the number of a pass to the loss that the trial must beat there.
         """
         gaps: list[float] = []
-        # Point estimates stall within some rounding errors of their best, so that a trial which
-        # comes back to the present clusters could win again and again.
-        steps = 64 if self.objective.layout.estimated else 2
         for i, (loss, state) in enumerate(self._passes(key, trial, batch)):
-            rounding = 1e-3 + steps * float(jnp.finfo(jnp.result_type(float)).eps) * abs(loss)
-            gaps.append(loss - rival(i) + rounding)
+            gaps.append(loss - rival(i) + self._rounding(loss))
             if not np.isfinite(loss):
                 return None
             # Atoms that move by gradients are judged only at the end, by the mean gap. With several
@@ -202,13 +255,37 @@ class Search:
     def move(
         self, key: Key, rng: np.random.Generator, state: State, batch: Batch, thorough: bool
     ) -> tuple[State, bool]:
-        """Keep proposals until none raises the ELBO. Returns the state, and whether any did."""
-        for count in range(_MAX_KEPT_PROPOSALS if self.proposers else 0):
-            winner = self._round(key, rng, state, batch, thorough)
-            if winner is None:
-                return state, count > 0
-            state = winner
-        return state, bool(self.proposers)
+        """Keep proposals until none raises the ELBO. Returns the state, and whether any did.
+
+        A ``thorough`` search that ends with too few atoms to spare goes on with more.
+        """
+        kept, roots = 0, dict.fromkeys(root for root, _ in self.proposers)
+        while self.proposers and kept < _MAX_KEPT_PROPOSALS:
+            if (winner := self._round(key, rng, state, batch, thorough)) is not None:
+                state, kept = winner, kept + 1
+            elif thorough and (self._raise_truncations(state, roots) or self.start_due):
+                self.start_due = False
+                state, kept = self._or_fresh_start(key, rng, self.widened(state), batch), 1
+            else:
+                break
+        return state, kept > 0
+
+    def _or_fresh_start(
+        self, key: Key, rng: np.random.Generator, state: State, batch: Batch
+    ) -> State:
+        """The present clusters, unless a fresh start soon overtakes them.
+
+        A fit that had too few atoms, or other rows, covers many clusters with one atom, and cutting
+        that in two may gain nothing. A start with more atoms than clusters has only to merge.
+        """
+        if not self.keeps_labels:
+            return state
+        fresh = self.begin(key, batch)
+        for steps in _FRESH_ROUNDS:
+            *_, (_, fresh) = islice(self._passes(key, fresh, batch), steps)
+            fresh = self.move(key, rng, fresh, batch, thorough=False)[0]
+        ours, theirs = (next(self._passes(key, x, batch))[0] for x in (state, fresh))
+        return fresh if theirs < ours - self._rounding(ours) else state
 
     def num_clusters(self, state: State) -> list[int]:
         return [int((lender.sizes(state) > 0.5).sum()) for lender in self.lenders.values()]
@@ -223,12 +300,17 @@ class Search:
     def scheduled_edits(
         self, key: Key, i: int, state: State, whole: Batch, converged: bool
     ) -> State:
-        """Apply whatever edits the schedules make after step ``i``."""
+        """Apply the schedules' edits after step ``i``, and add atoms if too few are left."""
         for root, pairs in self.objective.layout.schedules.items():
             for schedule in (schedule for schedule, edits in pairs if edits):
                 bench = Bench(self.lenders[root], state, whole, {})
                 if (summaries := schedule.edit(bench, key, i, converged)) is not None:
                     state = state._replace(summaries=summaries)
+                changed = summaries is not None or schedule.is_forming(i - 1)
+                formed = changed and not schedule.is_forming(i)
+                if formed and self._raise_truncations(state, [root]):
+                    state = self.widened(state)
+                    schedule.note_more_atoms(i)
         return state
 
     def climb(

@@ -1,5 +1,7 @@
 """A fit on disk: an ``.npz`` archive of plain arrays, described in ``docs/reference/files.md``."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,10 +10,27 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.core.archives import Format, PathLike
+from numpyro_bnp.core.migrations import as_in_variational_file
 from numpyro_bnp.core.types import Arrays
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.truncation import with_raised
 from numpyro_bnp.engines.variational.state import State
 
 FORMAT = Format("NaturalSVI", 1, required=("losses", "num_rows"))
+#: Prefixes of the keys of raised truncations, and of the names of groups and levels. A file lacks
+#: them if its fit had none.
+TRUNCATION, NAMES = "truncation:", "names:"
+
+
+def under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays whose keys have this prefix, by the rest of their keys."""
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+
+
+def as_stored(program: Program, arrays: Mapping[str, Any]) -> Program:
+    """The user's program, with the defaults and the raised truncations of a stored fit."""
+    sizes = {name: int(size) for name, size in under(TRUNCATION, arrays).items()}
+    return with_raised(replace(program, model=as_in_variational_file(program.model, arrays)), sizes)
 
 
 def named(state: State) -> Arrays:

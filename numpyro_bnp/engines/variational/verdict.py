@@ -25,7 +25,7 @@ _STOPS = {
     "fit as init_state= to go on.",
     "interrupted": "Not converged: it was interrupted. Pass this fit as init_state= to go on.",
     "not finite": "Not converged: a step was not finite.",
-    "disorder": "Not converged: its rows did not come in random order.",
+    "disorder": "Not converged: its rows did not come in random order.",  # only in older files
     "unknown": "The file of this fit does not say whether it converged. To find out, pass it as "
     "init_state= to another run.",
 }

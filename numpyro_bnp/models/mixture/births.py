@@ -15,9 +15,9 @@ from numpyro_bnp.core.types import Arrays, PyTree
 from numpyro_bnp.models.mixture.bisection import Anchor, bisect, merge_gains, split_gain
 from numpyro_bnp.ops.chunks import take_rows
 
-# A search fits this many trial splits. Each uses at most this many rows of each term, and takes
-# this many iterations.
-_SPLITS = 64
+# A search fits this many trial splits, or one for each atom of a pool if that is more. Each uses at
+# most this many rows of each term, and takes this many iterations.
+_LEAST_SPLITS = 64
 _SPLIT_ROWS = 512
 _SPLIT_ITERATIONS = 10
 # In half of the trial splits of a state, this many consecutive steps choose their side together.
@@ -110,7 +110,7 @@ def _score(fitted: Fitted, sampled: Arrays, trials: tuple) -> tuple[Array, tuple
 def score_merges_and_splits(
     bench: Workbench,
     rng: np.random.Generator,
-    sizes: np.ndarray,
+    by_pool: Annotated[np.ndarray, "pools atoms"],
     occupied: np.ndarray,
     in_runs: Mapping[str, bool],
 ) -> tuple[Annotated[np.ndarray, "slots atoms"], Splits]:
@@ -121,16 +121,14 @@ def score_merges_and_splits(
 
     :param in_runs: by site, whether its rows are steps in time.
     """
-    parents, own, timed = (
-        np.resize(rng.permutation(occupied), _SPLITS),
-        own_generator(bench, rng),
-        any(in_runs.values()),
-    )
-    second_turn = np.arange(_SPLITS) // len(occupied) == 1
+    sizes, count = by_pool.ravel(), max(_LEAST_SPLITS, by_pool.shape[1])
+    parents = np.resize(rng.permutation(occupied), count)
+    own, timed = own_generator(bench, rng), any(in_runs.values())
+    second_turn = np.arange(count) // len(occupied) == 1
     rare = second_turn & (sizes[parents] > _SPLIT_ROWS / 2) & (not timed)
 
     def pick(site: str, slots: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        picked = np.full((_SPLITS, min(_SPLIT_ROWS, len(slots))), -1, np.int32)
+        picked = np.full((count, min(_SPLIT_ROWS, len(slots))), -1, np.int32)
         for parent in np.unique(parents):
             rows, mine = np.flatnonzero(slots == parent), parents == parent
             some = _sample(own, rows, in_runs[site])
@@ -140,8 +138,8 @@ def score_merges_and_splits(
         return picked
 
     sampled = pick_rows(bench, in_runs, pick)
-    runs = rng.choice([1, _RUN], _SPLITS) if timed else None
-    trials = parents, sizes[parents], rng.random((_SPLITS, 2)), runs, rare
+    runs = rng.choice([1, _RUN], count) if timed else None
+    trials = parents, sizes[parents], rng.random((count, 2)), runs, rare
     merges, (halves, counts, gains) = bench.call_on_rows(_score, sampled, trials)
     counts = np.asarray(counts)
     promise = np.asarray(gains) + log_prior_of_split(*counts.T / (1 if runs is None else runs))

@@ -72,7 +72,7 @@ class ClusterEdits(Proposer):
         lost, b = entropy[a, b], a // size * size + b
         overlap = lost / np.minimum(sizes[a], sizes[b])
         if self.node.conjugate:
-            found, splits = score_merges_and_splits(bench, rng, sizes, occupied, self.in_runs)
+            found, splits = score_merges_and_splits(bench, rng, by_pool, occupied, self.in_runs)
             gains = found[a, b % size] - lost - log_prior_of_split(sizes[a], sizes[b])
         else:  # with no marginal likelihood to judge by, a merge looks good if the overlap is large
             gains = overlap - 10 * _OVERLAP

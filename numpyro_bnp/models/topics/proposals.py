@@ -25,8 +25,11 @@ _FIRST_PASS, _FIRST_MINIBATCH = 4, 16
 _STEPS_TO_ADJUST = 4
 # That also resets the step size to what it was at this step.
 _RESTART_STEP = 4
-# A run has at most this many rounds in which topics are born, lest births and pruning take turns.
+# Each truncation gets at most this many rounds of births, lest births and pruning take turns.
 _MOST_ROUNDS_OF_BIRTHS = 8
+# A round of births tries only as many topics as there are empty atoms. So once a truncation has
+# been raised, rounds follow one another until this many have changed nothing.
+_FRUITLESS_TRIES = 3
 # Births cost a dozen passes over a sample, and are tried only if this share of the atoms is empty.
 _ROOM_FOR_BIRTHS = 0.1
 # Of long documents, that sample has only as many as hold this many non-zero counts.
@@ -101,7 +104,11 @@ class Pruner(Schedule):
         self.first, self.origin = _FIRST_MINIBATCH if minibatch else _FIRST_PASS, 0
         self.due, self.growth = max(self.first, 1 << first_step.bit_length()), 4
         self.again: int | None = None
-        self.births_left = _MOST_ROUNDS_OF_BIRTHS
+        self.births_left, self.tries_left = _MOST_ROUNDS_OF_BIRTHS, 0
+
+    def note_more_atoms(self, step: int) -> None:
+        self.births_left, self.tries_left = _MOST_ROUNDS_OF_BIRTHS, _FRUITLESS_TRIES
+        self.again = step + 2  # it counts the steps taken, so this is after the next one
 
     def is_forming(self, step: int) -> bool:
         return step < 4 * self.first or self.again is not None
@@ -120,7 +127,9 @@ class Pruner(Schedule):
             grown, changes = bench.call_on_rows(_split, None, key)
             if changes:
                 summaries, self.births_left = grown, self.births_left - 1
-        self.again = None
+        if not changes:
+            self.tries_left -= 1
+        self.again = steps + _STEPS_TO_ADJUST if self.tries_left > 0 else None
         if changes > pruning.UNSETTLING_SHARE * live.sum():
             self.again, self.origin, self.growth = (
                 steps + _STEPS_TO_ADJUST,

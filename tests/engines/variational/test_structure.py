@@ -1,6 +1,5 @@
 """``NaturalSVI`` finds clusters that its start lacks, and says what it may have missed."""
 
-import warnings
 from types import SimpleNamespace
 
 import jax
@@ -8,17 +7,21 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, NORMAL, mixture_model, vi
+from helpers import KEY, mixture_model, vi
 from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.variational import verdict
-from numpyro_bnp.engines.variational.order import OrderTest
-from numpyro_bnp.engines.variational.search import _came_back
+from numpyro_bnp.engines.variational.search import Search, _came_back
 from numpyro_bnp.engines.variational.verdict import Level
 
 slow = pytest.mark.slow
-RNG = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def births_alone(monkeypatch):
+    """A fit that is continued on other rows would also try a fresh start."""
+    monkeypatch.setattr(Search, "_or_fresh_start", lambda self, key, rng, state, batch: state)
 
 
 def sizes(fit):
@@ -99,52 +102,6 @@ def test_a_birth_that_dies_again_is_not_kept():
     lender, start = SimpleNamespace(sizes=np.array), [90.0, 10.0, 0.0]
     assert _came_back(lender, start, [89.0, 10.0, 1.0], [89.999, 10.0, 0.001])
     assert not _came_back(lender, start, [89.0, 10.0, 1.0], [88.0, 10.0, 2.0])
-
-
-# Streams.
-
-SORTED = RNG.normal(np.repeat([-6.0, 0.0, 6.0], 40_000))
-
-
-def streamed(batches, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        stream = bnp.Stream(batches, len(SORTED), **options)
-        fit = vi(mixture_model(NORMAL, 6, 1.0), stream, batch_size=1000, steps=30, moves=False)
-    return fit, [str(w.message) for w in caught if w.category is bnp.ConvergenceWarning]
-
-
-def test_a_sorted_stream_is_warned_of():
-    fit, (warning,) = streamed(np.array_split(SORTED, 40))
-    assert "not in random order" in warning and not fit.converged
-    assert "not in random order" in str(fit)
-    with pytest.raises(ValueError, match="bnp.clusters"):
-        fit.clusters()
-
-
-@slow
-def test_a_stream_that_cannot_be_seen_whole_is_warned_of_unless_it_is_shuffled():
-    (warning,) = streamed(iter(np.array_split(SORTED, 40)))[1]
-    assert "only the first 32,768 of the Stream's 120,000" in warning
-    pieces = np.array_split(RNG.permutation(SORTED), 40)
-    assert not streamed(pieces)[1] and not streamed(iter(pieces), shuffled=True)[1]
-
-
-@pytest.mark.parametrize("batch_size", [1, 50, 5000])
-def test_the_order_test_passes_shuffled_rows_of_any_law_and_fails_a_drift(batch_size):
-    rng = np.random.default_rng(batch_size)
-
-    def rows(size, drift=0.0):
-        wild = np.where(rng.random(size) < 0.2, np.nan, rng.standard_cauchy(size))
-        return {"a": np.c_[wild, rng.random(size) < 1e-3], "b": rng.normal(drift, size=size)}
-
-    test = OrderTest(rows(2000))
-    for _ in range(300):
-        test.add(rows(batch_size))
-    assert test.failed is None
-    for _ in range(600 // batch_size + 1):
-        test.add(rows(batch_size, 1.0))
-    assert test.failed == 2
 
 
 # The verdict.

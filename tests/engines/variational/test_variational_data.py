@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
 from numpyro_bnp.core import compiled
+from numpyro_bnp.engines.variational import shuffling
 
 slow = pytest.mark.slow
 SIZE = 50_000
@@ -78,26 +79,27 @@ def test_a_memory_mapped_array_and_patience(tmp_path):
 
 @slow
 def test_an_iterator_of_ragged_pieces_compiles_once_and_ends_the_run(caplog):
-    compilations = []
+    def compilations(steps):
+        caplog.clear()
+        with jax.log_compiles(), caplog.at_level(logging.WARNING):
+            fit = vi(lines, bnp.Stream(iter(pieces()), SIZE), batch_size=500, steps=steps)
+        return fit, sum("Compiling" in record.message for record in caplog.records)
 
-    def counted():
-        for piece in pieces():
-            compilations.append(sum("Compiling" in record.message for record in caplog.records))
-            yield piece
-
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        fit = vi(lines, bnp.Stream(counted(), SIZE), batch_size=500, steps=1000)
+    (_, few), (fit, many) = compilations(70), compilations(1000)
     assert_two_lines(fit)
-    assert len(fit.losses) == 100 and compilations[-1] == compilations[-20] > 0
+    assert len(fit.losses) == 100 and 0 < many <= few
 
 
 @slow
-def test_a_stream_of_dicts_restarts_and_a_bad_batch_stops_the_fit():
-    stream = bnp.Stream([{"y": y, "x": x} for y, x in pieces(5000)], SIZE)
-    assert len(vi(lines, stream, steps=25, moves=False).losses) == 25
-    stream.batches[8]["y"] = np.full(5000, np.nan)
+def test_a_stream_of_dicts_restarts_and_a_bad_batch_stops_the_fit(monkeypatch):
+    dicts = [{"y": y, "x": x} for y, x in pieces(5000)]
+    assert len(vi(lines, bnp.Stream(dicts, SIZE), steps=25, moves=False).losses) == 25
+    dicts[8]["y"] = np.full(5000, np.nan)
+    with pytest.raises(ValueError, match="'y' must be finite"):
+        vi(lines, bnp.Stream(dicts, SIZE), steps=25, moves=False)
+    monkeypatch.setattr(shuffling, "_MOST_BYTES", 32 * 20_000)  # four pieces at a time
     with pytest.raises(FloatingPointError, match="Step 8.*'y'") as caught:
-        vi(lines, stream, steps=25, moves=False)
+        vi(lines, bnp.Stream(dicts, SIZE, shuffled=True), steps=25, moves=False)
     assert np.isfinite(caught.value.fit.counts["G"]).all()
 
 
