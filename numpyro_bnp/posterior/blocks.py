@@ -7,8 +7,9 @@ they run in batches.
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from typing import Annotated, NamedTuple, cast
 
 import jax
@@ -26,7 +27,13 @@ from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.gibbs.state import GibbsState
 from numpyro_bnp.engines.gibbs.sweep import Sweep
 from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
+from numpyro_bnp.engines.truncation import (
+    RAISED_ABOVE,
+    raised,
+    truncation_binds,
+    warn_if_truncated,
+    with_raised,
+)
 from numpyro_bnp.models.haplotypes.likelihood import Genotype
 from numpyro_bnp.models.haplotypes.term import GenotypeTerm
 from numpyro_bnp.ops import threefry
@@ -73,23 +80,31 @@ class _FirstMarkers(Messenger):
 class _Chain:
     """The two programs that each block runs. :meth:`start` must be traced first."""
 
-    def __init__(self, model: Callable[..., object], num_warmup: int, num_samples: int) -> None:
+    def __init__(
+        self,
+        model: Callable[..., object],
+        num_warmup: int,
+        num_samples: int,
+        truncations: Mapping[str, int],
+    ) -> None:
         self.model, self.num_warmup, self.num_samples = model, num_warmup, num_samples
+        self.truncations = truncations  #: the open ones that have been raised
         self.kernel = AutoGibbs(model, split_merge=0, verbose=False)
 
-    def _program(self, window: _Window) -> Program:
+    def program(self, window: _Window) -> Program:
         model = _FirstMarkers(self.model, jnp.asarray(window.length))
-        return Program(model, (window.genotypes, window.genotypes < 0))
+        program = Program(model, (window.genotypes, window.genotypes < 0))
+        return with_raised(program, self.truncations)
 
     def start(self, key: Key, window: _Window) -> GibbsState:
-        program = self._program(window)
+        program = self.program(window)
         plan = self.kernel._make_plan(program)[0]
         return self.kernel._start(program, plan, self.num_warmup, key, {})[0]
 
     def run(self, state: GibbsState, window: _Window) -> tuple[Array, Arrays, Arrays]:
         """The draws of haplotypes. For each, by site whether its density is finite, and by measure
         whether its truncation binds."""
-        program, plan = self._program(window), cast(Plan, self.kernel.plan)
+        program, plan = self.program(window), cast(Plan, self.kernel.plan)
 
         def sweep(state: GibbsState, keep: Scalar) -> tuple[GibbsState, tuple]:
             work = Sweep(program, plan, self.kernel._settings, state, undisturbed=True)
@@ -110,6 +125,48 @@ class _Chain:
         return jax.tree.map(lambda x: x[self.num_warmup :], lax.scan(sweep, state, kept)[1])
 
 
+class _Sampled(NamedTuple):
+    """What the chain of one block gives."""
+
+    draws: Annotated[np.ndarray, "draws people 2 markers"]
+    finite: Arrays  #: by site, whether its density is finite in each draw
+    binding: Arrays  #: by measure, whether its truncation binds in each draw
+
+
+def _run_chains(
+    chain: _Chain, keys: Key, windows: Callable[[np.ndarray], _Window], numbers: np.ndarray
+) -> list[_Sampled]:
+    """Run the chain on the blocks with these numbers."""
+    start, run, batched, total = chain.start, chain.run, chains.in_one_batch(), len(numbers)
+    if batched:
+        sweeps = chain.num_warmup + chain.num_samples
+        each = windows(numbers[0]).genotypes.size * (_BYTES_FOR_A_GENOTYPE + 2 * sweeps)
+        count = min(-(-total * each // _BATCH_BYTES), total)
+        # The last batch is filled up with the first blocks, so that one program serves them all.
+        numbers = np.resize(numbers, (count, -(-total // count)))
+        start, run = jax.vmap(start), jax.vmap(run)
+    first, x64 = (keys[numbers[0]], windows(numbers[0])), jax.enable_x64.value
+    starting, running = jit(start, 0), jit(run, 1, one_core=True)
+    pool = ThreadPoolExecutor(1 if batched else os.cpu_count())
+    try:
+        begin = pool.submit(starting.prepare(*first))  # it compiles while the sweeps are traced
+        advance = running.prepare(starting.eval_shape(*first), first[1])()
+
+        def one(i: np.ndarray) -> list[_Sampled]:
+            with jax.enable_x64(x64):  # that setting belongs to each thread
+                window = windows(i)
+                found = jax.device_get(advance(begin.result()(keys[i], window), window))
+            found = found if batched else jax.tree.map(lambda x: x[None], found)
+            return [
+                _Sampled(found[0][k, ..., :length].copy(), *jax.tree.map(itemgetter(k), found[1:]))
+                for k, length in enumerate(np.ravel(window.length))
+            ]
+
+        return [x for batch in pool.map(one, numbers) for x in batch][:total]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 def sample_blocks(
     key: Key,
     model: Callable[..., object],
@@ -118,55 +175,34 @@ def sample_blocks(
     num_warmup: int,
     num_samples: int,
 ) -> list[Block]:
-    """Draw the haplotypes of each block.
+    """Draw the haplotypes of each block. One that outgrows an open truncation is drawn again.
 
     :param model: called as ``model(genotypes, missing)``.
     :param genotypes: with -1 where they are missing.
     :param spans: each block's first marker and its length.
     """
     starts, lengths = np.array(spans, np.int32).T
-    width, chain = lengths.max(), _Chain(model, num_warmup, num_samples)
-    entries, cure = len(genotypes) * int(width), "Phase the region in parts, or lower num_samples."
     draw_bytes = 2 * num_samples * len(genotypes) * int(lengths.sum())
+    cure = "Phase the region in parts, or lower num_samples."
     memory.require(f"The draws of {len(spans)} blocks", draw_bytes, cure)
-    columns = (starts[:, None] + np.arange(width)) % genotypes.shape[1]
+    columns = (starts[:, None] + np.arange(lengths.max())) % genotypes.shape[1]
+
+    def windows(i: np.ndarray | np.integer) -> _Window:
+        return _Window(np.moveaxis(genotypes[:, columns[i]], 0, -2), lengths[i])
+
     keys, numbers = threefry.split(key, len(spans)), np.arange(len(spans))
-    start, run, batched = chain.start, chain.run, chains.in_one_batch()
-    if batched:
-        each = entries * (_BYTES_FOR_A_GENOTYPE + 2 * (num_warmup + num_samples))
-        count = min(-(-len(spans) * each // _BATCH_BYTES), len(spans))
-        # The last batch is filled up with the first blocks, so that one program serves them all.
-        numbers = np.resize(numbers, (count, -(-len(spans) // count)))
-        start, run = jax.vmap(start), jax.vmap(run)
-
-    def inputs(i: np.ndarray | np.integer) -> tuple[Key, _Window]:
-        return keys[i], _Window(np.moveaxis(genotypes[:, columns[i]], 0, -2), lengths[i])
-
-    first, x64 = inputs(numbers[0]), jax.enable_x64.value
-    starting, running = jit(start, 0), jit(run, 1, one_core=True)
-    pool = ThreadPoolExecutor(1 if batched else os.cpu_count())
-    try:
-        begin = pool.submit(starting.prepare(*first))  # it compiles while the sweeps are traced
-        advance = running.prepare(starting.eval_shape(*first), first[1])()
-
-        def one(i: np.ndarray) -> list[PyTree]:
-            with jax.enable_x64(x64):  # that setting belongs to each thread
-                key, window = inputs(i)
-                found = jax.device_get(advance(begin.result()(key, window), window))
-            found = found if batched else jax.tree.map(lambda x: x[None], found)
-            return [
-                (
-                    found[0][k, ..., : lengths[n]].copy(),
-                    jax.tree.map(lambda x, k=k: x[k], found[1:]),
-                )
-                for k, n in enumerate(np.ravel(i))
-            ]
-
-        results = [x for batch in pool.map(one, numbers) for x in batch][: len(spans)]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    finite, binding = jax.tree.map(lambda *x: np.stack(x), *(checks for _, checks in results))
-    require_scored(finite)
+    truncations, results = dict[str, int](), dict[int, _Sampled]()
+    while len(numbers):
+        chain = _Chain(model, num_warmup, num_samples, truncations)
+        results |= zip(numbers.tolist(), _run_chains(chain, keys, windows, numbers), strict=True)
+        checks = ((x.finite, x.binding) for x in results.values())
+        finite, binding = jax.tree.map(lambda *x: np.stack(x), *checks)
+        require_scored(finite)
+        shares = {name: x.mean(1) for name, x in binding.items()}
+        worst = {name: x.max() for name, x in shares.items()}
+        larger = raised(chain.program(windows(numbers[0])), worst)
+        numbers = np.flatnonzero(np.any([shares[name] > RAISED_ABOVE for name in larger], 0))
+        truncations = truncations | larger
     # The longest blocks need the most atoms.
-    warn_if_truncated({name: x[lengths == width] for name, x in binding.items()})
-    return [(first, draws) for (first, _), (draws, _) in zip(spans, results, strict=True)]
+    warn_if_truncated({name: x[lengths == lengths.max()] for name, x in binding.items()})
+    return [(first, results[i].draws) for i, (first, _) in enumerate(spans)]

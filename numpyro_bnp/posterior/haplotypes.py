@@ -210,6 +210,9 @@ def phase_blocks(
     middle. All the blocks fill the gaps. Only the shortest correct misreadings, since long ones
     take too many rare alleles for errors.
 
+    A measure with no ``truncation=`` starts with 50 atoms. A block whose last atom is occupied in
+    over 1% of its draws is run again with twice as many, up to 800.
+
     :param rng_key: a random key, such as ``jax.random.key(0)``.
     :param model: a model with an observed ``Genotype`` site. It is called as
         ``model(block, missing, *args, **kwargs)``, where the first two are traced arrays.

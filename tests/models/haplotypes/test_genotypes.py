@@ -249,3 +249,16 @@ def test_what_cannot_be_done_names_its_cure():
         jax.eval_shape(lambda: trace(model_of(population=np.array([0, 1, 2])), *args) and 0)
     with pytest.raises(ValueError, match="error_rate must be in"):
         jax.eval_shape(lambda: trace(model_of(error_rate=0.7), *args) and 0)
+
+
+@slow
+@pytest.mark.filterwarnings("error::numpyro_bnp.TruncationWarning")
+def test_blocks_with_over_fifty_haplotypes_raise_an_open_truncation():
+    rng = np.random.default_rng(0)
+    founders = rng.integers(2, size=(70, 24))
+    truth = founders[np.r_[np.arange(70).repeat(4), rng.integers(70, size=200)].reshape(-1, 2)]
+    found = bnp.phase_blocks(
+        KEY, model_of(size=None, error_rate=0.002), truth.sum(1), block_sizes=24
+    )
+    assert (found.genotypes == truth.sum(1)).mean() > 0.999
+    assert len(found.frequencies()[0]) >= 70
