@@ -71,7 +71,9 @@ def answers(name, samples, y):
         found["labels"], found["rough_weights"] = clusters.labels, clusters.weights.mean(0)
         found["rough_loc"] = clusters.atoms["loc"].mean(0)
     elif name == "topics":
-        live = bnp.topics(samples, "G0", min_share=0.05)
+        # The stored shares are the root's weights, which serve if the draws have no lower level.
+        of_root = {site: x for site, x in samples.items() if site.startswith("G0_")}
+        live = bnp.topics(of_root, "G0", min_share=0.05)
         found |= {"shares": live.shares, "probs": live.probs, "atoms": live.atoms}
     else:
         for call in bnp.best_paths, bnp.state_marginals, bnp.step_log_likelihood:
@@ -85,7 +87,8 @@ def contents(name, fit):
     found |= {f"counts.{n}": x for n, x in fit.counts.items()}
     if name == "topics":
         live = bnp.topics(fit, "G0")
-        found |= {"shares": live.shares, "probs": live.probs}
+        # The stored shares are the root's weights. Today's are those of ``counts``.
+        found |= {"shares": fit._mean_law("G0")[0][live.atoms], "probs": live.probs}
     return found
 
 

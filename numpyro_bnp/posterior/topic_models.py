@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 from numpyro import handlers
+from numpyro.infer import MCMC
 from scipy.optimize import linear_sum_assignment
 
 from numpyro_bnp.core import checks
@@ -22,11 +23,12 @@ from numpyro_bnp.families import Categorical
 from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.local import LocalSampler
+from numpyro_bnp.posterior.topic_shares import counted_tokens, lowest_weights
 
 if TYPE_CHECKING:
-    from numpyro_bnp.posterior.inference_data import Chained
+    from numpyro_bnp.posterior.gathering import Chained
 
-#: A topic is live if it has at least this share of its root measure's weight.
+#: A topic is live if it has at least this share of the tokens, or of its root measure's weight.
 MIN_SHARE = 1e-3
 
 #: By site, the count and the predicted probability of each held-out (document, word) entry.
@@ -40,7 +42,7 @@ class Topics:
     :func:`~numpyro_bnp.topics` returns it, and ``len`` gives their number.
     """
 
-    #: The root measure's mean weight on each topic, shaped ``(topics,)``.
+    #: Each topic's share of the tokens, shaped ``(topics,)``.
     shares: np.ndarray
     #: Each topic's mean probability of each word, shaped ``(topics, words)``.
     probs: np.ndarray
@@ -85,8 +87,13 @@ def match_topics(
     return np.array([linear_sum_assignment(x, maximize=True)[1] for x in overlaps])
 
 
-def _aligned_means(samples: Mapping[str, Input], name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The mean weights and word probabilities of the topics, matched across the draws."""
+def _aligned_means(
+    samples: Mapping[str, Input], name: str, program: Program | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean shares and word probabilities of the topics, matched across the draws.
+
+    :param program: the model with its corpus, whose tokens are then counted.
+    """
     field = f"{name}_probs" if f"{name}_probs" in samples else f"{name}_atoms"
     if field not in samples or f"{name}_weights" not in samples:
         raise ValueError(
@@ -98,28 +105,60 @@ def _aligned_means(samples: Mapping[str, Input], name: str) -> tuple[np.ndarray,
         weights = weights.mean(-2)
     if weights.shape != probs.shape[:-1]:
         raise ValueError(f"Measure {name!r} needs one weight and one vector for each topic.")
-    weights, probs = weights.reshape(-1, weights.shape[-1]), probs.reshape(-1, *probs.shape[-2:])
-    shares, total = np.zeros(weights.shape[1]), np.zeros(probs.shape[1:])
-    for w, p, order in zip(weights, probs, match_topics(weights, probs), strict=True):
-        shares, total = shares + w[order], total + (w[:, None] + 1e-30)[order] * p[order]
-    return shares / len(weights), total / total.sum(1, keepdims=True)
+    lowest = lowest_weights(samples, name, weights.ndim - 1)
+    weights = weights.reshape(-1, weights.shape[-1]) if lowest is None else lowest
+    probs = probs.reshape(-1, *probs.shape[-2:])
+    orders, total = match_topics(weights, probs), np.zeros(probs.shape[1:])
+    for w, p, order in zip(weights, probs, orders, strict=True):
+        total += (w[:, None] + 1e-30)[order] * p[order]
+    if program is not None:
+        numbers, tokens = counted_tokens(program, samples, name)
+        if tokens.any():
+            weights, orders = tokens / tokens.sum(1, keepdims=True), orders[numbers]
+    return np.take_along_axis(weights, orders, 1).mean(0), total / total.sum(1, keepdims=True)
+
+
+def _variational_means(fit: Approximation, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The same for a variational fit, which has counted its tokens already."""
+    means = fit._mean_law(name)
+    if means is not None and isinstance(means[1], Categorical):
+        shares, counts = (np.asarray(x, float) for x in (means[0], means[1].concentration))
+        probs = counts / counts.sum(1, keepdims=True)
+    else:
+        shares, probs = _aligned_means(fit.sample_posterior(random.key(0), 100), name)
+    tokens = np.asarray(fit.counts[name], float).reshape(-1, len(shares)).sum(0)
+    return tokens / tokens.sum() if tokens.any() else shares, probs
+
+
+def _fitted_program(fit: "Chained | MCMC") -> Program | None:
+    """The model and the data of some chains, if they know them."""
+    from numpyro_bnp.posterior import gathering  # which imports this module
+
+    knows = isinstance(fit, gathering.Chained) or (
+        isinstance(fit, MCMC) and getattr(fit.sampler, "model", None) is not None
+    )
+    return gathering._program(fit, (), {}) if knows else None
 
 
 def topics(
-    fit: "Approximation | Chained | Mapping[str, Input]", name: str, min_share: float = MIN_SHARE
+    fit: "Approximation | Chained | MCMC | Mapping[str, Input]",
+    name: str,
+    min_share: float = MIN_SHARE,
 ) -> Topics:
-    """Estimate the topics of a topic model, and each one's share of the root measure.
+    """Estimate the topics of a topic model, and each one's share of the tokens.
 
     A topic is a distribution over words :cite:p:`blei2003`, and here an atom of the root of a
     hierarchical Dirichlet process :cite:p:`teh2006`. Each draw's topics are matched by their words
     to those of the last draw before they are averaged, so draws from several chains may be mixed. A
-    variational fit with closed forms needs no draws, and its shares are the geometric means of the
-    weights, scaled to sum to 1.
+    variational fit with closed forms needs no draws.
 
-    :param fit: a :class:`~numpyro_bnp.VariationalFit`, a :class:`~numpyro_bnp.Fit`, or any engine's
-        draws by site.
+    A dict of draws has no corpus whose tokens could be counted. Its shares are the mean weights of
+    the lowest level that it holds, with each group counted equally, so pass the fit if you can.
+
+    :param fit: a :class:`~numpyro_bnp.VariationalFit`, a :class:`~numpyro_bnp.Fit`, NumPyro's
+        ``MCMC`` after its run, or any engine's draws by site.
     :param name: the name of the root measure, whose base gives the topics.
-    :param min_share: topics with less of the root's weight are left out.
+    :param min_share: topics with a smaller share are left out.
     :return: a :class:`~numpyro_bnp.Topics`.
 
     **Example**
@@ -142,14 +181,12 @@ def topics(
     >>> sorted(found.top_words(2, ["goal", "match", "party", "vote"]).tolist())
     [['goal', 'match'], ['vote', 'party']]
     """
-    means = fit._mean_law(name) if isinstance(fit, Approximation) else None
-    if means is not None and isinstance(means[1], Categorical):
-        shares, counts = (np.asarray(x, float) for x in (means[0], means[1].concentration))
-        probs = counts / counts.sum(1, keepdims=True)
-    elif isinstance(fit, Approximation):
-        shares, probs = _aligned_means(fit.sample_posterior(random.key(0), 100), name)
+    if isinstance(fit, Approximation):
+        shares, probs = _variational_means(fit, name)
+    elif isinstance(fit, Mapping):
+        shares, probs = _aligned_means(fit, name)
     else:
-        shares, probs = _aligned_means(fit if isinstance(fit, Mapping) else fit.get_samples(), name)
+        shares, probs = _aligned_means(fit.get_samples(), name, _fitted_program(fit))
     order = np.argsort(-shares)[: np.sum(shares >= min_share)]
     return Topics(shares[order], probs[order], order)
 
