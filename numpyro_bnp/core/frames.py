@@ -115,16 +115,20 @@ def _too_narrow_for_poisson(counts: np.ndarray) -> bool:
     return ratio < _LEAST_DISPERSION and chdtr(len(counts) - 1, len(counts) * ratio) < _BY_CHANCE
 
 
-def _numbers_the_rows(cells: "pd.Series") -> bool:
-    """Whether integers are all different, and lie too close together for that to be chance.
+def chance_of_no_ties(size: int, span: float) -> float:
+    """The most chance that a sample of this size, from this many possible values, has no ties.
 
-    Ties are least likely under a uniform law, which gives the birthday problem. Row numbers pass
-    this test in any order, and after most of the rows were dropped.
+    Ties are least likely under a uniform law, which gives the birthday problem.
     """
+    return float(np.prod(1 - np.arange(size) / span))
+
+
+def _numbers_the_rows(cells: "pd.Series") -> bool:
+    """Row numbers are close yet untied, in any order and after most rows were dropped."""
     if len(cells) <= FEW_VALUES or not cells.is_unique:
         return False
     span = int(cells.max()) - int(cells.min()) + 1
-    return bool(np.log1p(-np.arange(len(cells)) / float(span)).sum() < np.log(_NO_TIES))
+    return chance_of_no_ties(len(cells), float(span)) < _NO_TIES
 
 
 def _guess_kind(name: Hashable, cells: "pd.Series") -> str:

@@ -22,7 +22,7 @@ from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.pytree import is_outdated
 from numpyro_bnp.core.shapes import UnknownShapes
-from numpyro_bnp.core.table import require_centred
+from numpyro_bnp.core.table import Centred, require_centred
 from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Input, PyTree, Shape
 
@@ -115,12 +115,13 @@ class Likelihood(UnknownShapes, Distribution):
         """Observations in the form that the other methods take."""
         family = self.measure.family
         table = None if family is None else family.as_table(name, value)
-        return inputs.as_array(name, value) if table is None else table.values
+        return inputs.as_array(name, value) if table is None else table.marked_values()
 
     def _check_encoding(self, name: str, value: Input) -> None:
-        """Refuse an array that should have been a table. ``value`` is as the user gave it."""
+        """Refuse an array that should have been a table."""
         schema = getattr(self.measure.family, "schema", None)
-        if schema and isinstance(value, np.ndarray | Array) and not checks.is_traced(value):
+        bare = isinstance(value, np.ndarray | Array) and not isinstance(value, Centred)
+        if schema and bare and not checks.is_traced(value):
             require_centred(name, schema, np.asarray(value))
 
     def _repeats(self, shape: Shape) -> Shape:
@@ -185,13 +186,11 @@ class MaskedLikelihood(UnknownShapes, MaskedDistribution):
     def log_prob(self, value: Input) -> Array:
         likelihood, mask = unwrap(self)
         name = f"obs= of {likelihood._title}"
-        given, value = value, likelihood.convert(name, value)
+        value = likelihood.convert(name, value)
         if np.ndim(compat.mask_of(self)) and likelihood.labels is None:
             rows = value.shape[: value.ndim - self.event_dim]
             inputs.batch_shape(name, "masks", rows, compat.mask_of(self).shape)
-        if getattr(likelihood.measure.family, "schema", None) and given is not value:
-            return jnp.where(mask, likelihood.log_prob(given), 0.0)  # a table has no bad cells
-        if isinstance(value, np.ndarray | Array):
+        if isinstance(value, np.ndarray | Array) and not isinstance(value, Centred):
             return super().log_prob(value)
         return jnp.where(mask, likelihood.log_prob(value), 0.0)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_bnp.core import checks
 from numpyro_bnp.core.pytree import Parametric
 from numpyro_bnp.core.types import Input, Shape
 
@@ -59,6 +60,10 @@ class Column(NamedTuple):
 
 
 Schema = tuple[Column, ...]
+
+
+class Centred(np.ndarray):
+    """The cells of a table with a centred column. The type tells them from a user's own array."""
 
 
 def require_centred(name: str, schema: Schema, values: np.ndarray) -> None:
@@ -144,6 +149,12 @@ class Table(Parametric):
                 "base families.Columns, or leave that column out."
             )
         return self.uncentred().values
+
+    def marked_values(self) -> Array | np.ndarray:
+        """The cells, as :class:`Centred` if that matters and they are not traced."""
+        if checks.is_traced(self.values) or not any(column.origin for column in self.schema):
+            return self.values
+        return np.asarray(self.values).view(Centred)
 
     def uncentred(self) -> Self:
         """The table with every number in its own units."""

@@ -116,6 +116,9 @@ def test_a_table_is_never_taken_for_uncentred():
         return [law.log_prob(rows) for law in laws for rows in (last, last.to_frame())]
 
     jax.eval_shape(numpyro.handlers.seed(model, 0))
+    plan_of(mixture_model(base), last)
+    with pytest.raises(ValueError, match="Column 'x' of Site 'y' is not encoded"):
+        plan_of(mixture_model(base), table.to_frame().to_numpy())
 
 
 def two_groups(n=300):

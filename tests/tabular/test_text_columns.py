@@ -55,7 +55,7 @@ def test_arrow_columns():
         pd.read_csv(io.StringIO(HOLEY.to_csv(index=False)), dtype_backend="pyarrow"), HOLEY
     )
     floats = arrow.table({"x": [1.5, np.nan, None]}).to_pandas(types_mapper=pd.ArrowDtype)
-    assert_array_equal(bnp.as_table(floats).values[:, 0], [1.5, np.nan, np.nan])
+    assert_array_equal(bnp.as_table(floats).to_frame()["x"], [1.5, np.nan, np.nan])
     codes = [None, *[30, 10, 20] * 5]
     coded = arrow.table({"x": arrow.array(codes).dictionary_encode()})
     for frame in coded, coded.to_pandas(types_mapper=pd.ArrowDtype):
