@@ -45,7 +45,7 @@ _CHAINS, _ESS, _R_HAT = 4, 100, 1.05
 # By default the chains stop after this much work, which takes two cores about 20 seconds.
 _GIBBS_WORK, _LEAST_SWEEPS = 330_000_000, 50
 # By default it keeps this many draws, or fewer if those would take more than this many bytes.
-_DRAWS, _BYTES_OF_DRAWS = 1000, 2**28
+_DRAWS, _BYTES_OF_DRAWS = 1000, 2**27
 # A variational fit takes this many steps, and minibatches if it has more rows than this.
 _STEPS, _BATCH_SIZE, _MOST_ROWS_IN_A_STEP = 300, 4096, 50_000
 
@@ -165,8 +165,8 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         batches of 4,096 if there are more than about 50,000 rows. ``"auto"`` is Gibbs for up to
         3,000 rows, as long as the rows times the square of the columns are at most 500,000.
     :param num_samples: how many posterior draws to keep. Gibbs rounds it up to share it among four
-        chains. By default it is 1,000, or fewer if those would take over 256 MB, as they do from
-        about 30 correlated columns.
+        chains. By default it is 1,000, or fewer if those would take over 128 MB, as they do from
+        about 20 correlated columns.
     :param max_sweeps: a limit on the sweeps of each Gibbs chain. The fit warns if its chains do not
         agree by then. The default depends only on the table, and takes about 20 seconds on two
         cores, or 60 if there are gaps. With ``max_seconds``, there is no default limit.

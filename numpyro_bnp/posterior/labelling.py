@@ -80,32 +80,36 @@ def _probabilities(term: MixtureTerm, shares: Annotated[Array, "slots clusters"]
     return found.reshape(*term.shape, -1)
 
 
+def _chosen_site(run: Run, site: str | None) -> str:
+    """The site that the user named, or else the only one whose items can be clustered."""
+    terms = {name: run.term(name) for name in mixture_sites(run)}
+    if site not in terms:
+        require_labels(run)
+    sites = [name for name, term in terms.items() if not isinstance(term, GenotypeTerm)]
+    sites += [groups_of(name) for name, term in terms.items() if isinstance(term, NestedTerm)]
+    sites += [name for name in other_labelled_sites(run) if run.fn(name).measure.num_pools == 1]
+    return choose_site("clusters needs a Mixture, HiddenMarkov or NestedMixture site", site, sites)
+
+
 def draw_items(key: Key, run: Run, site: str | None) -> tuple[_Draw, Callable[[Array], Array]]:
     """Draw the items' labels.
 
     :return: the draw, and a function from the clusters' shares of each slot to each item's
         probabilities of the clusters, under the conditional law from which it was drawn.
     """
-    terms = {name: run.term(name) for name in mixture_sites(run)}
-    if site not in terms:
-        require_labels(run)
-    nested = {groups_of(n): term for n, term in terms.items() if isinstance(term, NestedTerm)}
-    sites = [name for name, term in terms.items() if not isinstance(term, GenotypeTerm)]
-    owner = "clusters needs a Mixture, HiddenMarkov or NestedMixture site"
-    others = [name for name in other_labelled_sites(run) if run.fn(name).measure.num_pools == 1]
-    site = choose_site(owner, site, [*sites, *nested, *others])
-    if site in others:  # a drawn label stands in for its conditional law
+    site = _chosen_site(run, site)
+    if site in other_labelled_sites(run):  # a drawn label stands in for its conditional law
         root = run.measure(root_of(run, run.fn(site).measure))
         reported, counts = draw_other(Keys(key), run, site)
         found = health(run, [site], {root.name: counts})
         draw = _Draw(reported[""], root.pool_weights.ravel(), root.flat_atoms, found)
         return draw, partial(matmul, jax.nn.one_hot(draw.labels, root.truncation))
 
-    if site in nested:
-        whole, outer = nested[site], nested[site].outer
-        labels = whole.draw_groups(key)
+    if site not in mixture_sites(run):  # the groups of a nested mixture
+        whole = run.term(of_rows := site.removesuffix("_groups"))
+        outer, labels = whole.outer, whole.draw_groups(key)
         sizes = {outer.name: whole.group_counts(labels)}
-        found = health(run, [site.removesuffix("_groups")], sizes)
+        found = health(run, [of_rows], sizes)
         draw = _Draw(labels, outer.weights, whole.measure.integrate(), found)
         return draw, partial(matmul, jax.nn.softmax(whole.group_logits()))
     group_key, key = threefry.split(key)
@@ -144,7 +148,7 @@ class Labelled(NamedTuple):
 
         def one(key: Key, run: Run) -> _Draw:
             draw = draw_items(key, run, site)[0]
-            for name in (name for name in mixture_sites(run) if site in (name, None)):
+            if (name := _chosen_site(run, site)) in mixture_sites(run):
                 angles.update(angles_of_atoms(run, run.term(name)))
             if draws.size * draw.labels.size <= _MANY_LABELS:
                 return draw
