@@ -28,7 +28,8 @@ class TruncationWarning(UserWarning):
     The last atom stands for all those beyond the truncation, so it should hold no data. The warning
     is given if it is occupied with a probability above 0.05. Raise ``truncation=`` in
     :func:`~numpyro_bnp.measure`, and fit again. :func:`~numpyro_bnp.check_truncation` gives the
-    figures.
+    figures. ``fit``, ``NaturalSVI`` and ``phase_blocks`` first raise a truncation that the model
+    leaves open, up to 800.
 
     It is also given if the segments of a :class:`~numpyro_bnp.HiddenSemiMarkov` site outlast its
     ``max_duration`` with such a probability.

@@ -6,7 +6,6 @@ The proposals are births and merges of clusters, like those of Hughes and Sudder
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import jax
@@ -162,12 +161,10 @@ class Search:
             )
         # Under its prior median, a base that learns would blur many narrow clusters into a few.
         for _ in range(_STEPS_FOR_BASES if layout.estimated else 0):
-            state = state._replace(
-                learned=state.learned._replace(bases=outcome.state.learned.bases)
-            )
-            outcome = self.step(
-                key, 0, state._replace(summaries=outcome.state.summaries), held, 1.0
-            )
+            learned = state.learned._replace(bases=outcome.state.learned.bases)
+            state = state._replace(learned=learned)
+            fitted = state._replace(summaries=outcome.state.summaries)
+            outcome = self.step(key, 0, fitted, held, 1.0)
         roots = (
             node for name, node in layout.structure.roots.items() if not layout.keeps_labels(name)
         )
@@ -282,7 +279,8 @@ class Search:
             return state
         fresh = self.begin(key, batch)
         for steps in _FRESH_ROUNDS:
-            *_, (_, fresh) = islice(self._passes(key, fresh, batch), steps)
+            for i in range(steps):
+                fresh = self.step(key, i, fresh, batch, 1.0).state
             fresh = self.move(key, rng, fresh, batch, thorough=False)[0]
         ours, theirs = (next(self._passes(key, x, batch))[0] for x in (state, fresh))
         return fresh if theirs < ours - self._rounding(ours) else state

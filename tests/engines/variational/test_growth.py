@@ -199,3 +199,8 @@ def test_the_estimator_finds_a_hundred_clusters_on_a_grid():
     truth = np.arange(100_000) // 1000
     mixture = DirichletProcessMixture(random_state=0, num_samples=50).fit(on_grid(truth, 8))
     assert adjusted_rand_score(truth, mixture.labels_) > 0.99
+
+
+@slow
+def test_sharded_rows_grow():
+    assert_allclose(sizes(vi(MODEL, bnp.shard(Y))), [40] * 60, atol=0.1)
