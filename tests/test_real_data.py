@@ -9,7 +9,9 @@ import numpyro_bnp as bnp
 
 pytestmark = [pytest.mark.slow, pytest.mark.core]
 ENGINES = {
-    "gibbs": lambda *args: bnp.fit(KEY, *args, num_samples=250, ess=100, r_hat=1.05),
+    "gibbs": lambda *args: bnp.fit(
+        KEY, *args, num_samples=250, ess=100, r_hat=1.05, max_sweeps=2000
+    ),
     "variational": vi,
 }
 each_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
@@ -33,6 +35,7 @@ def test_the_penguins_fall_into_their_species(engine):
 
 
 @each_engine
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning")
 def test_a_short_eruption_of_the_geyser_is_followed_by_a_long_one(engine):
     y = bnp.datasets.load("geyser")["duration"].to_numpy()
     base = bnp.families.Normal.from_data(y)

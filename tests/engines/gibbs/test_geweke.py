@@ -13,7 +13,7 @@ from numpyro.infer import Predictive
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.gibbs.sweep import Sweep
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.core]
 
 
 def rows(d, y):
