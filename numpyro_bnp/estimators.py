@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 import jax
+import narwhals
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -260,6 +261,8 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
 
     def _read(self, X: Input, like: Table | None) -> Table:
+        if isinstance(narwhals.from_native(X, pass_through=True), narwhals.LazyFrame):
+            return bnp.as_table(X)  # which says to collect it
         if is_into_dataframe(X):
             if like is None:
                 validate_data(self, X, skip_check_array=True)

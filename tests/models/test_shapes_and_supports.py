@@ -72,6 +72,16 @@ REPEATING = {
         ),
         SERIES,
     ),
+    "an index for each word": lambda: (
+        bnp.BagOfWords(
+            by_group(bnp.DirichletProcess(1.0, root(families.Categorical(np.ones(14)))))[WEEKEND]
+        ),
+        WEEKEND,
+    ),
+    "a plate of markers": lambda: (
+        bnp.Genotype(root(families.Bernoulli(np.ones(14), np.ones(14)))).expand([14]),
+        WEEKEND,
+    ),
     "symbols": lambda: (bnp.Symbols(words()).expand([2, 14]), WEEKEND),
 }
 
@@ -115,6 +125,8 @@ DISCRETE = {
     "HiddenMarkov": lambda: bnp.HiddenMarkov(
         bnp.measure("P", bnp.MarkovTransitions(1.0, root(LEVELS))), num_steps=2
     ),
+    "BagOfWords": lambda: bnp.BagOfWords(root(LEVELS)),
+    "PolyaUrn": lambda: bnp.PolyaUrn(1.0, dist.Poisson(1.0), [0, 0, 1]),
     "Genotype": lambda: bnp.Genotype(root(families.Bernoulli(np.ones(2), np.ones(2)))),
     "ChineseRestaurant": lambda: bnp.ChineseRestaurant(1.0, 3),
     "ChineseRestaurantFranchise": lambda: bnp.ChineseRestaurantFranchise(1.0, 1.0, [0, 0]),

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
 from numpyro_bnp.core import checks, inputs
+from numpyro_bnp.core.kernels import safe_log_prob
 from numpyro_bnp.core.likelihood import refuse_plates
 from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Input, Key, PerRow, Shape
@@ -140,7 +141,7 @@ class PolyaUrn(UnknownShapes, Distribution):
             scored, value, self.base.support.feasible_like(jnp.asarray(value, float))
         )
         discrete, a = self.base.support.is_discrete, self.concentration
-        fresh = jnp.log(a) + self.base.log_prob(inside.astype(int if discrete else float))
+        fresh = jnp.log(a) + safe_log_prob(self.base, inside)
         repeated = jnp.log(jnp.maximum(ties, 1.0))
         repeated = jnp.logaddexp(fresh, repeated) if discrete else repeated
         log_prob = jnp.where(ties > 0, repeated, fresh) - jnp.log(a + others(self.group))

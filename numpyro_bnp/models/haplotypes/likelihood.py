@@ -133,16 +133,18 @@ class Genotype(Likelihood):
         """Pair the distribution with rows that an earlier :meth:`bind` made."""
         return GenotypeTerm(self.measure, None, rows, (rows.size // 2, 2))
 
-    def check(self, name: str, value: Input, mask: Input = None) -> None:
+    def check(self, name: str, value: Input, mask: Input = None, strict: bool = True) -> None:
         value = inputs.as_array(name, value)
         self._people(name, value)
+        if strict:
+            self.refuse_repeats(name, value.shape)
         if not checks.is_traced((self.missing, mask)):
             skip = np.asarray(False if self.missing is None else self.missing)
             skip = skip | ~np.asarray(True if mask is None else mask)[..., None]
             check_genotypes(name, value, skip)
 
     def log_prob(self, value: Input) -> Array:
-        self.check(f"obs= of {self._title}", value)
+        self.check(f"obs= of {self._title}", value, strict=self._plated)
         term = self.bind(value)
         log_prob = jnp.where(self.support(term.rows.value[::2]), term.log_prob(), -jnp.inf)
         return log_prob.reshape(term.shape[:-1])

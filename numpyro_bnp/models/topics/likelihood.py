@@ -1,5 +1,6 @@
 """Documents whose every token draws its own topic from a measure."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
@@ -133,11 +134,18 @@ class BagOfWords(Likelihood):
         return DocumentTerm(self.measure, rows)
 
     def check(self, name: str, value: Input, mask: Input = None) -> None:
+        value = self.convert(name, value)
         self._documents(name, value, mask)
+        self.refuse_repeats(name, value.shape)
 
     def log_prob(self, value: Input) -> Array:
-        rows, shape = self._documents(f"obs= of {self._title}", value, None)
-        return self.over(rows).log_prob().reshape(shape)
+        value = self.convert(name := f"obs= of {self._title}", value)
+        rows, shape = self._documents(name, value, None)
+        if self._plated or self.event_shape[0] in self._repeats(value.shape):
+            self.refuse_repeats(name, value.shape)
+        documents, _, counts = rows.corpus.entries()
+        wrong = jax.ops.segment_sum((counts < 0) + counts % 1, documents, rows.size) > 0
+        return jnp.where(wrong, -jnp.inf, self.over(rows).log_prob()).reshape(shape)
 
     @property
     def probs(self) -> Array:
