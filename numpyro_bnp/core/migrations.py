@@ -3,6 +3,7 @@
 A file holds no model, so the user's program builds the base again, with today's defaults.
 
 - Version 0.1.0 gave ``from_data`` a fixed width. Its draws lack the sites of a learned one.
+- Its ``width="learn"`` did not allow for bins. No site shows that, so only the default does.
 - It held the statistics of nearly collinear columns unsheared. Only a variational fit stores them.
 """
 
@@ -23,6 +24,13 @@ from numpyro_bnp.core.process import Process
 from numpyro_bnp.core.types import Message
 
 FromData = TypeVar("FromData", bound=Callable[..., Any])
+
+
+class _Default(str):
+    """A default that can be told from the same word, typed."""
+
+
+LEARN = _Default("learn")
 
 
 def width_was(width: float) -> Callable[[FromData], FromData]:

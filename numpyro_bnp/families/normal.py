@@ -119,7 +119,7 @@ class Normal(Family):
 
     @classmethod
     @migrations.width_was(0.4)
-    def from_data(cls, y: Input, *, width: Input = "learn") -> Self | LearnedVariance:
+    def from_data(cls, y: Input, *, width: Input = migrations.LEARN) -> Self | LearnedVariance:
         """Make a weak prior on the scale of the data.
 
         Call it once, outside the model. By default the data decide how wide the clusters are, and
@@ -148,6 +148,8 @@ class Normal(Family):
         data = summaries.read(cls, y, (1 + cls.event_dims["loc"],))
         if summaries.learns(width):
             scales = summaries.Scales.of(cls, data)
+            if width is migrations.LEARN and data.ndim == 1:
+                scales = scales.allowing_for_bins(data)
             return LearnedVariance(cls(np.nanmedian(data, 0), 1, 1, scales.spread**2), scales)
         mean, spread = summaries.centre_and_spread(cls, data)
         mean_precision = summaries.mean_precision(width)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_bnp.core import checks, inputs, precision
+from numpyro_bnp.core.frames import chance_of_no_ties
 from numpyro_bnp.core.types import Input
 
 #: A cluster's typical standard deviation before the data are seen, as a fraction of the data's.
@@ -16,6 +17,10 @@ _DECILE_RANGE = 2.563
 # A column that others predict to within this share of its spread is a function of them. It is then
 # taken as rounded to the second share, which is about what float32 can follow in a covariance.
 _COLLINEAR, _COLLINEAR_STEP = 1e-4, 0.02
+# Untied values on a grid are bins if a sample has less than this chance of that. Their weights are
+# not seen here, so the floor allows for as many copies as a fixed width would: this many times the
+# squared number of bins in a standard deviation.
+_UNTIED_BY_CHANCE, _BIN_COPIES = 1e-3, 32 * WIDTH**2
 _MOST_ROWS_FOR_RANK = 2**14
 # A column that others predict to within the first share is sheared. The second share is a ridge,
 # which bounds the slopes on columns that are themselves collinear.
@@ -100,6 +105,16 @@ class Scales(NamedTuple):
         bound = np.abs(np.diag(_covariance_root(_complete_rows(columns) / spread))) < _COLLINEAR
         step = np.where(bound, np.maximum(step, _COLLINEAR_STEP * spread), step)
         return cls(spread, step, np.where(bound, len(y), ties))
+
+    def allowing_for_bins(self, y: np.ndarray) -> "Scales":
+        """Expect copies of the values of one column, if they fill a grid as no sample would."""
+        values = np.sort(y[~np.isnan(y)])
+        places = (values - values[0]) / self.step
+        if self.ties > 1 or not np.allclose(places, places.round(), rtol=0, atol=0.01):
+            return self
+        if chance_of_no_ties(len(values), places[-1].round() + 1) >= _UNTIED_BY_CHANCE:
+            return self
+        return self._replace(ties=np.maximum(_BIN_COPIES * (self.spread / self.step) ** 2, 1))
 
 
 def _complete_rows(data: np.ndarray) -> np.ndarray:

@@ -191,8 +191,10 @@ def test_a_weight_stands_for_copies():
     values, weights = np.unique((4 * y).round() / 4, return_counts=True)
     model = model_of(truncation=6, weights=weights)
     assert "NUTS" not in plan_of(model, values).values()
+    learned = families.Normal.from_data(values)
+    assert learned.ties > weights.max(), "the default base must allow for the bins' copies"
     with pytest.warns(UserWarning, match="learned prior saw the rows without them"):
-        plan_of(model_of(families.Normal.from_data(values, width="learn"), weights=weights), values)
+        plan_of(model_of(learned, weights=100 * weights), values)
     result = vi(model, values)
     assert_allclose(result.counts["G"][:2], [1500, 500], atol=6)
     draw = {name: x[0] for name, x in result.sample_posterior(KEY, 1).items()}

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from numpyro_bnp.models.mixture.likelihood import Mixture
 
 
-# A learned prior is trusted with this many times the copies of one value that it has seen.
-_MORE_COPIES = 5
+# A learned prior is trusted with this many times the copies of one value that it allows for, and
+# this many more.
+_TIMES_COPIES, _MORE_COPIES = 1.5, 4
 
 
 def read_weights(owner: str, weights: Input) -> Any:
@@ -130,8 +131,8 @@ def check_rows(mixture: "Mixture", name: str, value: Input, mask: Input, strict:
     if family is not None:
         family.check(name, used)
         family.check_values(name, value, used)
-        weights = mixture.weights
-        if isinstance(weights, np.ndarray) and weights.max() > _MORE_COPIES * family.most_ties:
+        weights, trusted = mixture.weights, _TIMES_COPIES * family.most_ties + _MORE_COPIES
+        if isinstance(weights, np.ndarray) and weights.max() > trusted:
             warnings.warn(
                 f"{name} has weights of up to {weights.max():g}, but its learned prior saw the "
                 "rows without them, so each row may become a cluster. Give from_data the repeated "
