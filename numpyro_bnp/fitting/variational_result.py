@@ -1,13 +1,14 @@
 """The result of ``NaturalSVI``."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jax import random
 from numpyro import handlers
 
+from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.engines.variational.verdict import Restart
@@ -62,12 +63,16 @@ class VariationalFit(Approximation, Answers):
         """The model that was fitted."""
         return self._data.program.model
 
+    @wraps(Approximation.sample_posterior)
+    def sample_posterior(self, rng_key: Key, num_samples: int = 1000) -> Arrays:
+        samples = super().sample_posterior(rng_key, num_samples)
+        warn_of_wild_sites(self._data.program, samples)
+        return samples
+
     @cached_property
     def _samples(self) -> dict[str, np.ndarray]:
         drawn = self.sample_posterior(random.key(0), self._default_draws)
-        samples = {name: np.asarray(x) for name, x in drawn.items()}
-        warn_of_wild_sites(self._data.program, samples)
-        return samples
+        return {name: np.asarray(x) for name, x in drawn.items()}
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, np.ndarray]:
         """Return independent draws from the fit, which are the same at every call.

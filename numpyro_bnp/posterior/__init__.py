@@ -12,9 +12,8 @@
 - ``curves`` gives the law of a new observation, and ``subjects`` integrates out random effects.
 - ``sequences``, ``topic_models``, ``haplotypes`` and ``lifetimes`` each serve one kind of model.
   ``blocks`` runs the short chains by which ``haplotypes`` phases a long region.
-- ``truncation`` checks the number of atoms, ``densities`` evaluates densities for plots, and
-  ``inference_data`` converts for ArviZ what ``gathering`` finds, with the names that ``dimensions``
-  gives.
+- ``truncation`` checks the number of atoms, and ``inference_data`` converts for ArviZ what
+  ``gathering`` finds, with the names that ``dimensions`` gives.
 """
 
 from numpyro_bnp.posterior.assignments import sample_assignments

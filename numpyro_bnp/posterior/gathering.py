@@ -197,8 +197,9 @@ def gather(
     draw_key, key = threefry.split(key)
     samples, stats = _read(fit, draw_key, num_samples)
     draws = Draws(_program(fit, args, kwargs), samples, learns=False)
-    flat = {name: x.reshape(draws.size, *x.shape[2:]) for name, x in samples.items()}
-    warn_of_wild_sites(draws.program, flat)
+    if not isinstance(fit, Approximation):  # which has warned as it drew
+        flat = {name: np.reshape(x, (draws.size, *x.shape[2:])) for name, x in samples.items()}
+        warn_of_wild_sites(draws.program, flat)
     # These are filled in while the function below is traced: each variable's dimension names, the
     # sites to leave out of the posterior, and the nested mixtures.
     names: dict[str, Sequence[str]] = {}

@@ -25,9 +25,6 @@ def replicate(key: Key, site: Message) -> Array:
 
 def _given_cells(key: Key, run: Run, site: str) -> Array:
     """The completed data if some row has both cells and gaps, and otherwise a replicate."""
-    rows = run.term(site).rows if site in imputable_sites(run) else None
-    if rows is None or rows.missing is None:
-        return replicate(key, run.sites[site])
 
     def fresh() -> Array:
         return replicate(key, run.sites[site])
@@ -36,6 +33,8 @@ def _given_cells(key: Key, run: Run, site: str) -> Array:
         like = jax.eval_shape(fresh)
         return jnp.broadcast_to(complete(Keys(key), run, site), like.shape).astype(like.dtype)
 
+    if site not in imputable_sites(run) or (rows := run.term(site).rows).missing is None:
+        return fresh()
     # A model may compute its gaps under jit, so only the compiled program can tell.
     incomplete = rows.missing.reshape(rows.size, -1).any(1) & rows.active
     return lax.cond(incomplete.any(), completed, fresh)
@@ -75,11 +74,9 @@ def predict(
         def draw(name: str) -> Array:
             if name in run.latents:
                 return run.latents[name]
-            return (
-                _given_cells(keys(), run, name)
-                if given_cells
-                else replicate(keys(), run.sites[name])
-            )
+            if given_cells:
+                return _given_cells(keys(), run, name)
+            return replicate(keys(), run.sites[name])
 
         return {name: draw(name) for name in sites if name in run.sites}
 

@@ -175,9 +175,8 @@ class Profiles:
         """Draws of each cluster's mean less the overall one, in overall standard deviations."""
         mean, variance = (x[:, None] for x in self.overall(column))
         gaps = self.moments[column][0] - mean
-        return (angles.wrapped(gaps) if self._is_angle(column) else gaps) / np.sqrt(
-            variance + 1e-300
-        )
+        gaps = angles.wrapped(gaps) if self._is_angle(column) else gaps
+        return gaps / np.sqrt(variance + 1e-300)
 
     def separation(self) -> dict[Column, np.ndarray]:
         """Draws of the share of each column's variance between clusters, highest first."""

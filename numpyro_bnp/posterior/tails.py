@@ -47,6 +47,8 @@ def warn_of_wild_sites(program: Program, samples: Mapping[str, Input]) -> None:
 
     :param samples: by site, draws along one leading axis.
     """
+    if compat.is_tracing():
+        return
     suspects = {name for name, x in samples.items() if not _is_small(np.asarray(x))}
     if not suspects:
         return

@@ -12,6 +12,7 @@ from helpers import KEY, mixture_model, vi
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numpyro_bnp as bnp
+from numpyro_bnp.fitting.answers import describe
 from numpyro_bnp.posterior.angles import wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
@@ -52,6 +53,8 @@ def test_observed_angles_get_circular_means():
     found = bnp.clusters(KEY, model, samples, HEADINGS)
     described = found.describe().xs("mean", level="estimate")["y"]
     assert_allclose(described.abs(), [[np.pi, 50**-0.5], [1, 50**-0.5]], rtol=0.01)
+    gaps = found._profiles.gaps(found._profiles.table.schema[0])
+    assert (gaps[:, 0] > 0).all() and (gaps[:, 1] < 0).all()
     assert found.separation().loc["y", "mean"] > 0.95
     weight = 1 / (1 + np.exp(-0.7))
     exact = np.angle(np.exp(1j * DIRECTIONS[:, :2]) @ [weight, 1 - weight])
@@ -65,16 +68,18 @@ def test_an_integral_with_no_mean_is_named_by_a_summary_that_needs_no_arviz(monk
         numpyro.deterministic(
             "mean", G.integrate(lambda a: jnp.exp(a["loc"] + a["scale"] ** 2 / 2))
         )
-        numpyro.deterministic("log_mean", 1e7 * G.integrate(lambda a: jnp.tanh(a["loc"])))
+        numpyro.deterministic("bounded", 1e7 * G.integrate(lambda a: jnp.tanh(a["loc"])))
         numpyro.sample("y", bnp.Mixture(G), obs=y)
 
     monkeypatch.setitem(sys.modules, "arviz", None)
     fit = vi(model, np.random.default_rng(0).normal(1, 1, 50), steps=20, moves=False)
-    for answer in fit.summary, fit.get_samples:
+    for answer in fit.summary, lambda: fit.sample_posterior(KEY):
         with pytest.warns(UserWarning, match="Site 'mean' is not finite.*'G'.*heavy tails") as told:
             answer()
-        assert not [w for w in told if "log_mean" in str(w.message)]
+        assert sum("not finite" in str(w.message) for w in told) == 1
     assert fit._angles() == {"heading": 0.0}
+    turned = wrapped(np.linspace(-0.2, 0.4, 7), 0.0)[None]
+    assert_allclose(describe({"heading": turned}, 1.0, fit._angles()), [[0.1, 0.2, -0.2, 0.4]])
 
 
 def test_a_predictive_mean_that_overflows_is_named():
