@@ -71,8 +71,8 @@ def measure(
     :param name: the prefix of the names of the measure's sites. It must not contain ``/``.
     :param process: the prior, such as ``DirichletProcess(concentration, base)``.
     :param truncation: the number of atoms :math:`K`. The default is 50 unless the process states
-        another, and ``fit`` raises the default if it is too few. A nested measure also takes a
-        pair, whose second number is for its inner measures.
+        another, and ``fit``, ``NaturalSVI`` and ``phase_blocks`` raise the default if it is too
+        few. A nested measure also takes a pair, whose second number is for its inner measures.
     :return: a :class:`~numpyro_bnp.Measure`, whose weights are shaped ``(*batch, truncation)``. The
         batch comes from the plates and from the parameters of the process.
 

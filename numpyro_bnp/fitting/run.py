@@ -30,15 +30,14 @@ from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.chains import Chains, Draw
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.snapshot import Snapshot
-from numpyro_bnp.engines.truncation import warn_if_truncated
+from numpyro_bnp.engines.truncation import raised, warn_if_truncated
 from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.fitting.diagnosis import ConvergenceWarning, Diagnosis, Mixing, watched
 from numpyro_bnp.fitting.progress import Bar, Progress, now
 from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.result import Fit, first_draw, with_truncations
-from numpyro_bnp.fitting.starts import starting_draws
+from numpyro_bnp.fitting.starts import as_fitted_by, starting_draws
 from numpyro_bnp.fitting.storage import Fingerprint, Stored
-from numpyro_bnp.fitting.truncations import raised
 from numpyro_bnp.models.hsmm.term import SegmentTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.draws import Draws
@@ -84,7 +83,7 @@ class _Run:
         bar: Bar,
         given: Arrays,
     ) -> None:
-        self.given = given
+        self.given, self.given_truncations = given, dict(progress.truncations)
         self.kernel, self.program, self.progress, self.bar = kernel, program, progress, bar
         self.keys, self.began = threefry.split(key, progress.num_chains), now()
         self.reservoir, self.pace = Reservoir(progress.num_samples), math.inf
@@ -132,8 +131,10 @@ class _Run:
         self.bar.show("compiling", 0)
         self.planned, self.running = now(), False
         # Draws with fewer atoms cannot start the chains of a raised truncation.
-        given = {} if self.progress.truncations else self.given
-        return Chains(self.kernel, with_truncations(self.program, self.progress), self.keys, given)
+        if self.progress.truncations != self.given_truncations:
+            self.given = {}
+        program = with_truncations(self.program, self.progress)
+        return Chains(self.kernel, program, self.keys, self.given)
 
     def _require_room(self) -> None:
         size, chains = self.progress.num_samples, self.progress.num_chains
@@ -157,7 +158,7 @@ class _Run:
             chains.restore(stored.chains)
             self.running = True
             return
-        progress.from_variational_fit = bool(self.given) and not progress.truncations
+        progress.from_variational_fit = bool(self.given)
         structure = chains.plan.structure
         owned = {
             s for node in structure.nodes.values() for s in node.weight_sites + node.atom_sites
@@ -394,8 +395,8 @@ def fit(
         default options, and does not print its plan.
     :param model_kwargs: a dict of keyword arguments of the model. By default there are none.
     :param count_compiling: if false, ``max_seconds`` is the time for warm-up and sampling alone.
-    :param init_state: a :class:`~numpyro_bnp.VariationalFit` of the same model, with the same
-        truncation. Each chain starts at its own draw from it, unless a truncation must be raised.
+    :param init_state: a :class:`~numpyro_bnp.VariationalFit` of the same model, whose raised
+        truncations are kept. Each chain starts at its own draw from it, unless one must rise again.
         Such chains may agree and yet miss a mode. By default each chain starts from a random
         clustering.
     :return: a :class:`~numpyro_bnp.Fit`, which holds ``num_chains * num_samples`` draws, or fewer
@@ -444,7 +445,10 @@ def fit(
         key if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else random.wrap_key_data(key)
     )
     program = frozen(Program(model, args, model_kwargs or {}))
-    given = {} if init_state is None else starting_draws(key, init_state, program, num_chains)
+    given = Arrays()
+    if init_state is not None:
+        program, progress.truncations = as_fitted_by(init_state, program)
+        given = starting_draws(key, init_state, with_truncations(program, progress), num_chains)
     with closing(Bar(progress_bar)) as bar:
         run = _Run(key, kernel, program, progress, bar, given)
         result = run(budget, min(max_seconds, 1e9), count_compiling, checkpoint)

@@ -1,20 +1,30 @@
 """Starting chains from a variational fit."""
 
+from dataclasses import replace
+
+from numpyro_bnp.core.migrations import AsStored
 from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.sharding import Sharded
+from numpyro_bnp.engines.truncation import raised_in
 from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.ops import threefry
 
 
-def starting_draws(key: Key, fit: Approximation, program: Program, num_chains: int) -> Arrays:
-    """For each chain, a draw of the latent sites that the fit has a law for."""
+def as_fitted_by(fit: Approximation, program: Program) -> tuple[Program, dict[str, int]]:
+    """The program with the defaults that the fit was made with, and the truncations it raised."""
     if not isinstance(fit, Approximation):
         raise ValueError(
             f"init_state must be a NaturalSVI fit, not {type(fit).__name__}. To continue chains, "
             "use checkpoint=."
         )
+    model = AsStored(program.model, fit._objective.layout.structure.latents)
+    return replace(program, model=model), raised_in(fit._program.model)
+
+
+def starting_draws(key: Key, fit: Approximation, program: Program, num_chains: int) -> Arrays:
+    """For each chain, a draw of the latent sites that the fit has a law for."""
     sharded, fitted = Sharded.of(program), fit._objective.layout.structure
     structure = sharded.structure if sharded else analyse(program)
     ours, theirs = (

@@ -204,3 +204,12 @@ def test_the_estimator_finds_a_hundred_clusters_on_a_grid():
 @slow
 def test_sharded_rows_grow():
     assert_allclose(sizes(vi(MODEL, bnp.shard(Y))), [40] * 60, atol=0.1)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning")
+def test_chains_start_from_a_grown_fit(grown):
+    options = {"num_chains": 1, "num_samples": 20, "ess": 5, "max_sweeps": 40}
+    fit = bnp.fit(KEY, MODEL, Y, init_state=grown, **options)
+    assert fit._progress.from_variational_fit and fit.get_samples()["G_weights"].shape[1] == 100
+    assert adjusted_rand_score(TRUTH, fit.clusters().labels) > 0.99
