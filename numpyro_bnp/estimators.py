@@ -170,7 +170,8 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         about 20 correlated columns.
     :param max_sweeps: a limit on the sweeps of each Gibbs chain. The fit warns if its chains do not
         agree by then. The default depends only on the table, and takes about 20 seconds on two
-        cores, or 60 if there are gaps. With ``max_seconds``, there is no default limit.
+        cores, or 60 if there are gaps. The count begins again if the truncation is raised. With
+        ``max_seconds``, there is no default limit.
     :param max_seconds: a limit on the time of Gibbs sampling, without compiling. A run that reaches
         it warns, and its result depends on the speed of the machine. By default there is none, so
         the same ``random_state`` gives the same result.
