@@ -51,7 +51,7 @@ def main(args):
     def design(points):
         return np.c_[np.ones(len(points)), (points - t.mean()) / t.std()]
 
-    base = bnp.families.LinearRegression.from_data(y, design(t), width="learn")
+    base = bnp.families.LinearRegression.from_data(y, design(t))
     print(
         fit := bnp.fit(
             jax.random.key(0), partial(model, base), design(t), y, max_seconds=args.seconds

@@ -13,7 +13,7 @@ import numpyro_bnp as bnp
 
 BIRDS = bnp.datasets.load("penguins").dropna(subset="body_mass_g")
 Y = BIRDS[["bill_length_mm", "bill_depth_mm", "flipper_length_mm", "body_mass_g"]]
-BASE = bnp.families.MultivariateNormal.from_data(Y, width="learn")
+BASE = bnp.families.MultivariateNormal.from_data(Y)
 
 
 def model(y):

@@ -25,7 +25,7 @@ def design(score):
 
 def main(args):
     x, y, died = design(PATIENTS["karno"]), np.log(PATIENTS["time"]), PATIENTS["status"] == 1
-    base = bnp.families.LinearRegression.from_data(y, x, width="learn")
+    base = bnp.families.LinearRegression.from_data(y, x)
 
     def model(x, y=None, bounds=None):
         alpha = numpyro.sample("alpha", dist.Gamma(2.0, 4.0))

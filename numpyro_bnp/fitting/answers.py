@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -121,9 +122,10 @@ class Answers(ABC):
         :return: for each site that was observed in the fit, an array shaped ``(draws, rows, ...)``,
             with one set of observations for each posterior draw.
         """
-        fitted = self._data.program
+        fitted = self._data.program if args or kwargs else self._fitted_program()
+        fitted = replace(fitted, model=self._with_params(fitted.model))
+        samples, sites = self.get_samples(), sorted(self._data.checksums)
+        if not (args or kwargs):
+            return predict(key, fitted, samples, sites, None)
         new = matched(Program(fitted.model, args, kwargs), fitted)
-        program = new if args or kwargs else self._fitted_program()
-        program = Program(self._with_params(program.model), program.args, program.kwargs)
-        sites = sorted(self._data.checksums)
-        return predict(key, program, self.get_samples(), sites, given_cells=bool(args or kwargs))
+        return predict(key, new, samples, sites, fitted)

@@ -21,7 +21,8 @@ from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, Series, standard_er
 from numpyro_bnp.fitting.progress import Progress
 from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.storage import Fingerprint, Stored
-from numpyro_bnp.posterior.inference_data import Chained
+from numpyro_bnp.posterior.gathering import Chained
+from numpyro_bnp.posterior.tails import warn_of_wild_sites
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,7 +98,7 @@ class Fit(Answers, Chained):
         """
         series = dict(self._diagnosis.series) | self._other_series()
         mixing = [Mixing.of(x) for x in series.values()]
-        return describe(series, prob).assign(
+        return describe(series, prob, self._angles()).assign(
             mcse=[standard_error(x) for x in series.values()],
             ess=[x.ess for x in mixing],
             r_hat=[x.r_hat for x in mixing],
@@ -227,4 +228,6 @@ def load(
     if chains:
         size = progress.num_samples
         draws = Reservoir.holding(size, progress.spacing, draws, progress.sweeps).draws(size)
-    return Fit(Snapshot.of(program), draws, progress)
+    fit = Fit(Snapshot.of(program), draws, progress)
+    warn_of_wild_sites(program, fit.get_samples())
+    return fit

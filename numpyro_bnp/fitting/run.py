@@ -42,6 +42,7 @@ from numpyro_bnp.models.hsmm.term import SegmentTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.sequences import warn_if_overrun
+from numpyro_bnp.posterior.tails import warn_of_wild_sites
 
 # The first warm-up has this many sweeps, unless they would take more than this share of max_sweeps.
 _WARM_UP, _WARM_UP_SHARE = 500, 0.4
@@ -456,6 +457,7 @@ def fit(
         if problem:
             warnings.warn(problem, ConvergenceWarning, stacklevel=2)
     warn_if_truncated(result._draws.binding)
+    warn_of_wild_sites(result._data.program, result.get_samples())
     kinds = kernel.plan.structure.term_types.values() if kernel.plan else ()
     if any(issubclass(kind, SegmentTerm) for kind in kinds):
         warn_if_overrun(Draws(result._data.program, result.get_samples()))

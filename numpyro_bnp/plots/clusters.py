@@ -43,8 +43,7 @@ def profiles(
     """
     about, scores = found._profiles, dict[str, np.ndarray]()
     for column in about.separation():
-        mean, variance = (x[:, None] for x in about.overall(column))
-        gaps = (about.moments[column][0] - mean) / np.sqrt(variance + 1e-300)
+        gaps = about.gaps(column)
         names = [f"{column.name} = {level}" for level in column.levels] or [str(column.name)]
         scores |= {name: gaps[..., i] for i, name in enumerate(names) if i or len(names) != 2}
     names = list(scores)[: checks.size("profiles: num_quantities", num_quantities)]

@@ -1,10 +1,13 @@
 """The names of each site's axes, and which sites depend on how the atoms are numbered."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
+from numpyro_bnp.core import names
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import unwrap
-from numpyro_bnp.core.types import Message
+from numpyro_bnp.core.types import Input, Message
 from numpyro_bnp.engines.program import Run
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hsmm.durations import SITE_SUFFIX
@@ -44,6 +47,18 @@ def _dims(site: Message, measure: str | None, root: str | None, square: bool) ->
     return dims
 
 
+def named_groups(
+    draws: Mapping[str, Input], dims: Mapping[str, Sequence[str]]
+) -> dict[str, list[str]]:
+    """The names along each dimension of groups, if the draws hold them."""
+    found = {}
+    for site, encoded in names.among(draws).items():
+        measure, kind, axis = site.rpartition("_group_names")
+        if kind and f"{measure}_weights" in dims:
+            found[dims[f"{measure}_weights"][int(axis[1:] or 0)]] = names.decode(encoded)
+    return found
+
+
 def transitions(run: Run) -> set[str]:
     """The measures that are the transition matrices of hidden Markov models."""
     return {name for name in run.messages if run.measure(name).initial is not None}
@@ -68,6 +83,7 @@ def layout(run: Run) -> tuple[dict[str, list[str]], set[str]]:
         dims[f"{name}_num_clusters"] = groups[len(groups) - len(run.measure(name).pool_shape) :]
     of_bases = (site for msg in run.messages.values() for site in msg["base"].sites)
     numbered = {*run.sites_of(Labels), *owners, *(s for s in of_bases if "_raw_" in s)}
+    numbered.update(filter(names.measure_of, run.deterministics))
     for name in (
         site.removesuffix(SITE_SUFFIX) for site in run.latents if site.endswith(SITE_SUFFIX)
     ):

@@ -33,7 +33,7 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.columns import given_table
-from numpyro_bnp.posterior.dimensions import layout, transitions
+from numpyro_bnp.posterior.dimensions import layout, named_groups, transitions
 from numpyro_bnp.posterior.draws import Draws, absent_documents, root_of
 from numpyro_bnp.posterior.prediction import replicate
 from numpyro_bnp.posterior.subjects import Subjects
@@ -245,6 +245,7 @@ def gather(
 
     summaries, pointwise, replicates, binding = draws.map(key, one)
     warn_if_truncated(binding)
+    columns |= {portable(dim): x for dim, x in named_groups(samples, names).items()}
     if isinstance(fit, Chained) and not (args or kwargs):  # the counts that it was judged on
         counts = {f"{name}_num_clusters": x for name, x in fit._fields()[1].items()}
         summaries |= {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array, lax
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import checks, inputs
+from numpyro_bnp.core import checks, inputs, names
 from numpyro_bnp.core.compat import eval_provenance
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import Likelihood
@@ -81,21 +82,34 @@ class LocalSampler:
         num_sweeps: int,
     ) -> None:
         self.num_sweeps = checks.size("num_sweeps", num_sweeps, least=2)
-        self.program = as_fitted(program, samples)
+        fitted_names = names.among(samples)
+        unnamed = as_fitted(program, {n: x for n, x in samples.items() if n not in fitted_names})
         self.samples = {n: inputs.as_array(f"The draws of {n!r}", x) for n, x in samples.items()}
         self.lead: Shape = (1,)  #: the leading axes of the draws
         # The sites to draw afresh, those to hide from the sampler, and those of weights and atoms.
         self.fresh, self.hidden, self.owned = set[str](), set[str](), set[str]()
-        latents = jax.eval_shape(lambda: self._survey(measures))
+        self.renewed = set[str]()  #: the measures that are drawn afresh
+
+        def survey(given: Arrays) -> Arrays:
+            """The names are traced, so that none is refused until we know which groups are new."""
+            named = replace(unnamed, model=handlers.substitute(unnamed.model, given))
+            return self._survey(named.run(draw=placeholder), measures)
+
+        latents = jax.eval_shape(survey, fitted_names)
+        for site in [site for site in fitted_names if self._names_new_groups(site)]:
+            del fitted_names[site], self.samples[site]
+        self.program = replace(unnamed, model=handlers.substitute(unnamed.model, fitted_names))
         self._hide_unread(latents)
         self.size = math.prod(self.lead)
         kept = (name for name in latents if name not in self.fresh)
         self.draws = {n: self.samples[n].reshape(self.size, *latents[n].shape) for n in kept}
         require_reproduced(self.program, self.draws, self.samples, self.lead)
 
-    def _survey(self, measures: Iterable[str] | None) -> Arrays:
+    def _names_new_groups(self, site: str) -> bool:
+        return "_group_names" in site and names.measure_of(site) in self.renewed
+
+    def _survey(self, run: Run, measures: Iterable[str] | None) -> Arrays:
         """Find which sites to draw afresh, and return the latent sites. Call it while tracing."""
-        run = self.program.run(draw=placeholder)
         given = {name: self.samples[name].shape for name in run.latents if name in self.samples}
         for name in list(given)[:1]:
             self.lead = given[name][: len(given[name]) - run.latents[name].ndim]
@@ -109,8 +123,10 @@ class LocalSampler:
                     "returned, and use the truncation of the fit."
                 )
         self.fresh = _fresh_sites(run, stale, measures)
-        for msg in run.messages.values():
+        for name, msg in run.messages.items():
             self.owned.update(msg["weights"].sites, msg["atoms"].sites)
+            if self.fresh.intersection(msg["weights"].sites):
+                self.renewed.add(name)
         if not self.fresh & self.owned:
             raise ValueError(
                 "There is no measure in a plate to draw afresh. Name one in measures=."

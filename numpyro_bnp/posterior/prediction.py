@@ -1,17 +1,21 @@
 """New observations, one set for each draw."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpyro import handlers
 
+from numpyro_bnp.core import names
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.types import Arrays, Key, Message
 from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.imputation import complete, imputable_sites
 
@@ -45,14 +49,17 @@ def predict(
     program: Program,
     samples: Mapping[str, np.ndarray],
     sites: Collection[str],
-    given_cells: bool,
+    fitted: Program | None,
 ) -> Arrays:
     """Draw these ``sites``, whether or not the program observes them.
 
     Latent sites that the ``samples`` lack are drawn from their priors.
 
-    :param given_cells: whether to draw the gaps of partly observed rows given their other cells.
+    :param fitted: the program that was fitted, if ``program`` has other arguments. The gaps of
+        partly observed rows are then drawn given their other cells, and the rows of an urn given
+        the fitted ones. ``None`` asks for replicates.
     """
+    program = replace(program, model=handlers.substitute(program.model, names.among(samples)))
 
     def one(key: Key, values: Arrays) -> Arrays:
         keys = Keys(key)
@@ -72,11 +79,14 @@ def predict(
         run = program.run(draw=choose)
 
         def draw(name: str) -> Array:
+            if fitted is not None and isinstance(urn := run.fn(name), PolyaUrn):
+                before = fitted.run(draw=choose)
+                return urn.sample_after(keys(), before.fn(name), before.sites[name]["value"])
             if name in run.latents:
                 return run.latents[name]
-            if given_cells:
-                return _given_cells(keys(), run, name)
-            return replicate(keys(), run.sites[name])
+            if fitted is None:
+                return replicate(keys(), run.sites[name])
+            return _given_cells(keys(), run, name)
 
         return {name: draw(name) for name in sites if name in run.sites}
 

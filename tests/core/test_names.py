@@ -47,6 +47,27 @@ def test_any_fitted_names_may_be_asked_for(fitted):
         bnp.predictive(model, thinned, ["nörth", "west", "zurich"])
 
 
+def test_a_fit_answers_in_its_own_names(fitted):
+    assert_means(fitted.predict(KEY, ["nörth", "west"])["y"], ["nörth", "west"])
+    for asked in ["nörth", "west", "zurich"], ["zurich"]:
+        with pytest.raises(ValueError, match="zurich"):
+            fitted.predict(KEY, asked)
+    assert not any("names" in row for row in fitted.summary().index)
+    few = {name: x[:5] for name, x in fitted.get_samples().items()}
+    drawn = Predictive(model, few)(KEY, ["zurich", "west"])["y"]
+    assert np.isnan(drawn[:, 0]).all() and np.isfinite(drawn[:, 1]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_new_groups_take_the_place_of_the_fitted_names(fitted):
+    assert list(fitted.to_arviz(num_samples=5).posterior["groups"]) == list(MEANS)
+    few = {name: x[:20] for name, x in fitted.get_samples().items()}
+    new, y = np.repeat(["west", "york", "zurich"], 10), np.repeat([0.0, -10.0, 10.0], 10)
+    seen = bnp.sample_local(KEY, model, few, new, y)
+    assert_means(bnp.predictive(model, seen, ["zurich", "west"])["y"].mean(), ["west", "nörth"])
+
+
 @pytest.mark.slow
 @pytest.mark.core
 def test_the_draws_of_chains_keep_their_names_in_files_too(tmp_path):

@@ -171,6 +171,7 @@ def test_the_digits():
     assert adjusted_rand_score(digits, labels) >= 0.6
 
 
+@pytest.mark.core
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 @parametrize_with_checks([DirichletProcessMixture(**QUICK)], expected_failed_checks=exceptions)

@@ -121,9 +121,9 @@ class Verdict(NamedTuple):
         )
 
     def describe(self, num_steps: int) -> str:
-        found = f" The number of clusters is {_listed(self.num_clusters)}." * bool(
-            self.num_clusters
-        )
+        found = ""
+        if self.num_clusters:
+            found = f" The number of atoms that hold rows is {_listed(self.num_clusters)}."
         lines = _STOPS[self.stop], f"It took {num_steps:,} steps.{found}", self._on_restarts()
         return "\n".join(textwrap.fill(line, 100) for line in (*lines, *self.notes))
 

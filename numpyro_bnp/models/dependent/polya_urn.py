@@ -1,6 +1,7 @@
 """Draws from Dirichlet processes that are centred on a regression's response distribution."""
 
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Self, TypeAlias
 
 import jax
@@ -53,7 +54,7 @@ class PolyaUrn(UnknownShapes, Distribution):
     """
 
     arg_constraints: dict[str, constraints.Constraint] = {}
-    pytree_data_fields = ("concentration", "base", "group", "missing")
+    pytree_data_fields = ("concentration", "base", "group", "missing", "covariates")
 
     def __init__(
         self,
@@ -64,7 +65,11 @@ class PolyaUrn(UnknownShapes, Distribution):
         missing: Input = None,
         validate_args: bool | None = None,
     ) -> None:
-        x = inputs.finite("PolyaUrn: covariates", inputs.codes("PolyaUrn: covariates", covariates))
+        x = inputs.codes("PolyaUrn: covariates", covariates)
+        if inputs.are_names(covariates):  # each becomes numbers that no other name affects
+            digests = (sha256(str(name).encode()).digest() for name in inputs.levels(covariates))
+            x = np.array([np.frombuffer(digest, np.uint16, 4) for digest in digests])[x]
+        x = inputs.finite("PolyaUrn: covariates", x)
         if not isinstance(base, Distribution) or base.event_shape or not (x.ndim and x.size):
             raise ValueError(
                 "PolyaUrn needs a distribution of scalars as its base, and covariates with one row "
@@ -72,7 +77,8 @@ class PolyaUrn(UnknownShapes, Distribution):
             )
         self.concentration = inputs.positive("PolyaUrn: concentration", concentration)
         self.missing = inputs.missing("PolyaUrn", False if missing is None else missing)
-        self.base, self.group = base, _first_equal(x.reshape(len(x), -1))
+        self.base, self.covariates = base, x.reshape(len(x), -1)
+        self.group = _first_equal(self.covariates)
         parts = {"concentration": self.concentration.shape, "base": base.batch_shape}
         for name, shape in (parts | {"missing": self.missing.shape}).items():
             if shape not in ((), (1,), (len(x),)):
@@ -182,13 +188,31 @@ class PolyaUrn(UnknownShapes, Distribution):
 
         return self._score(value, np.True_ if held_out else ~self.missing, others)
 
-    def _draw(self, key: Key, value: ArrayLike, given: ArrayLike) -> PerRow:
-        """Draw from the urns, keeping ``value`` in the rows where ``given`` is true."""
-        seat_key, key = threefry.split(key)
-        a = jnp.broadcast_to(self.concentration, self.event_shape)
-        fresh = self.base.expand(self.event_shape).sample(key)
+    def _draw(self, key: Key, value: ArrayLike, given: ArrayLike, *more: "PolyaUrn") -> PerRow:
+        """Draw from the urns, keeping ``value`` in the rows where ``given`` is true.
+
+        :param more: urns whose rows follow these, and share each distribution with them.
+        """
+        urns, (seat_key, *keys) = (self, *more), threefry.split(key, 2 + len(more))
+        a = jnp.concatenate([jnp.broadcast_to(x.concentration, x.event_shape) for x in urns])
+        bases = (urn.base.expand(urn.event_shape) for urn in urns)
+        fresh = jnp.concatenate([x.sample(k) for x, k in zip(bases, keys, strict=True)])
+        xp = jnp if checks.is_traced([urn.covariates for urn in urns]) else np
+        group = _first_equal(xp.concatenate([x.covariates for x in urns])) if more else self.group
         dishes = jnp.where(given, jnp.nan_to_num(value).astype(fresh.dtype), fresh)
-        return dishes[founders(seat_key, a, jnp.asarray(self.group, jnp.int32), given=given)]
+        return dishes[founders(seat_key, a, jnp.asarray(group, jnp.int32), given=given)]
+
+    def sample_after(self, key: Key, earlier: "PolyaUrn", value: Input) -> Array:
+        """Draw these rows, given earlier ones that may have the same covariates.
+
+        :param key: a JAX random key.
+        :param earlier: the urn of the earlier rows.
+        :param value: their observations.
+        :return: the draws, shaped ``(rows,)``.
+        """
+        (size,), seen = self.event_shape, jnp.broadcast_to(~earlier.missing, earlier.event_shape)
+        value, given = (jnp.pad(x, (0, size)) for x in (jnp.asarray(value), seen))
+        return earlier._draw(key, value, given, self)[-size:]
 
     def impute(self, key: Key, value: Input) -> Array:
         """Draw the missing rows jointly, given the others.

@@ -342,11 +342,17 @@ class Mixture(Likelihood):
         labels = self.measure.sample_labels(label_key, groups)
         labels = labels if known is None else jnp.where(known < 0, labels, known)
 
-        def draw(key: Key, atom: PyTree, row: PyTree) -> Array:
-            return kernels.component(self._kernel, atom, row).sample(key)
+        def draw(row: tuple[Key, Scalar, Scalar, PyTree]) -> Array:
+            key, group, label, covariates = row
+            atom = self.measure.atoms_of(group, label)
+            value = kernels.component(self._kernel, atom, covariates).sample(key)
+            # Group -1 marks a traced index or name that is not among the groups.
+            nothing = jnp.nan if jnp.issubdtype(value.dtype, jnp.floating) else -1
+            return value if self.measure.index is None else jnp.where(group < 0, nothing, value)
 
-        atoms = self.measure.atoms_of(groups, labels)
-        draws = jax.vmap(draw)(threefry.split(value_key, size), atoms, covariates)
+        rows = threefry.split(value_key, size), groups, labels, covariates
+        width = sum(x[0].size for x in jax.tree.leaves(self.measure.flat_atoms))
+        draws = map_rows(jax.vmap(draw), rows, width)
         return draws.reshape(self.shape(sample_shape))
 
     def _average(

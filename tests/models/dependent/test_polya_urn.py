@@ -100,3 +100,15 @@ def test_bad_arguments_are_refused():
         urn().log_prob(np.where(X, Y, np.nan))
     with pytest.raises(ValueError, match="must be a whole number"):
         urn().log_prob(Y + 0.5)
+
+
+def test_new_rows_are_predicted_given_the_fitted_ones_of_their_name():
+    def model(place, y=None):
+        rate = numpyro.sample("rate", dist.LogNormal(0.0, 0.01))
+        numpyro.sample("y", bnp.PolyaUrn(2.0, dist.Poisson(rate), place), obs=y)
+
+    place, y = np.repeat(["a", "b", "c"], [8, 2, 3]), np.repeat([20, 30, 40], [8, 2, 3])
+    fitted = vi(model, place, y, steps=1)
+    new = fitted.predict(KEY, ["c", "b"])["y"]
+    assert_mean(new == [40, 30], [3 / 5, 2 / 4])
+    assert (fitted.predict(KEY)["y"] < 20).all()
