@@ -109,7 +109,7 @@ def mixture_model(base, truncation=50, concentration=None):
 
 
 def gaussian_model(y):
-    return mixture_model(bnp.families.MultivariateNormal.from_data(y[:200_000]))
+    return mixture_model(bnp.families.MultivariateNormal.from_data(y[:200_000], width=0.4))
 
 
 def sweep_seconds(model, y, count):

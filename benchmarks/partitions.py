@@ -34,7 +34,9 @@ def salso(_):
     blobs = harness.gaussians(2000, dim=4, spread=2.5)[0]
     cases = {
         "galaxies": drawn(galaxies, bnp.families.Normal(20, 0.01, 2, 1)),
-        "2,000 overlapping rows": drawn(blobs, bnp.families.DiagonalNormal.from_data(blobs)),
+        "2,000 overlapping rows": drawn(
+            blobs, bnp.families.DiagonalNormal.from_data(blobs, width=0.4)
+        ),
     }
     for name, z in cases.items():
         for loss in "vi", "binder":

@@ -32,7 +32,7 @@ def observe_mixture(y, base, truncation=40, **options):
 
 
 def sticky_model(y, truncation):
-    base = families.Normal.from_data(y)
+    base = families.Normal.from_data(y, width=0.4)
 
     def model():
         states, alpha = dirichlet_process(base, "gamma"), sample("alpha", Gamma(2.0, 2.0))
@@ -76,7 +76,7 @@ def independent_priors(folder):
 @within(60)
 def penguins(folder):
     y = pd.read_csv(folder / "penguins.csv").filter(regex="_(mm|g)$").to_numpy()
-    base = families.MultivariateNormal.from_data(y)
+    base = families.MultivariateNormal.from_data(y, width=0.4)
     return lambda: observe_mixture(y, base, missing=np.isnan(y))
 
 
@@ -127,14 +127,14 @@ def overlapping(_):
     rng = np.random.default_rng(0)
     cluster = rng.choice(6, 20_000, p=np.array([35, 25, 20, 10, 7, 3]) / 100)
     y = rng.normal(0, 1.3, (6, 5))[cluster] + rng.normal(size=(len(cluster), 5))
-    base = families.MultivariateNormal.from_data(y)
+    base = families.MultivariateNormal.from_data(y, width=0.4)
     return lambda: observe_mixture(y, base, 30)
 
 
 @within(300)
 def schools(folder):
     y, school, _ = pupils(folder)
-    base = families.Normal.from_data(y)
+    base = families.Normal.from_data(y, width=0.4)
 
     def model():
         G0 = bnp.measure("G0", dirichlet_process(base, "gamma"), 40)
@@ -150,7 +150,7 @@ def schools(folder):
 @within(300)
 def school_types(folder):
     y, school, _ = pupils(folder)
-    base = families.Normal.from_data(y)
+    base = families.Normal.from_data(y, width=0.4)
 
     def model():
         G0 = bnp.measure("G0", dirichlet_process(base, "gamma"), 30)
