@@ -90,8 +90,8 @@ def to_arviz(
     >>> key = jax.random.key(0)
     >>> fit = bnp.NaturalSVI(model, verbose=False).run(key, 50, y, progress_bar=False)
     >>> data = bnp.to_arviz(fit, num_samples=50)
-    >>> sorted(data.posterior.data_vars)
-    ['G_max_weight', 'G_num_clusters', 'y_log_likelihood']
+    >>> print(*sorted(data.posterior.data_vars))
+    G_max_weight G_mean_precision G_num_clusters G_pooling G_width y_log_likelihood
     >>> data.log_likelihood["y"].shape  # chains, draws, rows
     (1, 50, 100)
     """

@@ -178,7 +178,8 @@ def test_two_blobs_from_gibbs_to_labels_and_through_arviz(tmp_path):
     worse = read.copy()
     worse["log_likelihood"] = worse["log_likelihood"] - 1
     assert list(az.compare({"worse": worse, "ours": read}).index) == ["ours", "worse"]
-    assert az.summary(read).shape[0] == 4 and az.plot_trace(read) is not None
+    assert az.summary(read).shape[0] == 4 + 3  # with the three sites of the learned base
+    assert az.plot_trace(read) is not None
     check = az.plot_ppc if az.__version__.startswith("0.") else az.plot_ppc_dist
     assert check(read) is not None
     assert az.from_numpyro(mcmc).posterior["alpha"].shape == (2, 500)
