@@ -14,7 +14,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions.constraints import Constraint
 
-from numpyro_bnp.core import checks, kernels
+from numpyro_bnp.core import checks, compat, kernels
 from numpyro_bnp.core.censoring import by_feature
 from numpyro_bnp.core.types import Message, PyTree
 from numpyro_bnp.engines.program import Run, placeholder
@@ -51,7 +51,7 @@ def _laws_of_fields(base: Any) -> dict[str, dist.Distribution]:
     def blank(site: Message) -> Array | None:
         return placeholder(site) if site["type"] == "sample" else None
 
-    with handlers.block(), handlers.trace() as sites, handlers.substitute(substitute_fn=blank):
+    with compat.blocked(), handlers.trace() as sites, handlers.substitute(substitute_fn=blank):
         fields = fields_of(base())
     laws = {id(site["value"]): site["fn"] for site in sites.values() if site["type"] == "sample"}
     return {name: laws[id(x)] for name, x in fields.items() if id(x) in laws}

@@ -1,5 +1,8 @@
 """A variational fit gives a verdict and the answers of ``fit``, and can start its chains."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -77,3 +80,18 @@ def test_chains_start_from_it(fit):
         bnp.fit(KEY, mixture_model(truncation=11), Y, init_state=fit)
     with pytest.raises(ValueError, match="NaturalSVI fit"):
         bnp.fit(KEY, MODEL, Y, init_state=fit.get_samples())
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_fits_and_their_answers_in_threads_are_those_made_alone():
+    model = mixture_model(bnp.families.Normal.from_data(Y), 6)
+
+    def answers(_):
+        result = vi(model, Y, steps=20)
+        return result.summary().to_numpy(), result.clusters().labels
+
+    alone = answers(0)
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(answers, range(4)):
+            jax.tree.map(np.testing.assert_array_equal, found, alone)

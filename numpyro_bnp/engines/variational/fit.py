@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from numpyro import handlers
 
 from numpyro_bnp.core import checks, compat
 from numpyro_bnp.core.archives import PathLike
@@ -66,7 +65,7 @@ class Approximation:
         return {"_first": closure} | vars(self)
 
     def _require_same_priors(self) -> None:
-        with compat.eval_context(), handlers.block():  # the caller may be within jit or a model
+        with compat.eval_context(), compat.blocked():  # the caller may be within jit or a model
             now = priors.record(self._objective, self._state)
         priors.require_same("The fit", self._priors, now)
 

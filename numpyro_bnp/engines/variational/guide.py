@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpyro
 from jax import Array, lax
-from numpyro import handlers
 from numpyro.distributions import Delta
 from numpyro.infer.elbo import ELBO
 
+from numpyro_bnp.core import compat
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
 from numpyro_bnp.core.types import Arrays, Key, Message, PyTree
@@ -127,7 +127,7 @@ class Guide:
             )
             params[name] = numpyro.param(name, value, **options)
         state, key = from_params(self.layout, self.state, params), numpyro.prng_key()
-        with handlers.block():
+        with compat.blocked():
             run, log_densities = draw_sites(
                 key, self.layout, state, Program(self.model, args, kwargs)
             )
