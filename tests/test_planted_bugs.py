@@ -70,8 +70,8 @@ BUGS = {
         lambda right, *a: (right(*a)[0], jnp.zeros(())),
     ),
     "a shared covariance that is too narrow": (
-        "families.learned_covariance:_lower_root",
-        lambda right, matrix: 1.05 * right(matrix),
+        "families.learned_covariance:LearnedCovariance._redraw_shared",
+        lambda right, base, keys, values, root, count: right(base, keys, values, 1.1 * root, count),
     ),
     "a base that overlooks one cluster": (
         "families.learned:compact",
