@@ -36,35 +36,33 @@ from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.truncation import TruncationWarning
 from numpyro_bnp.engines.variational import Stream
 from numpyro_bnp.fitting import ConvergenceWarning, Fit, NaturalSVI, VariationalFit, fit, load
+from numpyro_bnp.models.haplotypes.answers.phasing import Phasing, phase, phase_blocks
+from numpyro_bnp.models.hmm.answers import (
+    best_paths,
+    forecast,
+    state_marginals,
+    step_log_likelihood,
+)
+from numpyro_bnp.models.spatial.answers import Lifetimes, lifetimes
+from numpyro_bnp.models.topics.answers.perplexity import perplexity
+from numpyro_bnp.models.topics.answers.topics import Topics, topics
 from numpyro_bnp.posterior import (
     Clustering,
     CompletedTables,
     CredibleBall,
     Curves,
-    Lifetimes,
-    Phasing,
-    Topics,
     TruncationCheck,
-    best_paths,
     check_truncation,
     clusters,
     credible_ball,
-    forecast,
     impute,
-    lifetimes,
     mean_weights,
-    perplexity,
-    phase,
-    phase_blocks,
     point_partition,
     predictive,
     sample_assignments,
     sample_local,
     similarity,
-    state_marginals,
-    step_log_likelihood,
     to_arviz,
-    topics,
 )
 from numpyro_bnp.processes import (
     DirichletProcess,

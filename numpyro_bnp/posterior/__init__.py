@@ -16,13 +16,21 @@
   ``gathering`` finds, with the names that ``dimensions`` gives.
 """
 
+from numpyro_bnp.models.haplotypes.answers.phasing import Phasing, phase, phase_blocks
+from numpyro_bnp.models.hmm.answers import (
+    best_paths,
+    forecast,
+    state_marginals,
+    step_log_likelihood,
+)
+from numpyro_bnp.models.spatial.answers import Lifetimes, lifetimes
+from numpyro_bnp.models.topics.answers.perplexity import perplexity
+from numpyro_bnp.models.topics.answers.topics import Topics, topics
 from numpyro_bnp.posterior.assignments import sample_assignments
 from numpyro_bnp.posterior.clustering import Clustering, clusters
 from numpyro_bnp.posterior.curves import Curves, predictive
-from numpyro_bnp.posterior.haplotypes import Phasing, phase, phase_blocks
 from numpyro_bnp.posterior.imputation import CompletedTables, impute
 from numpyro_bnp.posterior.inference_data import to_arviz
-from numpyro_bnp.posterior.lifetimes import Lifetimes, lifetimes
 from numpyro_bnp.posterior.local import sample_local
 from numpyro_bnp.posterior.mean_weights import mean_weights
 from numpyro_bnp.posterior.partitions import (
@@ -31,13 +39,6 @@ from numpyro_bnp.posterior.partitions import (
     point_partition,
     similarity,
 )
-from numpyro_bnp.posterior.sequences import (
-    best_paths,
-    forecast,
-    state_marginals,
-    step_log_likelihood,
-)
-from numpyro_bnp.posterior.topic_models import Topics, perplexity, topics
 from numpyro_bnp.posterior.truncation import TruncationCheck, check_truncation
 
 __all__ = [

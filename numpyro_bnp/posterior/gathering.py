@@ -35,10 +35,10 @@ from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.columns import given_table
 from numpyro_bnp.posterior.dimensions import layout, named_groups, transitions
 from numpyro_bnp.posterior.draws import Draws, absent_documents, root_of
+from numpyro_bnp.posterior.matching import MIN_SHARE
 from numpyro_bnp.posterior.prediction import replicate
 from numpyro_bnp.posterior.subjects import Subjects
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
-from numpyro_bnp.posterior.topic_models import MIN_SHARE
 
 _STATISTIC_NAMES = {
     "accept_prob": "acceptance_rate",

@@ -12,7 +12,7 @@ from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.engines.truncation import TOLERATED, last_atoms, truncation_binds
 from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.topic_models import MIN_SHARE
+from numpyro_bnp.posterior.matching import MIN_SHARE
 
 
 class TruncationCheck(NamedTuple):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.program import Program
-from numpyro_bnp.posterior.topic_shares import counted_tokens
+from numpyro_bnp.models.topics.answers.shares import counted_tokens
 
 slow = pytest.mark.slow
 RNG = np.random.default_rng(0)

@@ -14,9 +14,9 @@ from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.posterior.assignments import draw_labels, health
 from numpyro_bnp.posterior.draws import Draws, Health, choose_site, root_of
+from numpyro_bnp.posterior.matching import MIN_SHARE, match_by_probs
 from numpyro_bnp.posterior.partition_search import overlaps
 from numpyro_bnp.posterior.partitions import point_partition
-from numpyro_bnp.posterior.topic_models import MIN_SHARE, match_topics
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +110,7 @@ def lifetimes(
     log_weights, atoms, identifiers = jax.tree.map(lambda x: x.reshape(-1, *x.shape[lead:]), found)
     if topical:
         weights = np.exp(log_weights).mean(1)
-        places = match_topics(weights, identifiers)
+        places = match_by_probs(weights, identifiers)
         shares = np.take_along_axis(weights, places, 1).mean(0)
     else:
         central = point_partition(labels := identifiers[:, identifiers[0] >= 0])

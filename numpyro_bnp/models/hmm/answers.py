@@ -1,0 +1,256 @@
+"""States, scores and forecasts of hidden Markov models, from any engine's draws.
+
+In each function, ``args`` and ``kwargs`` go to the model and may hold new sequences. The result has
+an entry for each ``HiddenMarkov`` or ``HiddenSemiMarkov`` site, which leads with the axes of the
+draws. States are numbered as the atoms of their own draw, so they compare only within a draw.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax, random
+
+from numpyro_bnp.core import checks, inputs, kernels
+from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
+from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.truncation import TOLERATED, TruncationWarning
+from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
+from numpyro_bnp.models.hmm.term import ChainTerm
+from numpyro_bnp.models.hsmm.likelihood import HiddenSemiMarkov
+from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.posterior.draws import Draws, Health
+
+# About this many paths are drawn to see whether segments outlast their limit.
+_CHECKED_PATHS = 40
+
+
+def warn_if_overrun(draws: Draws) -> None:
+    """Warn of each ``HiddenSemiMarkov`` site whose segments outlast its ``max_duration``."""
+    limits: dict[str, int] = {}
+
+    def one(key: Key, run: Run) -> Arrays:
+        terms = {name: run.term(name) for name in run.sites_of(HiddenSemiMarkov)}
+        limits.update({name: term.max_duration for name, term in terms.items()})
+        return {name: term.overruns(term.draw_labels(key)) for name, term in terms.items()}
+
+    def survey() -> None:
+        run = draws.program.run(draw=placeholder)
+        limits.update(dict.fromkeys(run.sites_of(HiddenSemiMarkov), 0))
+
+    jax.eval_shape(survey)
+    found = draws.thinned(_CHECKED_PATHS).map(random.key(0), one) if limits else {}
+    for name, overruns in found.items():
+        if (share := np.mean(overruns)) > TOLERATED:
+            warnings.warn(
+                f"Site {name!r} has a segment of more than max_duration={limits[name]} steps with "
+                f"probability {share:.2f}, and its law of durations does not hold that far. Raise "
+                "max_duration=.",
+                TruncationWarning,
+                stacklevel=4,
+            )
+
+
+def _map_sites(
+    fn: Callable[[Key, ChainTerm], Array], key: Key, program: Program, samples: Mapping[str, Input]
+) -> Arrays:
+    """``fn(key, term)`` for each ``HiddenMarkov`` site at each draw."""
+
+    def one(key: Key, run: Run) -> tuple[Arrays, Health]:
+        terms, keys = {name: run.term(name) for name in run.sites_of(HiddenMarkov)}, Keys(key)
+        if not terms:
+            raise ValueError("This function needs a model with a HiddenMarkov site.")
+        scores = {name: run.log_prob(name).sum() for name in terms}
+        return {name: fn(keys(), term) for name, term in terms.items()}, Health(scores, {}, {})
+
+    draws = Draws(program, samples)
+    results, health = draws.map(key, one)
+    draws.report(health)
+    warn_if_overrun(draws)
+    return jax.tree.map(jnp.asarray, results)
+
+
+def state_marginals(
+    model: Callable[..., object], samples: Mapping[str, Input], /, *args: object, **kwargs: object
+) -> Arrays:
+    r"""Compute the probability of each hidden state at each step, given the whole sequence.
+
+    For each posterior draw it gives :math:`P(z_t = k \mid y_1, \dots, y_T)`, by the
+    forward-backward recursion :cite:p:`rabiner1989`. States are numbered as the atoms of their own
+    draw, so do not average the result over the draws: :meth:`Clustering.memberships` gives that
+    mean for states that are matched between them. The result is large, so pass few draws.
+
+    :param model: the model that was fitted, with the same priors.
+    :param samples: the posterior draws by site, as any engine returns them. They may lead with the
+        axes ``(draws,)`` or ``(chains, draws)``.
+    :param args: positional arguments of the model, which hold the fitted sequences or new ones.
+    :param kwargs: keyword arguments of the model.
+    :return: for each ``HiddenMarkov`` or ``HiddenSemiMarkov`` site, an array shaped
+        ``(draws, sequences, steps, states)``, with 0 in the padding. It leads with the axes of the
+        draws, and a single sequence has no axis of sequences.
+    """
+    program = Program(model, args, kwargs)
+    return _map_sites(lambda _, term: term.marginals(), random.key(0), program, samples)
+
+
+def best_paths(
+    model: Callable[..., object], samples: Mapping[str, Input], /, *args: object, **kwargs: object
+) -> Arrays:
+    """Find the most probable path of hidden states of each sequence, under each posterior draw.
+
+    This is the Viterbi algorithm :cite:p:`rabiner1989`. States are numbered as the atoms of their
+    own draw, so they compare only within a draw. For one segmentation from all the draws, use
+    :func:`~numpyro_bnp.clusters`.
+
+    :param model: the model that was fitted, with the same priors.
+    :param samples: the posterior draws by site, as any engine returns them. They may lead with the
+        axes ``(draws,)`` or ``(chains, draws)``.
+    :param args: positional arguments of the model, which hold the fitted sequences or new ones.
+    :param kwargs: keyword arguments of the model.
+    :return: for each ``HiddenMarkov`` or ``HiddenSemiMarkov`` site, integers shaped
+        ``(draws, sequences, steps)``, with -1 in the padding. They lead with the axes of the draws,
+        and a single sequence has no axis of sequences.
+    """
+    program = Program(model, args, kwargs)
+    return _map_sites(lambda _, t: t.shaped(t.best_labels()), random.key(0), program, samples)
+
+
+def step_log_likelihood(
+    model: Callable[..., object], samples: Mapping[str, Input], /, *args: object, **kwargs: object
+) -> Arrays:
+    r"""Compute the log density of each step of a sequence, given the steps before it.
+
+    For each posterior draw it gives :math:`\log p(y_t \mid y_1, \dots, y_{t-1})`, with the states
+    summed out. The sum over the steps is the log likelihood of the whole sequence, which is what
+    NumPyro's ``log_likelihood`` gives.
+
+    :param model: the model that was fitted, with the same priors.
+    :param samples: the posterior draws by site, as any engine returns them. They may lead with the
+        axes ``(draws,)`` or ``(chains, draws)``.
+    :param args: positional arguments of the model, which hold the fitted sequences or new ones.
+    :param kwargs: keyword arguments of the model.
+    :return: for each ``HiddenMarkov`` or ``HiddenSemiMarkov`` site, an array shaped
+        ``(draws, sequences, steps)``, with 0 at missing steps and in the padding. It leads with the
+        axes of the draws, and a single sequence has no axis of sequences.
+    """
+    program = Program(model, args, kwargs)
+    return _map_sites(lambda _, term: term.log_prob_steps(), random.key(0), program, samples)
+
+
+def _future_rows(term: ChainTerm, future: Input, horizon: int) -> PyTree:
+    """Check the covariates of the future steps, and shape them (horizon, sequences, ...)."""
+
+    def lay_out(past: Array, x: Array) -> Array:
+        shape = (*term.shape[:-1], horizon, *past.shape[1:])
+        if x.shape not in (shape, shape[len(term.shape) - 1 :]):
+            raise ValueError(
+                f"forecast: future must have a row of covariates for each step, in the shape "
+                f"{shape} or shared by the sequences, but has shape {x.shape}."
+            )
+        return jnp.broadcast_to(x, shape).reshape(-1, horizon, *past.shape[1:]).swapaxes(0, 1)
+
+    return jax.tree.map(lay_out, term.rows.covariates, inputs.as_arrays("forecast: future", future))
+
+
+def _forecast(
+    key: Key, term: ChainTerm, horizon: int, future: Input | Callable[[PyTree, Array], PyTree]
+) -> Array:
+    """Draw each sequence's last state given its data, and simulate onwards from there."""
+    measure, rows, keys = term.measure, term.rows, Keys(key)
+    if (rows.covariates is None) != (future is None):
+        raise ValueError(
+            "forecast takes future= exactly when the model has covariates. Pass their next rows, "
+            "or for autoregression a function from a step's covariates and value to the next's."
+        )
+    # Each transition matrix has a group for each state, so state k uses group first_groups + k.
+    first_groups, ends, labels = (
+        term.matrices * measure.truncation,
+        term.last_rows,
+        term.draw_labels(keys()),
+    )
+    states, paths = labels[ends], term.continue_paths(keys(), labels, horizon)
+    kernel = term.kernel or measure.family.kernel  # type: ignore[union-attr]
+
+    @jax.vmap
+    def emit(key: Key, atom: PyTree, x: PyTree) -> Array:
+        return kernels.component(kernel, atom, x).sample(key)
+
+    def step(
+        before: tuple[PyTree, Array], by_step: tuple[Key, Array, PyTree]
+    ) -> tuple[tuple[PyTree, Array], Array]:
+        key, states, x = by_step
+        if callable(future):
+            x = jax.tree.map(lambda a, b: a.astype(b.dtype), jax.vmap(future)(*before), before[0])
+        y = emit(threefry.split(key, len(states)), measure.atoms_of(first_groups, states), x)
+        return (x, y.astype(before[1].dtype)) if callable(future) else before, y
+
+    last = take_rows(rows, ends)
+    # An autoregression needs the last value, so draw it where it is missing.
+    if callable(future) and rows.active is not None:
+        atoms = measure.atoms_of(first_groups, states)
+        drawn = emit(threefry.split(keys(), len(ends)), atoms, last.covariates)
+        seen = last.active.reshape(-1, *(1,) * (drawn.ndim - 1))
+        seen &= True if last.missing is None else ~last.missing
+        last = last._replace(value=jnp.where(seen, last.value, drawn))
+    given = None if callable(future) or future is None else _future_rows(term, future, horizon)
+    by_step = threefry.split(keys(), horizon), paths.T, given
+    draws = lax.scan(step, (last.covariates, last.value), by_step)[1].swapaxes(0, 1)
+    return draws.reshape(term.shape[:-1] + draws.shape[1:])
+
+
+def forecast(
+    rng_key: Key,
+    model: Callable[..., object],
+    samples: Mapping[str, Input],
+    horizon: int,
+    /,
+    *args: object,
+    future: Input | Callable[[PyTree, Array], PyTree] = None,
+    **kwargs: object,
+) -> Arrays:
+    r"""Simulate the steps that follow the end of each sequence, once for each posterior draw.
+
+    It draws a sequence's hidden states given its data, continues them, and draws an observation at
+    each new step. The results are draws from the posterior predictive distribution
+    :math:`p(y_{T+1}, \dots, y_{T+h} \mid y_1, \dots, y_T)`, where :math:`T` is that sequence's own
+    length.
+
+    :param rng_key: a random key, such as ``jax.random.key(0)``.
+    :param model: the model that was fitted, with the same priors.
+    :param samples: the posterior draws by site, as any engine returns them. They may lead with the
+        axes ``(draws,)`` or ``(chains, draws)``.
+    :param horizon: the number of steps :math:`h` to simulate.
+    :param args: positional arguments of the model, which hold the fitted sequences or new ones.
+    :param future: for a model with covariates, their rows for those steps, shaped
+        ``(sequences, horizon, ...)``, or ``(horizon, ...)`` if the sequences share them. For
+        autoregression, a function ``future(x, y)`` from one step's covariates and value to the next
+        step's covariates. Leave it out if the model has no covariates.
+    :param kwargs: keyword arguments of the model.
+    :return: for each ``HiddenMarkov`` or ``HiddenSemiMarkov`` site, an array shaped
+        ``(draws, sequences, horizon)`` and then as one observation. It leads with the axes of the
+        draws, and a single sequence has no axis of sequences.
+
+    **Example**
+
+    >>> import jax
+    >>> import numpy as np
+    >>> import numpyro
+    >>> import numpyro_bnp as bnp
+    >>> y = np.random.default_rng(0).normal(np.repeat([-10.0, 10.0], [60, 40]))
+    >>> base = bnp.families.Normal.from_data(y)
+    >>> def model(y):
+    ...     G = bnp.measure("G", bnp.DirichletProcess(0.5, base), truncation=10)
+    ...     P = bnp.measure("P", bnp.MarkovTransitions(1.0, G, stickiness=10.0))
+    ...     numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=len(y)), obs=y)
+    >>> key = jax.random.key(0)
+    >>> engine = bnp.NaturalSVI(model, moves=False, verbose=False)
+    >>> samples = engine.run(key, 50, y, progress_bar=False).sample_posterior(key, 50)
+    >>> bnp.forecast(key, model, samples, 5, y)["y"].shape  # 50 draws of the next 5 steps
+    (50, 5)
+    """
+    horizon, program = checks.size("horizon", horizon), Program(model, args, kwargs)
+    return _map_sites(lambda k, t: _forecast(k, t, horizon, future), rng_key, program, samples)
