@@ -14,6 +14,7 @@ from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import PyTree
 from numpyro_bnp.ops.special import safe_log
+from numpyro_bnp.runtime import policy
 
 # Stands for the log of an error rate of zero, so that sums over rows stay finite.
 _LOG_OF_ZERO = -1e4
@@ -49,7 +50,7 @@ class Binary(Family):
         return tuple(total(weights, score, rows) for score in _scores(rows))
 
     def statistics_by_label(self, rows: Rows, labels: Array) -> tuple[Array, ...]:
-        if jax.default_backend() != "cpu":  # there, many rows would queue to add to one atom
+        if not policy.current().sums_by_scatter:
             return super().statistics_by_label(rows, labels)
         scores = jnp.stack(_scores(rows), 1) * rows.present[:, None]
         return tuple(jnp.moveaxis(jax.ops.segment_sum(scores, labels, self.batch_shape[0]), 1, 0))

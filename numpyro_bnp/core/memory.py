@@ -16,7 +16,10 @@ def require(what: str, needed: int, cure: str) -> None:
     if os.name != "posix":
         return
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+    device = jax.default_device.value
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
         memory = min(memory, limit)
     if needed > memory / 2:
         raise ValueError(

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -20,6 +19,7 @@ from numpyro_bnp.families.predictors import Symbols
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored, log_rising
+from numpyro_bnp.runtime import policy
 
 # With this many categories a CPU scores one atom at a time, so that the work stays in its cache.
 _MANY_CATEGORIES = 2**10
@@ -27,7 +27,8 @@ _MANY_CATEGORIES = 2**10
 
 def _total_log_rising(c: Array, counts: Array) -> Array:
     """``log_rising`` summed over the categories."""
-    if jnp.ndim(counts) > 1 and c.shape[-1] >= _MANY_CATEGORIES and jax.default_backend() == "cpu":
+    large = jnp.ndim(counts) > 1 and c.shape[-1] >= _MANY_CATEGORIES
+    if large and policy.current().loops_over_blocks:
         return lax.map(lambda pair: _total_log_rising(*pair), jnp.broadcast_arrays(c, counts))
     return log_rising(c, counts).sum(-1)
 

@@ -22,6 +22,7 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact, take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.slice import slice_step
+from numpyro_bnp.runtime import policy
 
 # A CPU scores the occupied slots in blocks of this many, and skips the empty ones.
 _BLOCK_SLOTS = 8
@@ -74,7 +75,7 @@ class LearnedFamily(Hyperprior):
         self, values: Arrays, statistics: PyTree, order: Array, count: Scalar
     ) -> Array:
         """The sum over the first ``count`` slots in ``order``, shaped as :attr:`features`."""
-        size = min(_BLOCK_SLOTS, len(order)) if jax.default_backend() == "cpu" else len(order)
+        size = min(_BLOCK_SLOTS, len(order)) if policy.current().loops_over_blocks else len(order)
         family: Any = self.at(values).expand((), (size,))
         score = family.log_marginal_by_feature if self.features else family.log_marginal
 

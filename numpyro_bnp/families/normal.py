@@ -2,7 +2,6 @@
 
 from typing import Any, Protocol, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -26,6 +25,7 @@ from numpyro_bnp.ops.moments import (
 )
 from numpyro_bnp.ops.special import LOG_2PI, log_rising
 from numpyro_bnp.ops.squares import scaled_squares
+from numpyro_bnp.runtime import policy
 
 
 class _VarianceLaw(Protocol):
@@ -200,7 +200,7 @@ class Normal(Family):
         return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))
 
     def statistics_by_label(self, rows: Rows, labels: PerRow) -> Moments:
-        if jax.default_backend() != "cpu":  # there, many rows would queue to add to one cluster
+        if not policy.current().sums_by_scatter:
             return super().statistics_by_label(rows, labels)
         moments = moments_by_label(rows.features, rows.present, labels, *self.batch_shape)
         return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))

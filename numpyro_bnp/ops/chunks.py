@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from numpyro_bnp.ops.types import PyTree, Scalar
+from numpyro_bnp.runtime import policy
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 def _layout(rows: PyTree, width: int) -> tuple[int, int, int]:
     """The number of rows, the number of chunks, and the number of rows in a chunk."""
     size = jax.tree.leaves(rows)[0].shape[0]
-    budget, most = (2**19, 2**12) if jax.default_backend() == "cpu" else (2**27, 2**18)
+    budget, most = policy.current().chunk_numbers, policy.current().chunk_rows
     length = 1 << max(min(budget // width, most), 64).bit_length() - 1
     count = max(-(-size // length), 1)
     return size, count, min(-(-size // (64 * count)) * 64, size)

@@ -14,6 +14,7 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.types import Key, Scalar, Shape
+from numpyro_bnp.runtime import policy
 
 # Below this concentration a log-gamma draw could overflow float32.
 _MIN_CONCENTRATION = 1e-30
@@ -108,7 +109,7 @@ def log_gamma(key: Key, concentration: ArrayLike) -> Array:
     Mohamed and Mnih (2018).
     """
     a = jnp.asarray(concentration, float)
-    if a.size > 16 * _BLOCK_DRAWS and jax.default_backend() == "cpu":
+    if a.size > 16 * _BLOCK_DRAWS and policy.current().loops_over_blocks:
         blocks = jnp.pad(a.ravel(), (0, -a.size % _BLOCK_DRAWS)).reshape(-1, _BLOCK_DRAWS)
         draws = lax.map(lambda x: log_gamma(*x), (threefry.split(key, len(blocks)), blocks))
         return draws.ravel()[: a.size].reshape(a.shape)
@@ -132,7 +133,8 @@ def categorical(
     """Draw a category for each row, by inverting its CDF at the uniform ``u`` inside (0, 1)."""
     size = logits.shape[0]
     mass = jnp.exp(logits - logits.max(0))
-    if size <= _MAX_UNROLLED_CATEGORIES and len(u) >= _MANY_ROWS and jax.default_backend() == "cpu":
+    short = size <= _MAX_UNROLLED_CATEGORIES and len(u) >= _MANY_ROWS
+    if short and policy.current().unrolls_short_loops:
         return invert_unrolled(u, lax.optimization_barrier(mass))
     if size <= _MAX_CATEGORIES_FOR_MATMUL:
         cumulative = matmul(jnp.tri(size, dtype=mass.dtype), mass)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from numpyro_bnp.ops.chunks import compact, take_rows
 from numpyro_bnp.ops.types import PyTree
+from numpyro_bnp.runtime import policy
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ def fold_incomplete(
     ``numbers`` are those of the block's rows. Padding has a number beyond the last row.
     """
     size = len(incomplete)
-    if size <= _BLOCK_ROWS or jax.default_backend() != "cpu":
+    if size <= _BLOCK_ROWS or not policy.current().loops_over_blocks:
         return fn(start, rows, jnp.where(incomplete, jnp.arange(size), size))
     numbers, count = compact(incomplete)
     numbers = jnp.where(jnp.arange(size) < count, numbers, size)
@@ -92,7 +93,7 @@ def fold_by_gaps(fn: Callable[[T, Array, Gaps, Array], T], start: T, x: Array, g
     def fold(carry: T, gaps: Gaps, chosen: Array) -> T:
         return fold_incomplete(lambda c, x, n: fn(c, x[0], x[1], n), carry, (x, gaps), chosen)
 
-    if not 0 < gaps.usual < gaps.places.shape[1] or jax.default_backend() != "cpu":
+    if not 0 < gaps.usual < gaps.places.shape[1] or not policy.current().loops_over_blocks:
         return fold(start, gaps, gaps.incomplete)
     many, few = gaps.places[:, gaps.usual] >= 0, replace(gaps, places=gaps.places[:, : gaps.usual])
     return fold(fold(start, few, gaps.incomplete & ~many), gaps, many)

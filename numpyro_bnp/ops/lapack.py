@@ -17,6 +17,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from numpyro_bnp.runtime import policy
+
 _FIXED = tuple(map(int, re.findall(r"\d+", version("jaxlib"))[:3])) >= (0, 11, 1)
 # jaxlib shares out a batch among its threads if it takes this many operations in all.
 _THREADING_THRESHOLD = 200_000
@@ -26,7 +28,7 @@ _solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True)
 
 
 def _can_deadlock() -> bool:
-    return not _FIXED and jax.default_backend() == "cpu"
+    return not _FIXED and policy.platform() == "cpu"
 
 
 def _in_small_batches(fn: Callable[..., Array]) -> Callable[..., Array]:

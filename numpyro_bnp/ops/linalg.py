@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.ops import lapack
+from numpyro_bnp.runtime import policy
 
 T = TypeVar("T")
 
@@ -52,8 +53,8 @@ def loop_matmul(a: Array, b: Array) -> Array:
 
     A CPU always multiplies at full precision, but asking for that makes this four times as slow.
     """
-    on_cpu = jax.default_backend() == "cpu"
-    return jnp.matmul(a, b, precision=lax.Precision.DEFAULT if on_cpu else lax.Precision.HIGHEST)
+    precision = lax.Precision.HIGHEST if policy.current().rounds_products else lax.Precision.DEFAULT
+    return jnp.matmul(a, b, precision=precision)
 
 
 def outer(a: Array, b: Array) -> Array:
@@ -110,7 +111,7 @@ def cholesky_update(tril: Array, vector: Array) -> Array:
 @jax.custom_jvp
 def triangularize(columns: Array) -> Array:
     """The factor R of a QR decomposition, from the matrix's transpose (..., columns, rows)."""
-    if jax.default_backend() != "cpu" or columns.shape[-1] < columns.shape[-2]:
+    if not policy.current().has_fast_qr or columns.shape[-1] < columns.shape[-2]:
         return _gram_schmidt(columns)
     upper = lapack.qr_upper(transpose(columns))
     return jnp.where(diagonal(upper)[..., None] < 0, -upper, upper)

@@ -16,6 +16,7 @@ from jax.extend.random import define_prng_impl
 from jax.typing import ArrayLike
 
 from numpyro_bnp.ops.types import Key, Shape
+from numpyro_bnp.runtime import policy
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
@@ -87,7 +88,7 @@ def unrolled(key: Key) -> Key:
     ``jax.random.poisson`` takes only JAX's own kind."""
     typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     default = typed and random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
-    if not (default and _SAFE) or jax.default_backend() != "cpu":
+    if not (default and _SAFE and policy.current().unrolls_short_loops):
         return key
     return random.wrap_key_data(random.key_data(key), impl=_UNROLLED)
 

@@ -141,6 +141,6 @@ def test_blocks_of_markers_run_in_batches(accelerator, monkeypatch):
 
 def test_a_request_must_fit_one_device(monkeypatch):
     device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 10**8})
-    monkeypatch.setattr(jax, "local_devices", lambda: [device] * 8)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [device] * 8)
     with pytest.raises(ValueError, match="half of the 0.1 GB"):
         memory.require("It", 10**8, "")

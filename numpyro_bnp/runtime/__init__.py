@@ -1,0 +1,1 @@
+"""How work runs on the machine at hand. Nothing here knows of measures or models."""
