@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NoReturn
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -54,6 +55,7 @@ class Vocabulary(Process):
         return gammaln(total + 1) - gammaln(counts + 1).sum(-1) - total * np.log(self.size)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SymbolTerm(Term[None]):
     """The labels are the data, so there is nothing to draw."""
@@ -138,9 +140,11 @@ class Symbols(Likelihood):
         return Rows(value, active=active, group=group), shape
 
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> SymbolTerm:
-        return SymbolTerm(
-            self.measure, self._rows(name or f"obs= of {self._title}", value, mask)[0]
-        )
+        return self.over(self._rows(name or f"obs= of {self._title}", value, mask)[0])
+
+    def over(self, rows: Rows) -> SymbolTerm:
+        """Pair the distribution with rows that an earlier :meth:`bind` made."""
+        return SymbolTerm(self.measure, rows)
 
     def log_prob(self, value: Input) -> Array:
         self.check(name := f"obs= of {self._title}", value, strict=self._plated)

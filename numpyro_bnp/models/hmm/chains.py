@@ -26,6 +26,7 @@ from numpyro_bnp.models.hmm.scans import scan_live
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import categorical, invert, open_uniform
 from numpyro_bnp.ops.linalg import loop_matmul, matmul
+from numpyro_bnp.runtime import policy
 
 # The floor, as a multiple of the smallest normal number. In drawing a path, the inverse of that
 # multiple is about the most by which underflow can change a probability.
@@ -51,7 +52,7 @@ class _Filtered(NamedTuple):
 def prefers_parallel(num_sequences: int, num_steps: int, num_states: int) -> bool:
     work = num_sequences * num_states**3
     return (
-        jax.default_backend() != "cpu"
+        policy.current().parallel_in_time
         and num_steps >= _MIN_PARALLEL_STEPS
         and num_sequences <= _MAX_PARALLEL_SEQUENCES
         and work <= min(_MAX_PARALLEL_WORK, _MAX_PARALLEL_ENTRIES / num_steps**0.5)

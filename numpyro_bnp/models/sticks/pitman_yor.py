@@ -53,13 +53,15 @@ class PitmanYorProcess(BetaSticks, GibbsTypeUrn):
     def __init__(self, concentration: Input, discount: Input, base: Any) -> None:
         owner = type(self).__name__
         self.concentration, self.discount = inputs.pitman_yor(owner, concentration, discount)
+        #: A child with no discount has Dirichlet weights, which are far cheaper to draw.
+        self.has_discount = checks.is_traced(self.discount) or bool(np.any(self.discount))
         super().__init__(base)
 
     def concentrations(self, size: int) -> tuple[Array, Array]:
         return sticks.pitman_yor(self.concentration, self.discount, size)
 
     def child(self) -> Child:
-        if checks.is_traced(self.discount) or np.any(self.discount):
+        if self.has_discount:
             return DiscountedChild(self.concentration, self.discount)
         return Child(self.concentration + np.zeros(np.shape(self.discount)))
 

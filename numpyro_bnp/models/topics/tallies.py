@@ -19,9 +19,12 @@ from numpyro_bnp.core.types import Key, Scalar
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import invert_unrolled, open_uniform
 from numpyro_bnp.ops.special import floored
+from numpyro_bnp.runtime import policy
 
 # Documents are cut into segments of at most this many entries, so that little padding is needed.
 _SEGMENT_ENTRIES = 32
+# The segments in a window on an accelerator, which needs far more than a CPU to keep it busy.
+_ACCELERATOR_SEGMENTS = 8192
 
 Carry = TypeVar("Carry")
 
@@ -72,9 +75,8 @@ def fold_windows(
     corpus = jax.tree.map(jnp.asarray, corpus)
     length = min(_SEGMENT_ENTRIES, corpus.longest)
     most = -(-corpus.longest // length)
-    size = min(
-        max(most, cpu_segments if jax.default_backend() == "cpu" else 8192), most * len(corpus)
-    )
+    wanted = cpu_segments if policy.current().loops_over_blocks else _ACCELERATOR_SEGMENTS
+    size = min(max(most, wanted), most * len(corpus))
     places = jnp.arange(size, dtype=jnp.int32)
 
     def step(carry: tuple[Scalar, Carry]) -> tuple[Scalar, Carry]:
