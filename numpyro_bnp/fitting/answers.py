@@ -9,14 +9,13 @@ import jax
 import numpy as np
 from jax import random
 
-from numpyro_bnp.core import checks
 from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.program import Model, Program, placeholder
 from numpyro_bnp.engines.snapshot import Snapshot, matched
-from numpyro_bnp.fitting.diagnosis import Series
 from numpyro_bnp.posterior.angles import angles_of_sites, centred
 from numpyro_bnp.posterior.clustering import Clustering, clusters
 from numpyro_bnp.posterior.inference_data import to_arviz
+from numpyro_bnp.posterior.mixing import Series, named_interval
 from numpyro_bnp.posterior.prediction import predict
 
 if TYPE_CHECKING:
@@ -45,13 +44,12 @@ def describe(
     """
     import pandas as pd  # ArviZ brings it, but accelerator images may lack both
 
-    checks.require("summary: prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
-    levels, rows = [(1 - prob) / 2, (1 + prob) / 2], []
+    rows = []
     with np.errstate(invalid="ignore"):  # the fit has named any site that is not finite
         for name, draws in series.items():
             mean, x = centred(np.ravel(draws).astype(float), angles.get(name.partition("[")[0]))
-            rows.append((mean, x.std(), *np.quantile(x, levels)))
-    return pd.DataFrame(rows, list(series), ["mean", "sd", *(f"{100 * p:.3g}%" for p in levels)])
+            rows.append({"mean": mean, "sd": x.std()} | named_interval(x, prob))
+    return pd.DataFrame(rows, list(series), dtype=float)
 
 
 class Answers(ABC):

@@ -2,17 +2,15 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpyro.diagnostics import effective_sample_size, gelman_rubin
-from scipy.special import ndtri
 
 from numpyro_bnp.engines.gibbs.chains import Draw
+from numpyro_bnp.posterior.mixing import FEWEST_DRAWS, Series, bulk_ess, rank_r_hat
 
-Series: TypeAlias = Annotated[np.ndarray, "chains draws"]
-
-# Chains with this many effective draws each, which still disagree, are in different modes.
+# These two choose only the advice. A chain with 30 effective draws of its own has crossed its mode
+# many times. If such chains shared a mode, R-hat would be about 1 + 1 / 30, and so below 1.05.
 _SETTLED_ESS, _APART_R_HAT = 30, 1.05
 
 
@@ -26,49 +24,18 @@ class ConvergenceWarning(UserWarning):
     """
 
 
-def _normal_scores(x: Series) -> Series:
-    """Replace each draw by the normal quantile of its rank among all. Ties share their ranks."""
-    _, inverse, counts = np.unique(x, return_inverse=True, return_counts=True)
-    ranks = (counts.cumsum() - (counts - 1) / 2)[inverse].reshape(x.shape)
-    return ndtri((ranks - 3 / 8) / (x.size + 1 / 4))
-
-
-def _halves(x: Series) -> Series:
-    half = x.shape[1] // 2
-    return np.concatenate([x[:, :half], x[:, -half:]])
-
-
-def _ess(x: Series) -> float:
-    if not np.ptp(x):
-        return float(x.size)
-    found = float(effective_sample_size(x))
-    return min(found, x.size * np.log10(x.size)) if found > 0 else float(x.size)
-
-
 class Mixing(NamedTuple):
-    """The rank-normalised R-hat and bulk effective sample size of Vehtari, Gelman, Simpson,
-    Carpenter and Bürkner (2021). They are ArviZ's, which accelerator images often lack."""
+    """The rank-normalised R-hat and the bulk effective sample size of one quantity."""
 
     r_hat: float
     ess: float
 
     @classmethod
     def of(cls, x: Series) -> "Mixing":
-        x = np.asarray(x, float)
-        if x.shape[1] < 4 or not np.isfinite(x).all():
+        """Draws that are too few, or not finite, meet no goal."""
+        if x.shape[1] < FEWEST_DRAWS or not np.isfinite(x).all():
             return cls(np.inf, 0.0)
-        x = _halves(x)
-        bulk, tails = _normal_scores(x), _normal_scores(np.abs(x - np.median(x)))
-        with np.errstate(divide="ignore", invalid="ignore"):
-            r_hats = [float(gelman_rubin(z)) if np.ptp(z) else 1.0 for z in (bulk, tails)]
-            return cls(max(r_hats), _ess(bulk))
-
-
-def standard_error(x: Series) -> float:
-    """The Monte Carlo error of the mean."""
-    x = np.asarray(x, float)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return float(x.std() / _ess(_halves(x)) ** 0.5) if x.shape[1] >= 4 else np.inf
+        return cls(float(rank_r_hat(x)), float(bulk_ess(x)))
 
 
 def watched(draws: Draw, scalars: Collection[str]) -> dict[str, Series]:
@@ -137,7 +104,7 @@ class Diagnosis:
             return f"The goal was met, but too late for a second check. Raise {limit}."
         name = self.worst
         found, means = self.mixing[name], np.asarray(self.series[name], float).mean(1)
-        if self.series[name].shape[1] < 4:
+        if self.series[name].shape[1] < FEWEST_DRAWS:
             return f"There are too few draws to judge. Raise {limit}."
         facts = (
             f"The worst quantity is {name}, with an R-hat of {found.r_hat:.3f} and {found.ess:.0f} "

@@ -17,11 +17,12 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.snapshot import Snapshot
 from numpyro_bnp.engines.truncation import TOLERATED
 from numpyro_bnp.fitting.answers import Answers, by_entry, describe
-from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, Series, standard_error, watched
+from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, watched
 from numpyro_bnp.fitting.progress import Progress
 from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.storage import Fingerprint, Stored
 from numpyro_bnp.posterior.gathering import Chained
+from numpyro_bnp.posterior.mixing import Series, standard_error
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class Fit(Answers, Chained):
         series = dict(self._diagnosis.series) | self._other_series()
         mixing = [Mixing.of(x) for x in series.values()]
         return describe(series, prob, self._angles()).assign(
-            mcse=[standard_error(x) for x in series.values()],
+            mcse=[float(standard_error(x)) for x in series.values()],
             ess=[x.ess for x in mixing],
             r_hat=[x.r_hat for x in mixing],
         )

@@ -8,8 +8,9 @@ import numpy as np
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.table import CATEGORY
 from numpyro_bnp.core.types import Input
-from numpyro_bnp.plots.drawing import axes_or_current, central_band, plain, rows_to_show
+from numpyro_bnp.plots.drawing import axes_or_current, plain, rows_to_show
 from numpyro_bnp.posterior import Clustering, partitions
+from numpyro_bnp.posterior.mixing import central_interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,7 +52,7 @@ def profiles(
     titles = _cluster_names(found)[: checks.size("profiles: num_clusters", num_clusters)]
     for k, title in enumerate(titles):
         y = np.arange(len(names)) + 0.6 * ((k + 0.5) / len(titles) - 0.5)
-        ax.hlines(y, *central_band(draws[:, k], prob), color=f"C{k}", linewidth=1.2)
+        ax.hlines(y, *central_interval(draws[:, k], prob), color=f"C{k}", linewidth=1.2)
         ax.plot(draws[:, k].mean(0), y, "o", color=f"C{k}", markersize=4, label=title)
     ax.axvline(0, color="0.7", linewidth=1, zorder=0)
     ax.set_yticks(np.arange(len(names)), list(map(plain, names)))
@@ -169,7 +170,7 @@ def weights(draws: Input, *, prob: float = 0.9, ax: "Axes | None" = None) -> "Ax
     ranked = -np.sort(-np.asarray(draws).reshape(-1, np.shape(draws)[-1]))
     ax, ranks = axes_or_current(ax), np.arange(ranked.shape[1]) + 1
     ax.bar(ranks, ranked.mean(0))
-    ax.vlines(ranks, *central_band(ranked, prob), color="k", linewidth=1)
+    ax.vlines(ranks, *central_interval(ranked, prob), color="k", linewidth=1)
     ax.set(xlabel="rank", ylabel="weight")
     ax.locator_params("x", integer=True)
     return ax

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numpyro_bnp.core import checks
+from numpyro_bnp.posterior.mixing import central_interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,12 +33,6 @@ def plain(text: object) -> str:
     return "\N{ZERO WIDTH SPACE}" + shown if shown.startswith("_") else shown
 
 
-def central_band(draws: np.ndarray, prob: float) -> np.ndarray:
-    """The ends of the pointwise central interval that holds ``prob`` of the draws."""
-    checks.require("prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
-    return np.quantile(draws, [(1 - prob) / 2, (1 + prob) / 2], 0)
-
-
 def rows_to_show(size: int) -> np.ndarray:
     """The numbers of the rows to show: all, or a random subset that is the same every time."""
     return np.sort(np.random.default_rng(0).permutation(size)[:_MOST_ROWS])
@@ -51,5 +45,5 @@ def curve_with_band(
     style: dict[str, Any] = {"drawstyle": "steps-mid"} if steps else {}
     label = None if label is None else plain(label)
     colour = ax.plot(x, draws.mean(0), label=label, **style)[0].get_color()
-    band, step = central_band(draws, prob), "mid" if steps else None
+    band, step = central_interval(draws, prob), "mid" if steps else None
     ax.fill_between(x, *band, step=step, color=colour, alpha=0.25, linewidth=0)  # type: ignore[arg-type, misc]

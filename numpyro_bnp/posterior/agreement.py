@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
-from numpyro.diagnostics import split_gelman_rubin
 
 from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.types import Arrays, Input, Shape
 from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.posterior.mixing import split_r_hat
 
 # The model is run again at this many evenly spaced draws, to check that it reproduces them.
 _CHECKED_DRAWS = 9
@@ -126,8 +126,7 @@ def warn_if_unmixed(watched: Mapping[str, ArrayLike], lead: Shape) -> None:
         x = np.asarray(x, float).reshape(-1, lead[-1])
         x = x if several_chains else x[0, : lead[-1] // 2 * 2].reshape(2, -1)
         if np.ptp(x) > 1e-5 * np.abs(x).max():
-            with np.errstate(divide="ignore"):
-                r_hats[name] = float(split_gelman_rubin(x))
+            r_hats[name] = float(split_r_hat(x))
     worst = max(r_hats, key=r_hats.__getitem__, default=None)
     if worst and r_hats[worst] > (_CHAINS_DISAGREE if several_chains else _QUARTERS_DISAGREE):
         warnings.warn(

@@ -7,8 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.signal import lfilter
 
 from numpyro_bnp.engines.gibbs.chains import Draw
-from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, standard_error
+from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing
 from numpyro_bnp.fitting.reservoir import Reservoir
+from numpyro_bnp.posterior.mixing import bulk_ess, rank_r_hat, split_r_hat, standard_error
 
 GOAL = Mixing(1.01, 400)
 
@@ -22,8 +23,15 @@ def autoregression(correlation, seed=0):
 def test_r_hat_and_ess_are_arvizs(correlation, change):
     x = change(autoregression(correlation))
     assert_allclose(Mixing.of(x).r_hat, float(az.rhat(x)), rtol=1e-6)
+    assert_allclose(split_r_hat(x), float(az.rhat(x, method="split")), rtol=1e-6)
     assert_allclose(Mixing.of(x).ess, float(az.ess(x)), rtol=0.03)
     assert_allclose(standard_error(x), float(az.mcse(x)), rtol=0.03)
+
+
+@pytest.mark.parametrize("diagnostic", [split_r_hat, rank_r_hat, bulk_ess, standard_error])
+def test_each_entry_is_judged_by_itself(diagnostic):
+    entries = [autoregression(0.9), np.round(100 * autoregression(0, 1)), np.ones((4, 1000))]
+    assert_allclose(diagnostic(np.stack(entries, -1)), [diagnostic(x) for x in entries])
 
 
 def test_a_constant_agrees_unless_the_chains_have_different_ones():
