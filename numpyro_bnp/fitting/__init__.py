@@ -1,13 +1,16 @@
 """One call from a model to an answer, with a verdict on it: ``fit`` and ``NaturalSVI``.
 
-For ``fit``, ``run.py`` decides how long the chains run, and ``reservoir.py`` which draws are kept.
-``diagnosis.py`` judges them, ``result.py`` is what the user gets, and ``storage.py`` its file.
-``answers.py`` has what that result shares with the one of ``variational.py``.
+``gibbs.py`` and ``variational.py`` have those two, and ``result.py`` and ``variational_result.py``
+what they return. ``answers.py`` has what both results share.
+
+The loop of ``fit`` is in ``run.py``. It asks ``stopping.py`` how long to go on, ``reservoir.py``
+which draws to keep, and ``diagnosis.py`` whether they agree. ``checkpoints.py`` saves it as it
+goes, in the format of ``storage.py``.
 """
 
 from numpyro_bnp.fitting.diagnosis import ConvergenceWarning
-from numpyro_bnp.fitting.result import Fit, load
-from numpyro_bnp.fitting.run import fit
+from numpyro_bnp.fitting.gibbs import fit, load
+from numpyro_bnp.fitting.result import Fit
 from numpyro_bnp.fitting.variational import NaturalSVI
 from numpyro_bnp.fitting.variational_result import VariationalFit
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.gibbs.chains import Draw
+from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.posterior.mixing import FEWEST_DRAWS, Series, bulk_ess, rank_r_hat
 
 # These two choose only the advice. A chain with 30 effective draws of its own has crossed its mode
@@ -37,6 +39,35 @@ class Mixing(NamedTuple):
             return cls(np.inf, 0.0)
         return cls(float(rank_r_hat(x)), float(bulk_ess(x)))
 
+    @classmethod
+    def worst_of(cls, found: Collection["Mixing"]) -> "Mixing":
+        """The greatest R-hat and the least effective sample size."""
+        r_hat = max((x.r_hat for x in found), default=1.0)
+        return cls(r_hat, min((x.ess for x in found), default=np.inf))
+
+    def meets(self, goal: "Mixing") -> bool:
+        return self.r_hat <= goal.r_hat and self.ess >= goal.ess
+
+
+def scalar_sites(structure: Structure) -> list[str]:
+    """The scalar latent sites, and the scalars that processes record and that ignore the labels."""
+    names = [name for name, shape in structure.latents.items() if not shape]
+    for measure, node in structure.nodes.items():
+        if len(node.shape) == 1:
+            names += [f"{measure}_{suffix}" for suffix in node.process.label_free]
+    return names
+
+
+def vector_sites(plan: Plan) -> list[str]:
+    """The latent arrays of the user's own, which a summary lists but the verdict leaves out."""
+    structure, nodes = plan.structure, plan.structure.nodes.values()
+    owned = {site for node in nodes for site in node.weight_sites + node.atom_sites}
+    owned |= {*structure.label_sites.values(), *structure.local_sites}
+    claimed = (site for sites in plan.claimed.values() for site in sites)
+    of_bases = (site for node in nodes for site in node.base_sites)
+    owned |= {site for site in (*claimed, *of_bases) if "_raw_" in site}
+    return [name for name, shape in structure.latents.items() if shape and name not in owned]
+
 
 def watched(draws: Draw, scalars: Collection[str]) -> dict[str, Series]:
     """The quantities that convergence is judged on. None depends on how atoms are numbered."""
@@ -59,16 +90,12 @@ class Diagnosis:
         return cls(series, {name: Mixing.of(x) for name, x in series.items()}, goal)
 
     @property
-    def r_hat(self) -> float:
-        return max((x.r_hat for x in self.mixing.values()), default=1.0)
-
-    @property
-    def ess(self) -> float:
-        return min((x.ess for x in self.mixing.values()), default=np.inf)
+    def overall(self) -> Mixing:
+        return Mixing.worst_of(self.mixing.values())
 
     @property
     def met(self) -> bool:
-        return self.r_hat <= self.goal.r_hat and self.ess >= self.goal.ess
+        return self.overall.meets(self.goal)
 
     @property
     def not_finite(self) -> list[str]:

@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from numpyro_bnp.engines.bars import make_bar
 
 
-@dataclass
+@dataclass(frozen=True)
 class Progress:
     """All that a run knows besides its chains and draws. A file holds it as JSON."""
 
@@ -35,12 +35,18 @@ class Progress:
     outcome: str = ""
     from_variational_fit: bool = False  #: whether the present chains started at draws from one
 
+    @property
+    def num_draws(self) -> int:
+        """How many draws the result holds, once the run is long enough."""
+        return self.num_chains * self.num_samples
+
 
 def now() -> float:
     """Processes that share a fit must decide alike, so they all read the first one's clock."""
     seconds = time.monotonic()
     if jax.process_count() == 1:
         return seconds
+    # The time travels as float32, so it is sent in two parts that keep its milliseconds.
     whole, part = multihost_utils.broadcast_one_to_all(np.array(divmod(seconds, 1024), "f4"))
     return 1024 * float(whole) + float(part)
 

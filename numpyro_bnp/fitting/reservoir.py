@@ -5,7 +5,8 @@ import numpy as np
 
 from numpyro_bnp.engines.gibbs.chains import Draw
 
-# This share of the sweeps so far is dropped as further warm-up, once there are draws to spare.
+# This share of the sweeps so far is dropped as further warm-up, once there are draws to spare. So
+# the warm-up grows with the run, at the cost of a quarter of its effective sample size.
 _DROPPED_SHARE = 0.25
 
 

@@ -1,8 +1,7 @@
 """The result of ``fit``."""
 
 import textwrap
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +9,6 @@ import jax
 import numpy as np
 
 from numpyro_bnp.core.archives import PathLike
-from numpyro_bnp.core.primitives import WithTruncations
-from numpyro_bnp.engines.frozen import frozen
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.snapshot import Snapshot
@@ -19,11 +16,9 @@ from numpyro_bnp.engines.truncation import TOLERATED
 from numpyro_bnp.fitting.answers import Answers, by_entry, describe
 from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, watched
 from numpyro_bnp.fitting.progress import Progress
-from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.storage import Fingerprint, Stored
 from numpyro_bnp.posterior.gathering import Chained
 from numpyro_bnp.posterior.mixing import Series, standard_error
-from numpyro_bnp.posterior.tails import warn_of_wild_sites
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,10 +30,6 @@ _STOPS = {
     "not finite": "a draw was not finite",
     "": "this is a checkpoint of a run that had not ended",
 }
-
-
-def with_truncations(program: Program, progress: Progress) -> Program:
-    return replace(program, model=WithTruncations(program.model, dict(progress.truncations)))
 
 
 def first_draw(draws: Draw) -> dict[str, np.ndarray]:
@@ -56,10 +47,10 @@ class Fit(Answers, Chained):
     an error.
     """
 
-    def __init__(self, data: Snapshot, draws: Draw, progress: Progress) -> None:
+    def __init__(self, program: Program, draws: Draw, progress: Progress) -> None:
         for x in jax.tree.leaves(draws):
             x.flags.writeable = False
-        self._data, self._draws, self._progress = data, draws, progress
+        self._data, self._draws, self._progress = Snapshot.of(program), draws, progress
 
     @property
     def converged(self) -> bool:
@@ -141,8 +132,8 @@ class Fit(Answers, Chained):
         progress, found = self._progress, self._diagnosis
         if self.converged:
             return (
-                f"Converged: every R-hat is at most {found.r_hat:.3f}, and every effective sample "
-                f"size at least {found.ess:.0f}."
+                f"Converged: every R-hat is at most {found.overall.r_hat:.3f}, and every effective "
+                f"sample size at least {found.overall.ess:.0f}."
             )
         stopped = f"Not converged: {_STOPS[progress.outcome]}."
         if progress.warming and not found.not_finite:
@@ -174,6 +165,11 @@ class Fit(Answers, Chained):
             "kernel=AutoGibbs(model, target_accept_prob=0.95), or tighter priors on scales."
         )
 
+    def _problems(self) -> list[str]:
+        """What ``fit`` warns of."""
+        found = ["" if self.converged else self._verdict(), self._divergences()]
+        return [text for text in found if text]
+
     def __str__(self) -> str:
         progress, (chains, size) = self._progress, self._shape
         lines = [
@@ -200,35 +196,3 @@ class Fit(Answers, Chained):
         return "\n".join(textwrap.fill(line, 100) for line in lines if line)
 
     __repr__ = __str__
-
-
-def load(
-    path: PathLike,
-    model: Callable[..., object],
-    /,
-    *args: object,
-    model_kwargs: Mapping[str, object] | None = None,
-) -> Fit:
-    """Read a fit that :meth:`Fit.save` wrote, or a checkpoint of :func:`~numpyro_bnp.fit`.
-
-    The file holds neither the model nor the data, so pass them as they were passed to
-    :func:`~numpyro_bnp.fit`. For a variational fit, use :meth:`NaturalSVI.load`.
-
-    :param path: the file to read.
-    :param model: the model that was fitted, with the same priors.
-    :param args: the positional arguments that the model was fitted with.
-    :param model_kwargs: a dict of the keyword arguments that it was fitted with, if any.
-    :return: a :class:`~numpyro_bnp.Fit`.
-    :raises ValueError: if the observations, the names of the groups or levels, or any site's
-        density at a stored draw differ from those of the fit.
-    """
-    progress, draws, fingerprint, chains, _ = stored = Stored.read(path)
-    program = stored.program(frozen(Program(model, args, model_kwargs or {})))
-    program = with_truncations(program, progress)
-    fingerprint.require(str(path), program)
-    if chains:
-        size = progress.num_samples
-        draws = Reservoir.holding(size, progress.spacing, draws, progress.sweeps).draws(size)
-    fit = Fit(Snapshot.of(program), draws, progress)
-    warn_of_wild_sites(program, fit.get_samples())
-    return fit

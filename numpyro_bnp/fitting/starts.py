@@ -7,12 +7,12 @@ from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.sharding import Sharded
-from numpyro_bnp.engines.truncation import raised_in
+from numpyro_bnp.engines.truncation import raised_in, with_raised
 from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.ops import threefry
 
 
-def as_fitted_by(fit: Approximation, program: Program) -> tuple[Program, dict[str, int]]:
+def as_fitted_by(fit: Approximation, program: Program) -> Program:
     """The program with the defaults that the fit was made with, and the truncations it raised."""
     if not isinstance(fit, Approximation):
         raise ValueError(
@@ -20,7 +20,7 @@ def as_fitted_by(fit: Approximation, program: Program) -> tuple[Program, dict[st
             "use checkpoint=."
         )
     model = AsStored(program.model, fit._objective.layout.structure.latents)
-    return replace(program, model=model), raised_in(fit._program.model)
+    return with_raised(replace(program, model=model), raised_in(fit._program.model))
 
 
 def starting_draws(key: Key, fit: Approximation, program: Program, num_chains: int) -> Arrays:
@@ -30,7 +30,8 @@ def starting_draws(key: Key, fit: Approximation, program: Program, num_chains: i
     ours, theirs = (
         {n: x for n, x in s.latents.items() if n not in s.local_sites} for s in (structure, fitted)
     )
-    for name in (n for n in ours | theirs if ours.get(n) != theirs.get(n)):
+    if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+        name = differing[0]
         raise ValueError(
             f"init_state does not match this model: the latent site {name!r} is "
             f"{theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here. Use the same "

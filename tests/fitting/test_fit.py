@@ -33,7 +33,7 @@ import numpyro_bnp as bnp
 from numpyro_bnp.engines.frozen import frozen
 from numpyro_bnp.engines.gibbs import chains
 from numpyro_bnp.engines.program import Program
-from numpyro_bnp.fitting import run
+from numpyro_bnp.fitting import checkpoints, run
 
 Y = two_bumps(20)
 PRIORS = {"alpha": dist.Gamma(2.0, 4.0)}
@@ -81,7 +81,8 @@ def test_the_verdict_names_a_latent_vector_that_falls_short(fit):
     noise = np.random.default_rng(0).normal(size=(4, 200, 2))
     for drift, named in (0, False), (np.arange(4)[:, None, None] * np.array([0, 1]), True):
         draws = fit._draws._replace(sites=fit._draws.sites | {"b": noise + drift})
-        text = " ".join(str(bnp.Fit(fit._data, draws, replace(fit._progress, shown=["b"]))).split())
+        other = bnp.Fit(Program(model, (Y,)), draws, replace(fit._progress, shown=["b"]))
+        text = " ".join(str(other).split())
         assert text.startswith("Converged") and ("of which b[1] has an R-hat" in text) == named
 
 
@@ -136,14 +137,14 @@ def test_a_file_of_version_1_opens_whole():
 
 
 def stop_at(monkeypatch, sweeps, stop):
-    right = run._Run._advance
+    right = run.ChainLoop._advance
 
-    def advance(self):
-        right(self)
+    def advance(self, due):
+        right(self, due)
         if not self.progress.warming and self.progress.sweeps >= sweeps:
             stop()
 
-    monkeypatch.setattr(run._Run, "_advance", advance)
+    monkeypatch.setattr(run.ChainLoop, "_advance", advance)
 
 
 def test_ctrl_c_returns_the_draws_so_far(fit, monkeypatch, request):
@@ -158,7 +159,7 @@ def test_ctrl_c_returns_the_draws_so_far(fit, monkeypatch, request):
 def test_a_killed_run_continues_to_the_same_draws(fit, tmp_path, monkeypatch):
     path = tmp_path / "checkpoint.npz"
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(run, "_CHECKPOINT_SECONDS", -1e9)
+        patch.setattr(checkpoints, "_SECONDS_BETWEEN", -1e9)
         stop_at(patch, 201, sys.exit)
         quietly(model, Y, checkpoint=path)
     assert "checkpoint" in str(bnp.load(path, model, Y))
@@ -198,7 +199,7 @@ def test_a_disk_error_at_a_checkpoint_loses_nothing(fit, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", -1e9)
+    monkeypatch.setattr(checkpoints, "_SECONDS_BETWEEN", -1e9)
     with pytest.warns(UserWarning, match="could not be written.*No space") as caught:
         assert_same_draws(quietly(model, Y, checkpoint=tmp_path / "run.npz"), fit)
     assert len(caught) == 1 and not list(tmp_path.iterdir())
