@@ -28,11 +28,11 @@ from numpyro_bnp.fitting.starts import as_fitted_by, starting_draws
 from numpyro_bnp.fitting.stopping import StoppingRule
 from numpyro_bnp.fitting.storage import Stored
 from numpyro_bnp.fitting.variational_result import VariationalFit
+from numpyro_bnp.models.hmm.answers import warn_if_overrun
 from numpyro_bnp.models.hsmm.term import SegmentTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
-from numpyro_bnp.posterior.sequences import warn_if_overrun
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
 
 

@@ -9,7 +9,8 @@ from numpyro_bnp.core import checks
 from numpyro_bnp.core.table import CATEGORY
 from numpyro_bnp.core.types import Input
 from numpyro_bnp.plots.drawing import axes_or_current, plain, rows_to_show
-from numpyro_bnp.posterior import Clustering, partitions
+from numpyro_bnp.posterior import partitions
+from numpyro_bnp.posterior.clustering import Clustering
 from numpyro_bnp.posterior.mixing import central_interval
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from numpyro_bnp.core.types import Input
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.plots.densities import Densities, densities
 from numpyro_bnp.plots.drawing import axes_or_current, curve_with_band, rows_to_show
-from numpyro_bnp.posterior import Curves
+from numpyro_bnp.posterior.curves import Curves
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

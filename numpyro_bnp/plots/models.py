@@ -7,8 +7,9 @@ import numpy as np
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.types import Input
+from numpyro_bnp.models.spatial.answers import Lifetimes
+from numpyro_bnp.models.topics.answers.topics import Topics
 from numpyro_bnp.plots.drawing import axes_or_current, plain
-from numpyro_bnp.posterior import Lifetimes, Topics
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
