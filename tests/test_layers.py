@@ -8,11 +8,12 @@ from helpers import ROOT
 PACKAGE = ROOT / "numpyro_bnp"
 #: What each layer may import, besides itself. Any other part of the package may import anything.
 ALLOWED = {
-    "ops": [],
-    "core": ["ops"],
-    "families": ["ops", "core"],
-    "engines": ["ops", "core"],
-    "models": ["ops", "core", "families", "models.sticks", "models.mixture"],
+    "runtime": [],
+    "ops": ["runtime"],
+    "core": ["runtime", "ops"],
+    "families": ["runtime", "ops", "core"],
+    "engines": ["runtime", "ops", "core"],
+    "models": ["runtime", "ops", "core", "families", "models.sticks", "models.mixture"],
 }
 #: The folders of models that extend another.
 EXTENDS = {"models.sticks": ["models.discounted"], "models.hsmm": ["models.hmm"]}

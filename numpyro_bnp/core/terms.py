@@ -3,8 +3,8 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.summaries import Summaries, Summary
-from numpyro_bnp.core.types import Arrays, Options, Order, PyTree, Scalar, Shape
+from numpyro_bnp.core.types import Arrays, Key, Options, Order, PoolsByAtoms, PyTree, Scalar, Shape
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.linalg import matmul
 
 if TYPE_CHECKING:
     from numpyro_bnp.core.clusters import Clusters
@@ -49,6 +50,35 @@ class Start(NamedTuple):
     summaries: Summaries
 
 
+class Report(NamedTuple):
+    """One draw of a term's labels, for an answer after the fit."""
+
+    labels: Arrays  #: by suffix, as users see them
+    sizes: Arrays  #: by measure, how many of the labels pick each atom, shaped (pools, atoms)
+
+
+class Items(NamedTuple):
+    """One draw of the clustering of some items, such as rows or groups of rows.
+
+    Atoms are numbered by slot, so that those of different pools stay distinct.
+    """
+
+    root: str  #: the measure whose atoms are the clusters
+    slots: Annotated[Array, "*items"]  #: each item's atom, or -1 for padding
+    weights: Annotated[Array, "slots"]
+    atoms: PyTree  #: with a leading axis of slots
+    #: From each cluster's share of each slot, shaped (slots, clusters), to each item's probability
+    #: of each cluster, under the law from which its label was drawn.
+    memberships: Callable[[Array], Array]
+
+
+class SizeLimit(NamedTuple):
+    """A bound that keeps a term's arrays finite, and that its labels should seldom reach."""
+
+    event: str  #: what a site "has" if they do, for the warning
+    cure: str  #: a sentence on what to do about it
+
+
 class Term(ABC, Generic[L]):
     """What ``AutoGibbs`` asks of a likelihood. A term lives for one trace of the model."""
 
@@ -65,6 +95,10 @@ class Term(ABC, Generic[L]):
     shardable: ClassVar[bool] = False
     #: Whether users compare atoms by number between draws, so that only the warm-up may reorder.
     keeps_numbers: ClassVar[bool] = False
+    #: For ``to_arviz``, a word for the first axis of one observation, such as ``"step"``.
+    event_axis: ClassVar[str] = ""
+    #: Likewise for the axis of :meth:`log_prob_pointwise`, if the data have no such axis.
+    pointwise_axis: ClassVar[str] = ""
 
     @property
     def conjugate(self) -> bool:
@@ -164,6 +198,66 @@ class Term(ABC, Generic[L]):
     def moves(cls, site: str, structure: "Structure", options: Options) -> Sequence["Move"]:
         """The moves that a term of this class brings to its hierarchy."""
         return ()
+
+    # What the answers after a fit ask. The defaults need only the methods above.
+
+    def draw_report(self, key: Key, hierarchy: Hierarchy) -> Report:
+        """Draw the labels given the weights and atoms, and count them."""
+        labels = self.draw(Keys(key), {}, False)
+        own = {n: x for n, x in self.counts(labels, hierarchy).items() if n in hierarchy.levels}
+        return Report(self.report(labels), {self.measure.name: hierarchy.sizes(own)})
+
+    @property
+    def clustered_suffixes(self) -> Collection[str]:
+        """The suffixes of the reported labels that :meth:`cluster_items` can describe."""
+        return [""] if "" in self.reported and self.measure.num_pools == 1 else []
+
+    def cluster_items(self, labels: Arrays, suffix: str, hierarchy: Hierarchy) -> Items:
+        """What ``clusters`` needs of the ``labels`` of one :meth:`draw_report`."""
+        root, drawn = hierarchy.levels[hierarchy.root].measure, labels[suffix]
+
+        def memberships(shares: Array) -> Array:
+            """A drawn label stands in for its law, which it averages to."""
+            return matmul(jax.nn.one_hot(drawn, root.truncation), shares)
+
+        return Items(root.name, drawn, root.pool_weights.ravel(), root.flat_atoms, memberships)
+
+    def log_prob_pointwise(self) -> Array | None:
+        """The log density in parts that cross-validation can leave out.
+
+        It is ``None`` if the site's own ``log_prob`` already gives the smallest such parts.
+        """
+        return None
+
+    @property
+    def sites_by_atom(self) -> Collection[str]:
+        """Sites that it reads, other than its measures' own, that have an entry for each atom."""
+        return ()
+
+    @property
+    def size_limit(self) -> SizeLimit | None:
+        """Any bound besides the truncation. Such a term also gives :meth:`reaches_size_limit`."""
+        return None
+
+    def reaches_size_limit(self, key: Key) -> Array:
+        """Whether a draw of the labels reaches the :attr:`size_limit`."""
+        raise NotImplementedError(f"{type(self).__name__} needs reaches_size_limit(key).")
+
+
+class CountTerm(Term[L]):
+    """A term of counts, whose single tokens get no labels that users see."""
+
+    reported: ClassVar[Mapping[str, str]] = {}
+    #: What users call its clusters, as in the name ``G_num_clusters``.
+    cluster_word: ClassVar[str] = "clusters"
+
+    @abstractmethod
+    def expected_sizes(self, hierarchy: Hierarchy, has_weights: bool) -> PoolsByAtoms:
+        """The expected number of tokens on each atom, given the weights and atoms.
+
+        :param has_weights: false if the draws leave out the weights of the term's own measure,
+            which must then be fitted.
+        """
 
 
 class Means(NamedTuple):

@@ -130,6 +130,11 @@ def sample_assignments(
         ``Genotype`` site gets a pair for each person. A ``NestedMixture`` site ``y`` also gets
         ``y_groups``, with a label for each group.
     """
+    return sample_assignments_from(Draws(Program(model, args, kwargs), samples), rng_key)
+
+
+def sample_assignments_from(draws: Draws, key: Key) -> Arrays:
+    """:func:`sample_assignments`, of draws that have been checked against their model."""
 
     def one(key: Key, run: Run) -> tuple[Arrays, Health]:
         require_labels(run)
@@ -140,7 +145,6 @@ def sample_assignments(
             )
         return labels, health(run, mixture_sites(run) + other_labelled_sites(run), sizes)
 
-    draws = Draws(Program(model, args, kwargs), samples)
-    labels, found = draws.map(rng_key, one)
+    labels, found = draws.map(key, one)
     draws.report(found)
     return jax.tree.map(jnp.asarray, labels)

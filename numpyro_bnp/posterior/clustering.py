@@ -241,5 +241,14 @@ def clusters(
     >>> found.atoms["loc"].shape  # draws of the mean of each cluster
     (50, 2)
     """
-    drawn = Labelled.draw(rng_key, Program(model, args, kwargs), samples, site)
+    return clusters_from(
+        Draws(Program(model, args, kwargs), samples), rng_key, site=site, loss=loss
+    )
+
+
+def clusters_from(
+    draws: Draws, key: Key, *, site: str | None = None, loss: str = "vi"
+) -> Clustering:
+    """:func:`clusters`, of draws that have been checked against their model."""
+    drawn = Labelled.draw(key, draws.source, draws.samples, site)
     return Clustering._of(drawn, drawn.point_partition(loss))

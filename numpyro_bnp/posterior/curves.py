@@ -259,7 +259,12 @@ def predictive(
     >>> law.pdf(np.linspace(-15, 15, 200)).shape
     (50, 1, 200)
     """
-    draws, found = Draws(Program(model, args, kwargs), samples, needs_data=False), _BySite()
+    return predictive_from(Draws(Program(model, args, kwargs), samples, needs_data=False))
+
+
+def predictive_from(draws: Draws) -> dict[str, Curves]:
+    """:func:`predictive`, of draws that have been checked against their model."""
+    found = _BySite()
 
     def survey() -> Arrays:
         run = draws.program.run(draw=placeholder)
@@ -267,7 +272,7 @@ def predictive(
         for name in mixtures:
             if run.term(name).rows.value.ndim == 1:
                 found[name] = Curves(draws, name, run)
-        for name in (name for name in run.sites if name not in samples):
+        for name in (name for name in run.sites if name not in draws.samples):
             fn, auxiliary = run.fn(name), run.sites[name]["infer"].get("is_auxiliary")
             if not (isinstance(fn, Likelihood | Labels) or fn.event_shape or auxiliary):
                 found[name] = Curves(draws, name, run)

@@ -130,6 +130,7 @@ class Draws:
         needs_data: bool = True,
     ) -> None:
         """:param needs_data: if false, the last sites may lack both draws and data."""
+        self.source, self.samples = program, samples  #: as they were given
         self.program = as_fitted(program, samples, learns)
         shapes: dict[str, Shape] = {}
         # The latent sites of weights and atoms. Labels switch, so their R-hat means nothing.

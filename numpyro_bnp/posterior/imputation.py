@@ -208,7 +208,12 @@ def impute(
     >>> completed.shape, bool(np.isnan(completed).any())
     ((50, 3), False)
     """
-    draws, tables = Draws(Program(model, args, kwargs), samples), dict[str, Table | None]()
+    return impute_from(Draws(Program(model, args, kwargs), samples), rng_key)
+
+
+def impute_from(draws: Draws, key: Key) -> dict[str, Any]:
+    """:func:`impute`, of draws that have been checked against their model."""
+    tables = dict[str, Table | None]()
     starts: dict[str, float | None] = {}
 
     def survey() -> None:
@@ -227,7 +232,7 @@ def impute(
     jax.eval_shape(survey)
     if not tables:
         raise ValueError("impute needs an observed Mixture, HiddenMarkov or NestedMixture site.")
-    completed, found = jax.device_get(draws.map(rng_key, one))
+    completed, found = jax.device_get(draws.map(key, one))
     draws.report(found)
     for name, values in completed.items():
         _warn_if_unmixed(name, values.reshape(-1, *values.shape[len(draws.lead) :]), tables[name])

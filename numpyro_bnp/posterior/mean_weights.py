@@ -52,11 +52,15 @@ def mean_weights(
     :return: by child measure, an array shaped as the draws of its weights, such as
         ``(draws, groups, atoms)``.
     """
-    draws = Draws(Program(model, args, kwargs), samples)
+    return mean_weights_from(Draws(Program(model, args, kwargs), samples), rng_key)
+
+
+def mean_weights_from(draws: Draws, key: Key) -> Arrays:
+    """:func:`mean_weights`, of draws that have been checked against their model."""
     structure = analyse(draws.program)
 
     def one(key: Key, run: Run) -> Arrays:
-        if absent := absent_documents(run, samples):
+        if absent := absent_documents(run, draws.samples):
             raise ValueError(
                 f"mean_weights needs draws of the measures {sorted(absent)}. Fit the model with "
                 "AutoGibbs(model, keep_local=True)."
@@ -73,4 +77,4 @@ def mean_weights(
             raise ValueError("mean_weights needs a measure whose base is another measure.")
         return found
 
-    return draws.map(rng_key, one)
+    return draws.map(key, one)

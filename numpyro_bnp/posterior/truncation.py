@@ -52,6 +52,11 @@ def check_truncation(
     :return: a dict with a :class:`~numpyro_bnp.TruncationCheck` for each root measure that has
         random weights. A root is a measure with atoms of its own.
     """
+    return check_truncation_from(Draws(Program(model, args, kwargs), samples))
+
+
+def check_truncation_from(draws: Draws) -> dict[str, TruncationCheck]:
+    """:func:`check_truncation`, of draws that have been checked against their model."""
 
     def one(key: Key, run: Run) -> dict[str, tuple[PerAtom, Scalar, Scalar, Scalar]]:
         sizes, weights = draw_labels(key, run)[1], {}
@@ -65,7 +70,7 @@ def check_truncation(
             for n, w in weights.items()
         }
 
-    found = jax.device_get(Draws(Program(model, args, kwargs), samples).map(random.key(0), one))
+    found = jax.device_get(draws.map(random.key(0), one))
     return {
         name: TruncationCheck(
             bool(binds.mean() <= TOLERATED),
@@ -76,3 +81,10 @@ def check_truncation(
         )
         for name, (weights, used, binds, last) in found.items()
     }
+
+
+def warn_of_limits(program: Program, samples: Mapping[str, Input]) -> None:
+    """Warn of each site whose labels reach the ``size_limit`` of its term."""
+    from numpyro_bnp.models.hmm.answers import warn_if_overrun
+
+    warn_if_overrun(Draws(program, samples))

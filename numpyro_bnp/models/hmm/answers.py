@@ -55,9 +55,7 @@ def warn_if_overrun(draws: Draws) -> None:
             )
 
 
-def _map_sites(
-    fn: Callable[[Key, ChainTerm], Array], key: Key, program: Program, samples: Mapping[str, Input]
-) -> Arrays:
+def _map_sites(fn: Callable[[Key, ChainTerm], Array], key: Key, draws: Draws) -> Arrays:
     """``fn(key, term)`` for each ``HiddenMarkov`` site at each draw."""
 
     def one(key: Key, run: Run) -> tuple[Arrays, Health]:
@@ -67,7 +65,6 @@ def _map_sites(
         scores = {name: run.log_prob(name).sum() for name in terms}
         return {name: fn(keys(), term) for name, term in terms.items()}, Health(scores, {}, {})
 
-    draws = Draws(program, samples)
     results, health = draws.map(key, one)
     draws.report(health)
     warn_if_overrun(draws)
@@ -93,8 +90,12 @@ def state_marginals(
         ``(draws, sequences, steps, states)``, with 0 in the padding. It leads with the axes of the
         draws, and a single sequence has no axis of sequences.
     """
-    program = Program(model, args, kwargs)
-    return _map_sites(lambda _, term: term.marginals(), random.key(0), program, samples)
+    return state_marginals_from(Draws(Program(model, args, kwargs), samples))
+
+
+def state_marginals_from(draws: Draws) -> Arrays:
+    """:func:`state_marginals`, of draws that have been checked against their model."""
+    return _map_sites(lambda _, term: term.marginals(), random.key(0), draws)
 
 
 def best_paths(
@@ -115,8 +116,12 @@ def best_paths(
         ``(draws, sequences, steps)``, with -1 in the padding. They lead with the axes of the draws,
         and a single sequence has no axis of sequences.
     """
-    program = Program(model, args, kwargs)
-    return _map_sites(lambda _, t: t.shaped(t.best_labels()), random.key(0), program, samples)
+    return best_paths_from(Draws(Program(model, args, kwargs), samples))
+
+
+def best_paths_from(draws: Draws) -> Arrays:
+    """:func:`best_paths`, of draws that have been checked against their model."""
+    return _map_sites(lambda _, t: t.shaped(t.best_labels()), random.key(0), draws)
 
 
 def step_log_likelihood(
@@ -137,8 +142,12 @@ def step_log_likelihood(
         ``(draws, sequences, steps)``, with 0 at missing steps and in the padding. It leads with the
         axes of the draws, and a single sequence has no axis of sequences.
     """
-    program = Program(model, args, kwargs)
-    return _map_sites(lambda _, term: term.log_prob_steps(), random.key(0), program, samples)
+    return step_log_likelihood_from(Draws(Program(model, args, kwargs), samples))
+
+
+def step_log_likelihood_from(draws: Draws) -> Arrays:
+    """:func:`step_log_likelihood`, of draws that have been checked against their model."""
+    return _map_sites(lambda _, term: term.log_prob_steps(), random.key(0), draws)
 
 
 def _future_rows(term: ChainTerm, future: Input, horizon: int) -> PyTree:
@@ -252,5 +261,18 @@ def forecast(
     >>> bnp.forecast(key, model, samples, 5, y)["y"].shape  # 50 draws of the next 5 steps
     (50, 5)
     """
-    horizon, program = checks.size("horizon", horizon), Program(model, args, kwargs)
-    return _map_sites(lambda k, t: _forecast(k, t, horizon, future), rng_key, program, samples)
+    return forecast_from(
+        Draws(Program(model, args, kwargs), samples), rng_key, horizon, future=future
+    )
+
+
+def forecast_from(
+    draws: Draws,
+    key: Key,
+    horizon: int,
+    *,
+    future: Input | Callable[[PyTree, Array], PyTree] = None,
+) -> Arrays:
+    """:func:`forecast`, of draws that have been checked against their model."""
+    horizon = checks.size("horizon", horizon)
+    return _map_sites(lambda k, t: _forecast(k, t, horizon, future), key, draws)

@@ -84,6 +84,15 @@ def lifetimes(
     :param kwargs: keyword arguments of the model.
     :return: a :class:`~numpyro_bnp.Lifetimes`.
     """
+    return lifetimes_from(
+        Draws(Program(model, args, kwargs), samples), rng_key, measure=measure, min_share=min_share
+    )
+
+
+def lifetimes_from(
+    draws: Draws, key: Key, *, measure: str | None = None, min_share: float = MIN_SHARE
+) -> Lifetimes:
+    """:func:`lifetimes`, of draws that have been checked against their model."""
     # Tracing the function below leaves a mark here if the clusters are topics.
     topical = []
 
@@ -103,8 +112,7 @@ def lifetimes(
         found = health(run, sites, {name: sizes[name]})
         return (root.group_log_weights, root.pools, jnp.concatenate(rows)), found
 
-    draws = Draws(Program(model, args, kwargs), samples)
-    found, checked = jax.device_get(draws.map(rng_key, one))
+    found, checked = jax.device_get(draws.map(key, one))
     draws.report(checked)
     lead = found[0].ndim - 2
     log_weights, atoms, identifiers = jax.tree.map(lambda x: x.reshape(-1, *x.shape[lead:]), found)

@@ -158,12 +158,16 @@ def phase(
     :param kwargs: keyword arguments of the model.
     :return: a :class:`~numpyro_bnp.Phasing`.
     """
-    fitted = Draws(Program(model, args, kwargs), samples)
-    found = fitted.map(rng_key, lambda key, run: _draw(key, run, site))
-    draws, genotypes, checked = jax.device_get(found)
-    fitted.report(checked)
-    draws = draws.reshape(-1, *draws.shape[-3:])
-    return _summarize(genotypes.reshape(-1, *genotypes.shape[-2:])[0], [(0, draws)], draws)
+    return phase_from(Draws(Program(model, args, kwargs), samples), rng_key, site=site)
+
+
+def phase_from(draws: Draws, key: Key, *, site: str | None = None) -> Phasing:
+    """:func:`phase`, of draws that have been checked against their model."""
+    found = draws.map(key, lambda key, run: _draw(key, run, site))
+    pairs, genotypes, checked = jax.device_get(found)
+    draws.report(checked)
+    pairs = pairs.reshape(-1, *pairs.shape[-3:])
+    return _summarize(genotypes.reshape(-1, *genotypes.shape[-2:])[0], [(0, pairs)], pairs)
 
 
 def _join(blocks: Sequence[Block]) -> np.ndarray:

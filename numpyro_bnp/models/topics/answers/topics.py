@@ -14,6 +14,7 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.families import Categorical
 from numpyro_bnp.models.topics.answers.shares import counted_tokens, lowest_weights
+from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.matching import MIN_SHARE, match_by_probs
 
 if TYPE_CHECKING:
@@ -156,10 +157,22 @@ def topics(
     [['goal', 'match'], ['vote', 'party']]
     """
     if isinstance(fit, Approximation):
-        shares, probs = _variational_means(fit, name)
-    elif isinstance(fit, Mapping):
-        shares, probs = _aligned_means(fit, name)
-    else:
-        shares, probs = _aligned_means(fit.get_samples(), name, _fitted_program(fit))
+        return variational_topics(fit, name, min_share)
+    if isinstance(fit, Mapping):
+        return _largest(*_aligned_means(fit, name), min_share)
+    return _largest(*_aligned_means(fit.get_samples(), name, _fitted_program(fit)), min_share)
+
+
+def topics_from(draws: Draws, name: str, min_share: float = MIN_SHARE) -> Topics:
+    """:func:`topics`, of draws that have been checked against their model and corpus."""
+    return _largest(*_aligned_means(draws.samples, name, draws.source), min_share)
+
+
+def variational_topics(fit: Approximation, name: str, min_share: float = MIN_SHARE) -> Topics:
+    """:func:`topics`, of a variational fit."""
+    return _largest(*_variational_means(fit, name), min_share)
+
+
+def _largest(shares: np.ndarray, probs: np.ndarray, min_share: float) -> Topics:
     order = np.argsort(-shares)[: np.sum(shares >= min_share)]
     return Topics(shares[order], probs[order], order)
