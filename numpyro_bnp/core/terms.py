@@ -72,13 +72,6 @@ class Items(NamedTuple):
     memberships: Callable[[Array], Array]
 
 
-class SizeLimit(NamedTuple):
-    """A bound that keeps a term's arrays finite, and that its labels should seldom reach."""
-
-    event: str  #: what a site "has" if they do, for the warning
-    cure: str  #: a sentence on what to do about it
-
-
 class Term(ABC, Generic[L]):
     """What ``AutoGibbs`` asks of a likelihood. A term lives for one trace of the model."""
 
@@ -124,6 +117,20 @@ class Term(ABC, Generic[L]):
     @abstractmethod
     def label_shapes(self) -> dict[str, Shape]:
         """The shape of each array that :meth:`report` gives."""
+
+    @property
+    def cluster_sites(self) -> tuple[str, ...]:
+        """Its own latent sites that have a row for each atom, and are renumbered with them."""
+        return ()
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """By the argument's name, any sizes besides the truncation at which it is cut off."""
+        return {}
+
+    def overruns(self, reported: Arrays) -> Arrays:
+        """For each of the :attr:`limits`, whether these labels, by suffix, reach beyond it."""
+        return {}
 
     def with_copies(self, name: str) -> Self:
         """The term that a sampler runs, in which a row with a weight is repeated that often.
@@ -228,20 +235,6 @@ class Term(ABC, Generic[L]):
         It is ``None`` if the site's own ``log_prob`` already gives the smallest such parts.
         """
         return None
-
-    @property
-    def sites_by_atom(self) -> Collection[str]:
-        """Sites that it reads, other than its measures' own, that have an entry for each atom."""
-        return ()
-
-    @property
-    def size_limit(self) -> SizeLimit | None:
-        """Any bound besides the truncation. Such a term also gives :meth:`reaches_size_limit`."""
-        return None
-
-    def reaches_size_limit(self, key: Key) -> Array:
-        """Whether a draw of the labels reaches the :attr:`size_limit`."""
-        raise NotImplementedError(f"{type(self).__name__} needs reaches_size_limit(key).")
 
 
 class CountTerm(Term[L]):
