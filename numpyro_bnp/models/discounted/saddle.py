@@ -82,7 +82,7 @@ def log_stirling(n: Scalar, t: Scalar, d: Scalar) -> Scalar:
     return t * log_h - k * log_z + poisson + rest - gammaln(t + 1)
 
 
-class _Law(NamedTuple):
+class _TablesOnGrid(NamedTuple):
     """``S(n, t) rate ** t`` at equally spaced whole numbers ``t``, as a multiple of its peak."""
 
     tables: Array
@@ -93,10 +93,10 @@ class _Law(NamedTuple):
         return self.tables[1] - self.tables[0]
 
     @classmethod
-    def of(cls, n: Scalar, log_rate: Scalar, d: Scalar, most: Scalar) -> "_Law":
+    def of(cls, n: Scalar, log_rate: Scalar, d: Scalar, most: Scalar) -> "_TablesOnGrid":
         """The terms are too large to subtract in float32, so their slopes are added up."""
 
-        def zoom(_: Scalar, law: _Law) -> _Law:
+        def zoom(_: Scalar, law: _TablesOnGrid) -> _TablesOnGrid:
             kept = law.log_weights > -_NEGLIGIBLE
             low = jnp.maximum(jnp.where(kept, law.tables, n).min() - law.stride, 1)
             high = jnp.minimum(jnp.where(kept, law.tables, 0).max() + law.stride, n)
@@ -122,7 +122,7 @@ class _Law(NamedTuple):
 
 def log_normalizer(n: Scalar, log_rate: Scalar, d: Scalar, most: Scalar) -> Scalar:
     """``log sum_t S(n, t) rate ** t - log n!``, where no ``t`` above ``most`` matters."""
-    law = _Law.of(n, log_rate, d, most)
+    law = _TablesOnGrid.of(n, log_rate, d, most)
     peak = law.tables[law.log_weights.argmax()]
     others = logsumexp(law.log_weights) + jnp.log(law.stride)
     return log_stirling(n, peak, d) + peak * log_rate + others
@@ -130,6 +130,6 @@ def log_normalizer(n: Scalar, log_rate: Scalar, d: Scalar, most: Scalar) -> Scal
 
 def draw_tables(key: Key, n: Scalar, log_rate: Scalar, d: Scalar, most: Scalar) -> Scalar:
     """Draw ``t`` with probability proportional to ``S(n, t) rate ** t``."""
-    law, (u, v) = _Law.of(n, log_rate, d, most), open_uniform(key, (2,))
+    law, (u, v) = _TablesOnGrid.of(n, log_rate, d, most), open_uniform(key, (2,))
     node = law.tables[invert(u, jnp.exp(law.log_weights))]
     return jnp.clip(node + jnp.round((v - 0.5) * law.stride), 1, n)

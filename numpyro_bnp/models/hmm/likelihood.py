@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any, Self, TypeAlias, cast
+from typing import Self, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from numpyro_bnp.core.types import Input, Key, PerRow, PyTree, Shape
 from numpyro_bnp.models.hmm import chains
 from numpyro_bnp.models.hmm.term import ChainTerm
 from numpyro_bnp.models.mixture.arguments import read_bounds, require_observed
+from numpyro_bnp.models.mixture.inner import InnerMixture
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.ops import threefry
 
@@ -185,7 +186,7 @@ class HiddenMarkov(Likelihood):
         self, groups: ArrayLike, covariates: PyTree, missing: PyTree = None, bounds: PyTree = None
     ) -> Mixture:
         measure = self.measure.replace(index=inputs.as_array("groups", groups))
-        return _Steps(
+        return InnerMixture(
             self._title, measure, self.kernel, covariates=covariates, missing=missing, bounds=bounds
         )
 
@@ -401,21 +402,6 @@ class Paths(UnknownShapes, Distribution, Labels):
         given = self.chain.given(value)
         term = given._unobserved(given.batch_shape)
         return chains.log_prob(term.known_chain(), term.in_blocks).reshape(given.batch_shape)
-
-
-class _Steps(Mixture):
-    """A mixture whose errors name the likelihood that the user wrote."""
-
-    def __init__(self, title: str, *args: Any, **options: Any) -> None:
-        self.title = title
-        super().__init__(*args, **options)
-
-    @property
-    def _title(self) -> str:
-        return self.title
-
-    def _check_encoding(self, name: str, value: Input) -> None:
-        """The chain has checked what the user gave it."""
 
 
 _family_log_prob = jax.jit(lambda term: term.log_prob())

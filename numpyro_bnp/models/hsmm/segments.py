@@ -34,7 +34,7 @@ def _log_sum(x: Array, axis: int = 0) -> Array:
     return jnp.log(jnp.exp(jnp.maximum(x - peak, -80.0)).sum(axis)) + peak.squeeze(axis)
 
 
-class _Filtered(NamedTuple):
+class _FilteredAges(NamedTuple):
     """Log masses. Each step's are relative to the sum of ``levels`` so far."""
 
     levels: Annotated[Array, "steps"]
@@ -45,7 +45,9 @@ class _Filtered(NamedTuple):
     emissions: ByStep  #: less the step's level
 
 
-def _forward(chain: Chain, table: Table, total: Callable[..., Array], scored: bool) -> _Filtered:
+def _forward(
+    chain: Chain, table: Table, total: Callable[..., Array], scored: bool
+) -> _FilteredAges:
     """The masses of the ages lie in a ring, where each new segment replaces the oldest.
 
     :param total: sums over the paths, or takes the best.
@@ -65,7 +67,7 @@ def _forward(chain: Chain, table: Table, total: Callable[..., Array], scored: bo
 
     ending, reaching = by_state(table.ends), by_state(table.reaches)
 
-    def step(carry: tuple, emission: PerAtom) -> tuple[tuple, _Filtered]:
+    def step(carry: tuple, emission: PerAtom) -> tuple[tuple, _FilteredAges]:
         slot, ring, oldest, entries, exits = carry
         oldest = total(jnp.stack([at(ring, slot, 1), oldest + table.stays]), 0)
         ring = put(ring, slot, entries)
@@ -80,7 +82,7 @@ def _forward(chain: Chain, table: Table, total: Callable[..., Array], scored: bo
         ring, oldest = ring + emission[:, None], oldest + emission
         exits = ending(slot, ring, oldest)
         following = total(exits[:, None] + chain.transitions, 0)
-        return ((slot + 1) % span, ring, oldest, following, exits), _Filtered(
+        return ((slot + 1) % span, ring, oldest, following, exits), _FilteredAges(
             level, predicted, entries, exits, oldest, emission
         )
 
@@ -93,7 +95,10 @@ def _forward(chain: Chain, table: Table, total: Callable[..., Array], scored: bo
 
 
 def _trace_back(
-    chain: Chain, table: Table, filtered: _Filtered, choose: Callable[[Scalar, int, Array], Scalar]
+    chain: Chain,
+    table: Table,
+    filtered: _FilteredAges,
+    choose: Callable[[Scalar, int, Array], Scalar],
 ) -> tuple[Array, Scalar]:
     """Pick the segments from the last to the first. Also returns the log sum over all paths.
 
@@ -154,7 +159,7 @@ class SemiChain(NamedTuple):
     def _each(self, fn: Callable[..., T], *args: Array) -> T:
         return for_each(fn, self.chain, *args)
 
-    def _filter(self) -> _Filtered:
+    def _filter(self) -> _FilteredAges:
         return self._each(lambda chain: _forward(chain, self.table, _log_sum, True))
 
     @jax.jit

@@ -12,7 +12,7 @@ from numpyro_bnp.core.likelihood import Likelihood, refuse_plates
 from numpyro_bnp.core.measures import Measure, NestedMeasure
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Input, Key, Shape
-from numpyro_bnp.models.mixture.likelihood import Mixture
+from numpyro_bnp.models.mixture.inner import InnerMixture
 from numpyro_bnp.models.nested.term import NestedTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.linalg import einsum
@@ -96,7 +96,9 @@ class NestedMixture(Likelihood):
         self.num_groups = num_groups
         checks.whole(name, self.group, self.num_groups, cure="Correct it, or raise num_groups.")
         first = self.measure.replace(index=np.zeros(len(self.group), np.int32))
-        self.mixture = _Rows(first, kernel, covariates=covariates, missing=missing)
+        self.mixture = InnerMixture(
+            self._title, first, kernel, covariates=covariates, missing=missing
+        )
         super().__init__((), self.mixture.shape(), validate_args=validate_args)
 
     @property
@@ -138,7 +140,9 @@ class NestedMixture(Likelihood):
         return NestedTerm(self.measure, kernel, rows, shape, self.outer, self.num_groups)
 
     def check(self, name: str, value: Input, mask: Input = None) -> None:
-        self.mixture.check(name, self._rows(name, value), mask)
+        value = self._rows(name, value)
+        self.mixture.check(name, value, mask)
+        self._check_encoding(name, value)
 
     def log_prob_pointwise(self, value: Input) -> Array:
         """The log density of each group."""
@@ -159,19 +163,15 @@ class NestedMixture(Likelihood):
         )
         mixture = self.mixture
         picked = self.measure.replace(index=picks[..., self.group])
-        return _Rows(picked, mixture.kernel, covariates=mixture.covariates).sample(key)
+        return InnerMixture(
+            self._title, picked, mixture.kernel, covariates=mixture.covariates
+        ).sample(key)
 
     @property
     def mean(self) -> Array:
         every = self.measure.replace(index=np.arange(self.outer.truncation)[:, None])
-        means = _Rows(every, self.mixture.kernel, covariates=self.mixture.covariates).mean
+        means = InnerMixture(
+            self._title, every, self.mixture.kernel, covariates=self.mixture.covariates
+        ).mean
         mean = einsum("k,k...->...", self.outer.weights, means)
         return jnp.broadcast_to(mean, self.event_shape)
-
-
-class _Rows(Mixture):
-    """A mixture whose errors name the ``NestedMixture`` that the user wrote."""
-
-    @property
-    def _title(self) -> str:
-        return f"NestedMixture({self.measure.name.removesuffix('_inner')})"

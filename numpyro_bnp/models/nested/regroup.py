@@ -1,7 +1,7 @@
 """A move of whole owners between the inner measures of a nested mixture."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +15,19 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import Key, PerRow, PyTree
 from numpyro_bnp.models.mixture.order import reorder
 from numpyro_bnp.models.mixture.turns import redraw_in_turn
+from numpyro_bnp.models.nested.rows import NestedRows, PerOwner
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import log_split_ways
 
-if TYPE_CHECKING:
-    from numpyro_bnp.models.nested.term import NestedTerm
-
 #: How many owners, picked at random, have their label redrawn in a sweep.
 OFFERS = 16
 
 
 def _summarize_cells(
-    term: "NestedTerm", labels: PerRow, cells: Annotated[Array, "owners"], size: int
+    term: NestedRows, labels: PerRow, cells: PerOwner, size: int
 ) -> tuple[Array, PyTree]:
     """Put each owner in one of ``size`` cells, and sum the counts and statistics of each cell.
 
@@ -47,10 +45,10 @@ def _summarize_cells(
 def regroup(
     key: Key,
     hierarchy: Hierarchy,
-    term: "NestedTerm",
+    term: NestedRows,
     labels: PerRow,
-    owner_labels: Annotated[Array, "owners"],
-) -> Annotated[Array, "owners"]:
+    owner_labels: PerOwner,
+) -> PerOwner:
     """Draw the labels of some owners in turn, each given the other owners' and all the rows'."""
     inner, size, count = term.measure, term.outer.truncation, min(OFFERS, term.num_groups)
     pick_key, key = threefry.split(key)
@@ -126,7 +124,7 @@ class Regroup(Move):
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Tally]:
-        term, old = cast("NestedTerm", clusters.terms[self.site]), partition.labels[self.site]
+        term, old = cast(NestedRows, clusters.terms[self.site]), partition.labels[self.site]
         term, outer = replace(term, rows=term.completed(old).rows), term.outer.name
         owner_labels = regroup(keys(), clusters.hierarchy, term, old.labels, old.owners)
         offers = min(OFFERS, term.num_groups)

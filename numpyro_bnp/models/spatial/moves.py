@@ -8,7 +8,7 @@ acceptance ratios.
 
 from collections.abc import Collection
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import Annotated, Protocol, cast
 
 import jax.numpy as jnp
 from jax import Array, random
@@ -16,18 +16,25 @@ from jax import Array, random
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import AtomCounts, Key, Order, Scalar
+from numpyro_bnp.core.types import AtomCounts, Key, Order, PerAtom, PyTree, Scalar
 from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.models.mixture.split_merge import SplitMerge, split_merge
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.keys import Keys
 
-if TYPE_CHECKING:
-    from numpyro_bnp.models.spatial.process import SpatialNormalizedGammaProcess
 
+class _Regional(Protocol):
+    """What these moves ask of ``SpatialNormalizedGammaProcess``, which describes each method."""
 
-def _process(clusters: Clusters) -> "SpatialNormalizedGammaProcess":
-    return cast("SpatialNormalizedGammaProcess", clusters.process)
+    def possible_counts(self, counts: AtomCounts, auxiliary: PyTree) -> AtomCounts: ...
+
+    def log_prob_clusters(
+        self, counts: AtomCounts, auxiliary: PyTree, summed: PerAtom
+    ) -> Array: ...
+
+    def draw_regions(
+        self, key: Key, counts: AtomCounts, auxiliary: PyTree, which: PerAtom
+    ) -> PyTree: ...
 
 
 class SortBySize(Reorder):
@@ -62,7 +69,8 @@ def assign_regions(
     :param places: the labels of the two atoms.
     :return: the proposed partition, an order that renumbers nothing, and the log prior ratio.
     """
-    process, before, after = _process(clusters), *map(clusters.root_counts, (old, new))
+    process = cast(_Regional, clusters.process)
+    before, after = clusters.root_counts(old), clusters.root_counts(new)
     regions = old.auxiliary.regions
     first, second = regions[places]
     summed = jnp.zeros(before.shape[1], bool).at[places].set(across)
@@ -128,7 +136,7 @@ class DrawRegions(Move):
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Tally]:
-        process, old = _process(clusters), partition.auxiliary
+        process, old = cast(_Regional, clusters.process), partition.auxiliary
         counts = process.possible_counts(clusters.root_counts(partition), old)
         occupied = counts.any(0)
         new = process.draw_regions(keys(), counts, old, occupied)

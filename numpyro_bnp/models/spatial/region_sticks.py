@@ -29,7 +29,7 @@ def regions_in_turn(num_regions: int, size: int) -> np.ndarray:
     return np.arange(size, dtype=np.int32) % num_regions
 
 
-class _Layout:
+class _HasLayout:
     """The measure's name and its numbers of regions and of atoms, as a static pytree."""
 
     def __init__(self, layout: tuple[str, int, int]) -> None:
@@ -39,7 +39,7 @@ class _Layout:
         return (), ((), {"layout": self.layout})
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and cast(_Layout, other).layout == self.layout
+        return type(other) is type(self) and cast(_HasLayout, other).layout == self.layout
 
     def eq(self, other: object, static: bool = False) -> bool:
         return self == other
@@ -48,7 +48,7 @@ class _Layout:
         return hash(self.layout)
 
 
-class _Support(_Layout, constraints.Constraint):
+class _Support(_HasLayout, constraints.Constraint):
     """The support of :class:`RegionSticks`. Its bijection is :func:`fix_regions`."""
 
     event_dim = 1
@@ -60,7 +60,7 @@ class _Support(_Layout, constraints.Constraint):
         return jnp.zeros_like(prototype)
 
 
-class _FixRegions(_Layout, Transform):
+class _FixRegions(_HasLayout, Transform):
     """Append :func:`regions_in_turn` to the real coordinates, as gradients cannot move regions."""
 
     domain = constraints.real_vector

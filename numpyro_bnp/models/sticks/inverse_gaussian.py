@@ -22,7 +22,7 @@ from numpyro_bnp.models.sticks.urn import Urn
 from numpyro_bnp.ops import sticks
 
 
-class _Sticks(Distribution):
+class _TiltedSticks(Distribution):
     """The logits of the sticks, which depend on one another, given ``counts``."""
 
     arg_constraints = {
@@ -82,7 +82,7 @@ class NormalizedInverseGaussianProcess(Urn):
     def log_weights(self, sample: Sample, counts: AtomCounts) -> LogWeights:
         if counts.shape[-1] == 1:
             return jnp.zeros_like(counts)
-        return sticks.log_weights(sample("sticks", _Sticks(self.concentration, counts)))
+        return sticks.log_weights(sample("sticks", _TiltedSticks(self.concentration, counts)))
 
     def _log_tilt(self, counts: AtomCounts) -> Array:
         """The log of the factor by which the tilt changes the probability of ``counts``."""

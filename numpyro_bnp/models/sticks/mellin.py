@@ -37,7 +37,7 @@ def _log_gamma_ratio(z: Array, d: Array) -> Array:
     return main + stirling_error(z + d) - stirling_error(z) - steps
 
 
-class Product(NamedTuple):
+class GammaProduct(NamedTuple):
     """A positive variable ``X``, given by its moments.
 
     ``E X^s`` is a product with one factor for each entry ``z`` along the last axis of each field.
@@ -47,9 +47,9 @@ class Product(NamedTuple):
     below: Array  #: each gives the factor ``Gamma(z) / Gamma(z + s)``
     poles: Array  #: each gives the factor ``z / (z + s)``
 
-    def tilted(self, s: Array) -> "Product":
+    def tilted(self, s: Array) -> "GammaProduct":
         """The variable whose density is that of ``X`` reweighted by ``X^s``."""
-        return Product(*(z + s[..., None] for z in self))
+        return GammaProduct(*(z + s[..., None] for z in self))
 
     def log_moment(self, s: Array) -> Array:
         s = s[..., None]
@@ -103,4 +103,4 @@ def log_gamma_laplace(shape: float, log_c: Array) -> Array:
 
     With the Bessel function ``K``, that is ``log(2 c^(s/2) K_s(2 sqrt c) / Gamma(s))``.
     """
-    return Product(jnp.full(1, shape, float), jnp.ones(0), jnp.ones(0)).log_laplace(log_c)
+    return GammaProduct(jnp.full(1, shape, float), jnp.ones(0), jnp.ones(0)).log_laplace(log_c)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax, random
 
 from numpyro_bnp.core.types import AtomCounts, Key
-from numpyro_bnp.models.sticks.mellin import Product, log_gamma_laplace
+from numpyro_bnp.models.sticks.mellin import GammaProduct, log_gamma_laplace
 from numpyro_bnp.ops import sticks, threefry
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
 
@@ -30,18 +30,18 @@ def stable_sticks(size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.full(size - 1, 0.5), np.arange(1, size) / 2
 
 
-def _given_counts(counts: AtomCounts) -> Product:
+def _given_counts(counts: AtomCounts) -> GammaProduct:
     """The law of ``X`` under the truncated stable process, given the counts of its atoms."""
     size, tails = counts.shape[-1], sticks.tail_sums(jnp.asarray(counts, float))
     b = tails[..., 1:] + np.arange(1, size) / 2
     above = jnp.concatenate([jnp.full_like(b[..., -1:], size / 2), b[..., -1:]], -1)
-    return Product(above, 1 + tails[..., :1], b[..., :-1])
+    return GammaProduct(above, 1 + tails[..., :1], b[..., :-1])
 
 
-def _given_partition(num_clusters: Array, num_draws: Array) -> Product:
+def _given_partition(num_clusters: Array, num_draws: Array) -> GammaProduct:
     """The law of ``X`` under the stable process, given a partition of the draws."""
     k, n = (jnp.asarray(x, float)[..., None] for x in (num_clusters, num_draws))
-    return Product((k + np.arange(2)) / 2, n, jnp.ones(0))
+    return GammaProduct((k + np.arange(2)) / 2, n, jnp.ones(0))
 
 
 def log_tilt_counts(concentration: Array, counts: AtomCounts) -> Array:

@@ -68,7 +68,7 @@ def _to_simplex(constraint: StickSimplex) -> _SticksTransform:
     return _SticksTransform()
 
 
-class _Sticks(UnknownShapes, Distribution):
+class _StickWeights(UnknownShapes, Distribution):
     """Weights that break a stick at independent beta fractions."""
 
     def _concentrations(self) -> tuple[Any, Any]:
@@ -126,7 +126,7 @@ class _Sticks(UnknownShapes, Distribution):
         return jnp.broadcast_to(parts.sum(-1), self.batch_shape)
 
 
-class StickBreaking(_Sticks):
+class StickBreaking(_StickWeights):
     r"""The distribution of weights that break a stick at independent beta fractions.
 
     .. math:: v_k \sim \mathrm{Beta}(a_k, b_k), \quad w_k = v_k \prod_{j<k} (1 - v_j)
@@ -174,7 +174,7 @@ class StickBreaking(_Sticks):
         return a + zeros, b + zeros
 
 
-class GEM(_Sticks):
+class GEM(_StickWeights):
     r"""The distribution of the first weights of a Dirichlet or Pitman-Yor process.
 
     .. math::
@@ -238,7 +238,7 @@ class StickBreakingReparam(Reparam):
         self, name: str, fn: Distribution, obs: ArrayLike | None
     ) -> tuple[Distribution | None, ArrayLike]:
         base, wrap = compat.unwrap_for(self, fn)
-        if not isinstance(base, _Sticks):
+        if not isinstance(base, _StickWeights):
             raise ValueError(f"StickBreakingReparam needs GEM or StickBreaking at site {name!r}.")
         if obs is not None:
             return fn, obs

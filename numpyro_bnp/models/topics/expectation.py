@@ -5,8 +5,6 @@ manner of the zero-order collapsed method (CVB0) of Asuncion, Welling, Smyth and
 nothing is kept for a document between steps, and the summary of their measure holds only totals.
 """
 
-from typing import TYPE_CHECKING
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,15 +14,13 @@ from numpyro_bnp.core.summaries import Summary, local_totals
 from numpyro_bnp.core.terms import Expectation, Means
 from numpyro_bnp.core.types import Arrays
 from numpyro_bnp.models.topics import pruning
+from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.models.topics.tallies import expected_tallies, word_lengths
 from numpyro_bnp.ops.special import slope_only, weighted_logs
 
-if TYPE_CHECKING:
-    from numpyro_bnp.models.topics.term import DocumentTerm
-
 
 def local_prior(
-    hierarchy: Hierarchy, term: "DocumentTerm", log_weights: Arrays
+    hierarchy: Hierarchy, term: DocumentRows, log_weights: Arrays
 ) -> tuple[Child, Array]:
     """The process of a batch's documents, and their parents' log weights (documents, atoms)."""
     name, numbers = term.measure.name, term.rows.group
@@ -35,7 +31,7 @@ def local_prior(
 
 
 def _local_summary(
-    hierarchy: Hierarchy, term: "DocumentTerm", counts: Array, tables: Array
+    hierarchy: Hierarchy, term: DocumentRows, counts: Array, tables: Array
 ) -> Summary:
     """Sum ``counts`` and ``tables``, both shaped (documents, atoms), by the parent's group."""
     words, tables = (
@@ -44,7 +40,7 @@ def _local_summary(
     return Summary(words, local_totals(tables, counts.sum(1)))
 
 
-def expect_documents(term: "DocumentTerm", means: Means) -> Expectation:
+def expect_documents(term: DocumentRows, means: Means) -> Expectation:
     """The expected counts of a batch, and its log likelihood at the mean weights and topics.
 
     That likelihood is computed without gradients. The parts under ``slope_only`` add nothing to its
@@ -85,7 +81,7 @@ def expect_documents(term: "DocumentTerm", means: Means) -> Expectation:
     return Expectation(total, summary, None if means.law is None else term.statistics(tallies), {})
 
 
-def first_summary(hierarchy: Hierarchy, term: "DocumentTerm") -> Summary:
+def first_summary(hierarchy: Hierarchy, term: DocumentRows) -> Summary:
     """A starting summary, with each document's tokens and tables spread evenly over the topics."""
     lengths, size = word_lengths(term.rows.corpus), term.measure.truncation
     counts = jnp.repeat(lengths[:, None] / size, size, 1)

@@ -12,7 +12,8 @@ from numpyro_bnp.core.counts import Counts, read_counts
 from numpyro_bnp.core.likelihood import Likelihood, atom_probs
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.types import Input, Key, Shape
-from numpyro_bnp.models.topics.term import Documents, DocumentTerm
+from numpyro_bnp.models.topics.rows import Documents
+from numpyro_bnp.models.topics.term import DocumentTerm
 from numpyro_bnp.ops.linalg import einsum
 
 

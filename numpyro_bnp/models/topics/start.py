@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,12 @@ from numpyro_bnp.core.terms import Known, Start
 from numpyro_bnp.core.types import Key
 from numpyro_bnp.models.topics import pruning
 from numpyro_bnp.models.topics.expectation import first_summary
+from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.models.topics.tallies import expected_tallies
 from numpyro_bnp.ops import devices, threefry
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.tables import expected_tables
-
-if TYPE_CHECKING:
-    from numpyro_bnp.models.topics.term import DocumentTerm
 
 # The documents in a minibatch of the short fit that starts a chain.
 _BATCH = 128
@@ -72,15 +70,14 @@ def start_chain(keys: Keys, clusters: Clusters, known: Known) -> Start:
 
     Those are fitted here, unless the user gave them or they are not conjugate.
     """
-    key, _ = keys(), keys()  # dropping the unused key would change every seeded chain
-    hierarchy, terms = clusters.hierarchy, cast(list["DocumentTerm"], [*clusters.terms.values()])
+    hierarchy, terms = clusters.hierarchy, cast(list[DocumentRows], [*clusters.terms.values()])
     log_weights = hierarchy.inherited_log_weights(known.weights)
     probs, shares, fitting = terms[0].topics, jnp.ones(()), clusters.conjugate and not known.atoms
     if fitting:
         corpus, smoothing = max((term.rows.corpus for term in terms), key=len), terms[0].smoothing
         usable = clusters.process.usable_atoms(clusters.measure.truncation)
         count = min(known.num_clusters or usable, usable)
-        words, shares = _fit_topics(key, corpus, smoothing, count)
+        words, shares = _fit_topics(keys(), corpus, smoothing, count)
         probs = pruning.mean_topics(smoothing, words)
     own = {name: jnp.zeros(x.shape) for name, x in log_weights.items()}
     words = jnp.zeros(probs.shape)
@@ -104,7 +101,7 @@ def start_fit(keys: Keys, clusters: Clusters, scales: Mapping[str, ArrayLike]) -
     """Seed a topic for every atom, and spread each document evenly over them."""
     root = clusters.measure
     summaries = {root.name: Summary(jnp.zeros(root.group_log_weights.shape), None)}
-    for site, term in cast(Mapping[str, "DocumentTerm"], clusters.terms).items():
+    for site, term in cast(Mapping[str, DocumentRows], clusters.terms).items():
         first, scale = devices.total(first_summary(clusters.hierarchy, term)), scales.get(site, 1.0)
         summaries[term.measure.name] = jax.tree.map(partial(jnp.multiply, scale), first)
     if clusters.conjugate:

@@ -81,7 +81,9 @@ def test_the_law_of_the_tables(n, t, d):
     total = stirling.log_normalizers(np.array([n]), log_rate, d)
     assert_allclose(total, top + np.log(terms.mean().real), 0, 1e-6 * gammaln(t + 1))
     variance = pairs + mean - mean**2
-    tables, log_weights = np.array(jax.jit(saddle._Law.of)(float(n), log_rate, d, float(n)), float)
+    tables, log_weights = np.array(
+        jax.jit(saddle._TablesOnGrid.of)(float(n), log_rate, d, float(n)), float
+    )
     found = [softmax(log_weights) @ (tables - mean) ** i / variance ** (i / 2) for i in (1, 2)]
     assert_allclose(found, [0, 1], 0, 0.01)
     drawn = np.asarray(stirling.draw_tables(KEY, np.full(300, n), log_rate, d), float)
