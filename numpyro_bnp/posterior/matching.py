@@ -23,7 +23,8 @@ Overlaps: TypeAlias = Annotated[np.ndarray, "draws slots clusters"]
 #: By default, a cluster is reported if it has at least this share of the data.
 MIN_SHARE = 1e-3
 
-# Steps of EM for the shares. Their error falls at least as one over this number.
+# Steps of EM for the shares. Their error falls at least as one over this number, to about the
+# Monte Carlo error of a probability from 10,000 draws.
 _STEPS = 100
 # A share that is not ruled out stays above this, so that each cluster has an atom in every draw.
 _LEAST_SHARE = 1e-12

@@ -13,14 +13,24 @@ from scipy import sparse
 
 #: A change in the loss counts only if it exceeds this, so that rounding cannot cause a cycle.
 TINY = 1e-12
-# The most labels that one array operation reads, which bounds the memory.
-_CHUNK = 2**18
-# Up to this many labels, the sparse matrix of items by cells is kept from one pass to the next.
-_KEPT_LABELS = 2**23
-# From this many labels and items up, the last moves are sought among the most doubtful items.
-_FOCUS_LABELS, _FOCUS_ITEMS = 2**16, 256
+# A single item's gain counts only above this share of what a second item adds to a cluster's ``f``.
+# Gains are summed in single precision, so smaller ones may be rounding.
+_LEAST_GAIN = 1e-5
 # Each cluster tries to merge with this many others: those that its items would join most cheaply.
+# More would make a descent slower, and its end seldom better.
 _PARTNERS = 2
+
+# The numbers below bear only on time and memory.
+
+# The most labels that one array operation reads, so that its arrays fit in the cache.
+_CHUNK = 2**18
+# Up to this many labels, or 64 MB, the sparse matrix of items by cells is kept between passes.
+_KEPT_LABELS = 2**23
+# From this many labels and items up, a pass is dear enough that the last moves are sought among the
+# most doubtful quarter of the items. That begins once under a fifth of them would gain by moving.
+_FOCUS_LABELS, _FOCUS_ITEMS, _FOCUS_PARTS = 2**16, 256, 4
+# A pass that updates this many clusters counts as twice the work of one that updates few.
+_CLUSTERS_PER_PASS = 32
 
 
 def chunks(count: int, width: int) -> list[slice]:
@@ -44,28 +54,31 @@ class Candidate:
 
     :param draws: shaped (draws, items). Each numbers its clusters from 0, with no gaps.
     :param f: its value at 0, 1, ..., ``items + 1``.
-    :param most: the most clusters that the partition may have. Its labels stay below this.
+    :param room: the most clusters that the partition may have. Its labels stay below this.
     """
 
-    def __init__(self, draws: np.ndarray, f: np.ndarray, most: int) -> None:
+    def __init__(self, draws: np.ndarray, f: np.ndarray, room: int) -> None:
+        # The cells of all the draws are numbered in one sequence. One extra cell holds every item,
+        # so that its overlaps are the sizes of the clusters.
         starts, size = np.append(0, np.cumsum(draws.max(1) + 1)), draws.shape[1]
-        # One extra cell holds every item, so that its overlaps are the sizes of the clusters.
+        # What each cell's overlap counts for in a score, the overlaps, and each item's cells.
         self._weights = np.append(np.full(starts[-1], -2 / len(draws)), 1.0)
-        self._counts = np.zeros((most, len(self._weights)), np.int32)
+        self._counts = np.zeros((room, len(self._weights)), np.int32)
         self._cells = np.zeros((size, len(starts)), np.int32 if self._counts.size < 2**31 else int)
         self._cells[:, :-1] = draws.T
         self._cells += starts.astype(self._cells.dtype)
         self._item_weights = self._weights[self._cells[0]].astype(np.float32)
-        # Costs only propose moves, so single precision is enough. Being alone costs 0.
+        # ``_steps[n]`` is the rise in ``f`` as an item joins n others, less that if it stays alone.
+        # These give the costs, which only propose moves, so single precision is enough.
         self._f, self._steps = f, (np.diff(f) - f[1]).astype(np.float32)
-        self._joining = np.zeros((most, size), np.float32)
+        self._joining = np.zeros((room, size), np.float32)
         self._staying = np.zeros(size, np.float32)
         self._last_steps = np.zeros(self._counts.shape, np.float32)
-        self._stale = np.zeros(most, bool)  # the clusters whose costs are out of date
+        self._stale = np.zeros(room, bool)  # the clusters whose costs are out of date
         self.optima: set[float] = set()  #: the losses at which descents have ended
         self.labels, self.sizes = draws[0].astype(int), self._counts[:, -1]
-        self.scores = np.zeros(most)
-        self.work = 0  #: the labels that the passes have read, once for every 32 clusters
+        self.scores = np.zeros(room)
+        self.work = 0  #: the labels that the passes have read, which measures the time spent
         self._keep_incidence()
         self._count(np.arange(size), 1)
         self._score(self.used)
@@ -148,13 +161,14 @@ class Candidate:
             for some, places in self._places(items):
                 self._staying[some] = _total(self._last_steps, places, self._item_weights)
             self._stale[:] = False
-            self.work += self._cells.size * (1 + len(clusters) // 32)
+            self.work += self._cells.size * (1 + len(clusters) // _CLUSTERS_PER_PASS)
         return self._joining, self._staying
 
     def _gains(self) -> np.ndarray:
         """How far the loss falls if one item alone makes its best move."""
         (joining, staying), used = self.costs(), self.used
-        return staying - joining[used].min(0, initial=0 if len(used) < len(joining) else np.inf)
+        cost_alone = 0 if len(used) < len(joining) else np.inf  # it needs an empty cluster
+        return staying - joining[used].min(0, initial=cost_alone)
 
     def _proposals(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The best moves of these items, ordered so that the first ones disturb each other least.
@@ -166,17 +180,21 @@ class Candidate:
         new = used[costs.argmin(0)]
         # Two lone items would only swap places.
         keep = (self.sizes[old] > 1) | (self.sizes[new] > 1) | (new < old)
-        if len(free):
-            alone = (costs.min(0) > 0).nonzero()[0]
-            new[alone[: len(free)]], keep[alone[len(free) :]] = free[: len(alone)], False
+        if len(free):  # items that are best alone get the empty clusters, while those last
+            alone = np.flatnonzero(costs.min(0) > 0)
+            new[alone[: len(free)]] = free[: len(alone)]
+            keep[alone[len(free) :]] = False
         order = keep.nonzero()[0][new[keep].argsort(stable=True)]
         items, new = items[order], new[order]
-        turns = (np.arange(len(new)) - new.searchsorted(new)) / (self.sizes[new] + 1)
-        order = turns.argsort(stable=True)
+        place_in_queue = np.arange(len(new)) - new.searchsorted(new)
+        order = (place_in_queue / (self.sizes[new] + 1)).argsort(stable=True)
         return items[order], new[order]
 
     def _try(self, items: np.ndarray, new: np.ndarray) -> int:
-        """Move the items at once, and undo the later half until that helps. Count the rest."""
+        """Move the items at once, and move the later half back until the loss has fallen.
+
+        :return: how many stay moved.
+        """
         loss, old, count = self.loss, self.labels[items], len(items)
         self.move(items, new)
         while count and self.loss > loss - TINY:
@@ -197,29 +215,36 @@ class Candidate:
         self.labels[items], self.work = part.labels, part.work
 
     @property
-    def _known(self) -> bool:
+    def _is_known_optimum(self) -> bool:
+        """Whether an earlier descent ended at this loss, to within :data:`TINY`."""
         return round(self.loss, 12) in self.optima
 
     def _settle(self) -> None:
-        """Move items until none gains by moving."""
-        pace = size = len(self.labels)
+        """Move items until none gains by moving.
+
+        Moves that each gain alone may lose together. So a round moves at most ``at_once`` items,
+        which is twice as many as the last round could.
+        """
+        at_once = size = len(self.labels)
         focusing, loss = False, np.inf
-        while self.loss < loss - TINY and not self._known:
+        while self.loss < loss - TINY and not self._is_known_optimum:
             loss, gains = self.loss, self._gains()
-            items = (gains > 1e-5 * self._steps[1]).nonzero()[0]
+            items = (gains > _LEAST_GAIN * self._steps[1]).nonzero()[0]
             if not len(items):
                 return
-            if focusing and len(items) < size // 5:
-                self._focus(np.argpartition(-gains, size // 4)[: size // 4])
+            if focusing and len(items) < size // (_FOCUS_PARTS + 1):
+                count = size // _FOCUS_PARTS
+                self._focus(np.argpartition(-gains, count)[:count])
                 continue
             items, new = self._proposals(items[np.argsort(-gains[items], stable=True)])
-            count = self._try(items[:pace], new[:pace])
-            pace = 2 * count if count < min(pace, len(items)) else min(2 * pace, size)
+            count = self._try(items[:at_once], new[:at_once])
+            at_once = 2 * count if count < min(at_once, len(items)) else min(2 * at_once, size)
             focusing = self._cells.size >= _FOCUS_LABELS and size >= _FOCUS_ITEMS
 
     def mergers(self) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of near clusters, shaped (pairs, 2), and the change in loss if each merges."""
         used, joining = self.used, self.costs()[0]
+        # Entry (j, k) is the summed cost for the items of cluster k to join cluster j one by one.
         totals = np.array([np.bincount(self.labels, joining[cluster])[used] for cluster in used])
         near, rows = np.zeros(totals.shape, bool), np.arange(len(used))
         near[totals.argsort(0, stable=True)[:_PARTNERS], rows] = True
@@ -242,7 +267,7 @@ class Candidate:
         """Move items and merge clusters while that helps, and tell whether the optimum is new."""
         while True:
             self._settle()
-            if self._known:
+            if self._is_known_optimum:
                 return False
             pairs, changes = self.mergers()
             if not (helpful := np.count_nonzero(changes < -TINY)):

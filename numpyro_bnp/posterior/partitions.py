@@ -1,5 +1,6 @@
 """Summaries of drawn partitions that do not depend on how each draw numbers its clusters."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,14 +10,25 @@ from numpyro_bnp.core.types import Input
 from numpyro_bnp.posterior.partition_descent import chunks
 from numpyro_bnp.posterior.partition_search import distances, search, size_scores
 
+# Both bear only on speed. Labels are sorted if they range over more than this many for each item.
+_MOST_LABELS_PER_ITEM = 4
+# ``similarity`` multiplies the indicators of about this many clusters at once.
+_CLUSTERS_AT_ONCE = 2048
+
 
 def _by_appearance(labels: np.ndarray) -> np.ndarray:
     """The labels along the last axis, renumbered from 0 in order of first appearance."""
     rows, size = np.atleast_2d(labels), labels.shape[-1]
-    if rows.dtype.kind not in "biu" or rows.min() < 0 or int(rows.max()) >= 4 * size:
+    # The table below has a column for each label, so sparse labels are first replaced by ranks.
+    if (
+        rows.dtype.kind not in "biu"
+        or rows.min() < 0
+        or int(rows.max()) >= _MOST_LABELS_PER_ITEM * size
+    ):
         order = rows.argsort(1)
         ordered, rows = np.take_along_axis(rows, order, 1), np.zeros(rows.shape, int)
         np.put_along_axis(rows, order[:, 1:], (ordered[:, 1:] != ordered[:, :-1]).cumsum(1), 1)
+    # Where in its row each label first appears.
     first = np.full((len(rows), int(rows.max()) + 1), size)
     places = rows.astype(int) + first.shape[1] * np.arange(len(rows))[:, None]
     np.minimum.at(first.ravel(), places.ravel(), np.tile(np.arange(size), len(rows)))
@@ -31,16 +43,14 @@ def _read(owner: str, z: Input, item_ndims: int) -> tuple[np.ndarray, np.ndarray
     """
     if isinstance(z, dict):
         raise ValueError(f"{owner} takes the labels of one site. Pick one of {list(z)}.")
-    z, cut = (
-        np.asarray(inputs.codes(f"{owner}: z", z)),
-        -checks.size(f"{owner}: item_ndims", item_ndims),
-    )
+    z = np.asarray(inputs.codes(f"{owner}: z", z))
+    item_ndims = checks.size(f"{owner}: item_ndims", item_ndims)
     if z.ndim <= item_ndims or not z.size or z.dtype.kind not in "biuf":
         raise ValueError(
             f"{owner} needs integer labels shaped draws x items, as sample_assignments gives, but "
             f"got shape {z.shape} and type {z.dtype}."
         )
-    z = z.reshape(-1, *z.shape[cut:])
+    z = z.reshape(-1, *z.shape[-item_ndims:])
     live = z[0] != -1
     draws = np.empty((len(z), live.sum()), np.int32)
     for part in chunks(len(z), live.size):
@@ -93,9 +103,11 @@ def similarity(z: Input, *, item_ndims: int = 1) -> np.ndarray:
     """
     draws = _read("similarity", z, item_ndims)[0]
     size, cure = draws.shape[1], "Pass some columns. point_partition needs no such matrix."
-    memory.require(f"The similarity matrix of {size} items", 12 * size**2, cure)
+    # It is counted in 4 bytes an entry, and returned in 8.
+    memory.require(f"The similarity matrix of {size} items", (4 + 8) * size**2, cure)
     counts = np.zeros((size, size), np.float32)
-    for part in np.array_split(draws, -(-int((draws.max(1) + 1).sum()) // 2048)):
+    num_parts = math.ceil((draws.max(1) + 1).sum() / _CLUSTERS_AT_ONCE)
+    for part in np.array_split(draws, min(num_parts, len(draws))):
         indicators = np.concatenate([np.c_[: x.max() + 1] == x for x in part], dtype=np.float32)
         counts += indicators.T @ indicators
     return counts.astype(float) / len(draws)
@@ -193,5 +205,9 @@ def credible_ball(
     radius = np.quantile(gaps, prob, method="inverted_cdf")
     inside = np.flatnonzero(gaps <= radius)
     counts = draws.max(1)[inside]
-    bounds = (draws[inside[np.lexsort((gaps[inside], sign * counts))[-1]]] for sign in (0, -1, 1))
-    return CredibleBall(center, float(radius), gaps, *(_by_size(x, live) for x in bounds))
+
+    def farthest(numbers: np.ndarray) -> np.ndarray:
+        return _by_size(draws[numbers[gaps[numbers].argmax()]], live)
+
+    coarse, fine = inside[counts == counts.min()], inside[counts == counts.max()]
+    return CredibleBall(center, float(radius), gaps, *map(farthest, (inside, coarse, fine)))

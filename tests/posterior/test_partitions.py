@@ -61,13 +61,13 @@ def test_no_single_move_improves_a_descent(loss, large, monkeypatch):
             monkeypatch.setattr(partition_descent, f"_{name}", value)
         monkeypatch.setattr(partition_descent, "_FOCUS_ITEMS", 8)
     z, f = blurred(150, 12), partition_search.size_scores(loss, 150)
-    state = partition_descent.Candidate(z, f, most=8)
+    state = partition_descent.Candidate(z, f, room=8)
     for start in z:
         state.optima.clear()
         state.adopt(start)
         state.descend()
         (joining, staying), labels = state.costs(), state.labels
-        fresh = partition_descent.Candidate(z, f, most=8)
+        fresh = partition_descent.Candidate(z, f, room=8)
         fresh.adopt(labels)
         assert_allclose(joining[state.used], fresh.costs()[0][state.used], atol=1e-7)
         assert_allclose(staying, fresh.costs()[1], atol=1e-7)
@@ -82,7 +82,7 @@ def test_crossing_keeps_the_better_half_of_each_partition():
     a = partition_search._Optimum(np.array([0, 0, 1, 1, 2, 2]), np.array([-2.0, -2, -1, 0, 0]))
     b = partition_search._Optimum(np.array([2, 3, 3, 2, 0, 1]), np.array([-1.0, -1, -3, 0, 0]))
     for pair in (a, b), (b, a):
-        assert same_partition(partition_search._cross(*pair), np.array([0, 0, 1, 1, 2, 3]))
+        assert same_partition(partition_search._best_of_both(*pair), np.array([0, 0, 1, 1, 2, 3]))
 
 
 @pytest.mark.parametrize("loss", ["vi", "binder"])
