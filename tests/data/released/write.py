@@ -1,4 +1,4 @@
-"""Wrote the files beside it, which record what version 0.1.0 did.
+"""Wrote the draws, fits, sites and fields beside it, which record what version 0.1.0 did.
 
 Run it only at commit 0c24233, with this folder and ``tests/released.py`` copied in. At any later
 commit it would replace the promises with whatever the code does by then.
@@ -6,54 +6,14 @@ commit it would replace the promises with whatever the code does by then.
     PYTHONPATH=.:tests python tests/data/released/write.py
 """
 
-import inspect
 import json
-import pkgutil
-import re
 
 import numpy as np
 import released
-from helpers import ROOT, fit, vi
+from helpers import fit, vi
 from released import FOLDER
-from sphinx.pycode import ModuleAnalyzer
 
 import numpyro_bnp as bnp
-
-MODULES = "families processes priors plots handlers regions distributions posterior".split()
-
-
-def documented_members(cls):
-    """Those that autodoc shows, and the fields of a record."""
-    comments = ModuleAnalyzer.for_module(cls.__module__).find_attr_docs()
-    names = [name for owner, name in comments if owner == cls.__name__]
-    names += [*getattr(cls, "__dataclass_fields__", ()), *getattr(cls, "_fields", ())]
-    for name, member in vars(cls).items():
-        if (inspect.isroutine(member) or isinstance(member, property)) and member.__doc__:
-            names.append(name)
-    return [name for name in names if not name.startswith("_")]
-
-
-def public_names():
-    exported, members = set(), set()
-    for module in "numpyro_bnp", *(f"numpyro_bnp.{name}" for name in MODULES):
-        exported |= {f"{module}.{name}" for name in pkgutil.resolve_name(module).__all__}
-    pattern = r"auto(\w+):: (\S+)(\n +:members:(.*))?"
-    for kind, name, has_members, listed in re.findall(pattern, (ROOT / "docs/api.rst").read_text()):
-        owners = [name]
-        if kind == "module":
-            owners = [f"{name}.{x}" for x in pkgutil.resolve_name(name).__all__]
-        members.update(owners)
-        for owner in owners:
-            if has_members and inspect.isclass(cls := pkgutil.resolve_name(owner)):
-                names = re.findall(r"\w+", listed) or documented_members(cls)
-                members |= {f"{owner}.{x}" for x in names}
-    return sorted(exported), sorted(exported | members)
-
-
-def signature(name):
-    owner, member = name.rsplit(".", 1)
-    value = getattr(pkgutil.resolve_name(owner), member, None)
-    return released.parameters(value) if callable(value) else None
 
 
 def write_json(name, table):
@@ -73,9 +33,6 @@ def data():
 
 
 def main():
-    exported, names = public_names()
-    (FOLDER / "exported.txt").write_text("\n".join(exported) + "\n")
-    write_json("signatures.json", {name: signature(name) for name in names})
     models = released.KINDS | released.MEASURES
     write_json("sites.json", {name: released.sites(model) for name, model in models.items()})
     write_json("fields.json", {name: released.fields(m) for name, m in released.KINDS.items()})
