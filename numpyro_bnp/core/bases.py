@@ -71,6 +71,12 @@ def family_of(base: Any, plates: Shape) -> Family | None:
     return Binary(jnp.broadcast_to(law.logits, base.shape()))
 
 
+def coordinate_sites(name: str, base: object) -> set[str]:
+    """The latent sites of the base of measure ``name`` that mean nothing to a user."""
+    suffixes = base.coordinate_sites if isinstance(base, Hyperprior) else ()
+    return {f"{name}_{suffix}" for suffix in suffixes}
+
+
 def draw_atoms(
     name: str, base: Any, sample: Sample, plates: Shape, size: int, statistics: PyTree = None
 ) -> PyTree:

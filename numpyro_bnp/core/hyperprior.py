@@ -19,6 +19,10 @@ class Hyperprior(Parametric, ABC):
     They become latent sites of the measure. All the pools of a measure in a plate share them.
     """
 
+    #: The suffixes of its latent sites that are only coordinates, and mean nothing to a user. A
+    #: fit's summary leaves them out.
+    coordinate_sites: tuple[str, ...] = ()
+
     @abstractmethod
     def family(self, sample: Sample) -> Family:
         """Make the latent sites of the parameters, and return the family that has them."""

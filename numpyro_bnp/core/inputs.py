@@ -208,10 +208,15 @@ def groups(name: str, x: Input, num_groups: int | None = None) -> Any:
     return x
 
 
-def like(name: str, new: Input, fitted: Input) -> Input:
-    """New rows, with their columns and their groups' names matched to those of the fitted ones."""
+def like(name: str, new: Input, fitted: Input, new_groups: bool = False) -> Input:
+    """New rows, with their columns and their groups' names matched to those of the fitted ones.
+
+    :param new_groups: whether they may name groups that the fit did not have.
+    """
     if isinstance(new, dict) and isinstance(fitted, dict):
-        return {key: like(f"{name}[{key!r}]", x, fitted.get(key)) for key, x in new.items()}
+        return {
+            key: like(f"{name}[{key!r}]", x, fitted.get(key), new_groups) for key, x in new.items()
+        }
     if isinstance(fitted, Table) and new is not None:
         return encode_like(new, fitted.schema)
     if isinstance(new, Table):
@@ -227,7 +232,7 @@ def like(name: str, new: Input, fitted: Input) -> Input:
                 f"{name} has the columns {theirs}, but the fit had {ours}. Rename them."
             )
         return new[shared + [label for label in theirs if label not in shared]]
-    if _holds_names(new) and _holds_names(fitted):
+    if not new_groups and _holds_names(new) and _holds_names(fitted):
         known, found = dict.fromkeys(levels(fitted)), levels(new)
         # A model that numbers the names itself would give these the numbers of others.
         if len(found) == len(known) and (unseen := [x for x in found if x not in known]):

@@ -80,16 +80,6 @@ class Measure(Parametric):
         )
 
     @property
-    def table(self) -> LogWeights:
-        """The released name of ``group_log_weights``."""
-        return self.group_log_weights
-
-    def replace(self, **attributes: object) -> Self:
-        if "table" in attributes:
-            attributes["group_log_weights"] = attributes.pop("table")
-        return super().replace(**attributes)
-
-    @property
     def truncation(self) -> int:
         """The number of atoms."""
         return self.group_log_weights.shape[-1]

@@ -1,7 +1,6 @@
 """The protocol of a process."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +15,22 @@ from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.pytree import Parametric, is_outdated
 from numpyro_bnp.core.types import (
+    AnyStructure,
     AtomCounts,
     Key,
     LogWeights,
+    Moves,
     Options,
     PerAtom,
+    Proposers,
     PyTree,
     Scalar,
     Shape,
 )
 from numpyro_bnp.ops import threefry
 
-if TYPE_CHECKING:
-    from numpyro_bnp.core.moves import Move
-    from numpyro_bnp.core.proposals import Proposer
-    from numpyro_bnp.core.structure import Structure
-
+#: With a concentration up to 5, the last of this many atoms has a mean weight below 0.0002. That
+#: bears on exactness, so the engines raise it if that atom is occupied.
 DEFAULT_TRUNCATION = 50
 
 
@@ -134,12 +133,12 @@ class Process(Parametric):
         return slopes + digamma(counts + 1) - digamma(counts.sum(-1, keepdims=True) + 1)
 
     @classmethod
-    def moves(cls, root: str, structure: "Structure", options: Options) -> Sequence["Move"]:
+    def moves(cls, root: str, structure: AnyStructure, options: Options) -> Moves:
         """Gibbs moves of a hierarchy with this root. Each replaces a term's of the same name."""
         return ()
 
     @classmethod
-    def proposers(cls, root: str, structure: "Structure") -> Sequence["Proposer"]:
+    def proposers(cls, root: str, structure: AnyStructure) -> Proposers:
         """The proposers of edits to a variational fit of a hierarchy with this root."""
         return ()
 

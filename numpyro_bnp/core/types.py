@@ -1,6 +1,6 @@
 """Names for arrays that say what their axes are. A star marks any number of axes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
 
 from jax import Array
@@ -28,3 +28,11 @@ Input: TypeAlias = Any
 Message: TypeAlias = dict[str, Any]
 #: The arguments of an engine that moves may read, such as ``split_merge``.
 Options: TypeAlias = Mapping[str, Any]
+
+# A process or a term offers moves and proposers, which in turn read processes and terms. So that
+# imports run one way, the hooks that make the offer know the classes above them only by name. An
+# override, which lies above them all, states the real types.
+AnyStructure: TypeAlias = Annotated[Any, "Structure"]
+AnyClusters: TypeAlias = Annotated[Any, "Clusters"]
+Moves: TypeAlias = Sequence[Annotated[Any, "Move"]]
+Proposers: TypeAlias = Sequence[Annotated[Any, "Proposer | Schedule"]]

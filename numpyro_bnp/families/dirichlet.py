@@ -15,7 +15,7 @@ from numpyro_bnp.core.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import AtomsByRows, Input, Key, PerAtom
 from numpyro_bnp.families import summaries
-from numpyro_bnp.families.predictors import Symbols
+from numpyro_bnp.families.predictors import CategoryPredictor
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored, log_rising
@@ -115,8 +115,8 @@ class Categorical(_Dirichlet):
     def kernel(self, atom: Atoms, *covariates: object) -> dist.Distribution:
         return dist.Categorical(atom["probs"])
 
-    def predictor(self) -> Symbols:
-        return Symbols(self.concentration, self.concentration.sum())
+    def predictor(self) -> CategoryPredictor:
+        return CategoryPredictor(self.concentration, self.concentration.sum())
 
     def _log_likelihoods(self, log_probs: Array, rows: Rows) -> AtomsByRows:
         return log_probs[:, rows.value.astype(int)]

@@ -66,6 +66,7 @@ class LearnedCovariance(LearnedNormal):
     """
 
     directions = ("width", "slant"), ("slant",), ("pooling",), ("mean_precision",)
+    coordinate_sites = ("raw_slants",)
 
     @property
     def _dim(self) -> int:

@@ -158,7 +158,7 @@ def _add_at_each(size: int, batched: list[bool], *args: Array) -> tuple[Array, b
     return vmap(_add_row, tuple(0 if x else None for x in batched))(*args), True
 
 
-class Symbols(Predictor):
+class CategoryPredictor(Predictor):
     """One symbol, in proportion to ``counts``, which include the prior and sum to ``total``."""
 
     event_dims = {"counts": 1, "total": 0}

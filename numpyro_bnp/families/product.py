@@ -83,6 +83,11 @@ class ProductFamily(Family, Hyperprior):
 
     # As a hyperprior.
 
+    @property
+    def coordinate_sites(self) -> tuple[str, ...]:  # type: ignore[override]
+        learned = [(block, part) for block, part in self._items() if isinstance(part, Hyperprior)]
+        return tuple(f"{b.name}_{site}" for b, part in learned for site in part.coordinate_sites)
+
     def family(self, sample: Sample) -> Self:
         parts = (
             part.family(_sampler(block, sample)) if isinstance(part, Hyperprior) else part
