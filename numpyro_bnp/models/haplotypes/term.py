@@ -1,6 +1,6 @@
 """Genotypes bound to a measure over haplotypes, after Xing, Sharan and Jordan (2004)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
@@ -26,7 +26,7 @@ from numpyro_bnp.models.haplotypes import pairs
 from numpyro_bnp.models.mixture.expectation import no_survey
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.short import ShortSweeps
-from numpyro_bnp.models.mixture.term import MixtureTerm
+from numpyro_bnp.models.mixture.term import ExpectingRows, MixtureTerm
 from numpyro_bnp.ops.chunks import at, map_rows, take_rows
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.keys import Keys
@@ -35,7 +35,7 @@ from numpyro_bnp.ops.special import safe_log
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class GenotypeTerm(MixtureTerm):
+class GenotypeTerm(ExpectingRows):
     """The rows are chromosomes, so each person's genotype comes twice and ``shape`` ends in 2.
 
     The rows' covariates are the error rates. Given the alleles, which :meth:`impute` draws, the
@@ -56,6 +56,11 @@ class GenotypeTerm(MixtureTerm):
     @property
     def rows_per_unit(self) -> int:
         return 2
+
+    @property
+    def clustered_suffixes(self) -> Collection[str]:
+        """A person's two labels have no order, so a chromosome is not one item in all draws."""
+        return ()
 
     @property
     def error_rate(self) -> Array:
@@ -149,7 +154,7 @@ class GenotypeTerm(MixtureTerm):
     def impute(self, key: Key, labels: PerRow) -> Array:
         return self._draw_alleles(key, labels, *self._errors).reshape(self.rows.value.shape)
 
-    def completed(self, drawn: Assignment) -> MixtureTerm:
+    def completed(self, drawn: Assignment) -> ExpectingRows:
         if drawn.imputed is None:
             return self
         return MixtureTerm(self.measure, None, self.rows._replace(value=drawn.imputed), self.shape)
@@ -244,7 +249,7 @@ class GenotypeTerm(MixtureTerm):
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
         # Short sweeps have been neither checked nor timed on pairs of haplotypes.
-        inherited = super().moves(site, structure, options)
+        inherited = MixtureTerm.moves(site, structure, options)
         return Rephase(site), *(move for move in inherited if not isinstance(move, ShortSweeps))
 
 

@@ -213,10 +213,10 @@ def predicted(chain: Chain) -> Annotated[Array, "sequences steps states"]:
     """The log probability of each state at each step, given the steps before it."""
 
     def one(chain: Chain) -> Array:
-        def step(before: Array, emission: Array) -> tuple[Array, Array]:
-            filtered = jax.nn.log_softmax(before + emission)
-            return jax.nn.logsumexp(filtered[:, None] + chain.transitions, 0), before
-
-        return lax.scan(step, chain.initial, chain.emissions)[1]
+        # The padding has no observations, so filtering through it goes on predicting.
+        endless = chain._replace(live=jnp.ones_like(chain.live))
+        filtered = log_chains.forward(endless, parallel=False)[1]
+        after = lax.map(lambda x: jax.nn.logsumexp(x[:, None] + chain.transitions, 0), filtered)
+        return jnp.concatenate([chain.initial[None], after[:-1]])
 
     return for_each(one, chain)

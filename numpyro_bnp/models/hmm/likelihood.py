@@ -19,6 +19,7 @@ from numpyro_bnp.core.rows import Rows, as_rows
 from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Input, Key, PerRow, PyTree, Shape
 from numpyro_bnp.models.hmm import chains
+from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.hmm.term import ChainTerm
 from numpyro_bnp.models.mixture.arguments import read_bounds, require_observed
 from numpyro_bnp.models.mixture.inner import InnerMixture
@@ -263,10 +264,10 @@ class HiddenMarkov(Likelihood):
         known = as_rows(self.labels, shape).astype(jnp.int32)
         return known if live is None else jnp.where(live, known, -1)
 
-    def _term(self, rows: Rows, shape: Shape) -> ChainTerm:
+    def _term(self, rows: Rows, shape: Shape) -> SequenceRows:
         return ChainTerm(self.measure, self.kernel, rows, shape, self.parallel)
 
-    def _unobserved(self, batch: Shape) -> ChainTerm:
+    def _unobserved(self, batch: Shape) -> SequenceRows:
         """The term of sequences with no observations, which holds only their known states."""
         shape = (*batch, self.event_shape[0])
         live = cast(Array | None, self._live(shape))
@@ -274,7 +275,7 @@ class HiddenMarkov(Likelihood):
         rows = Rows(jnp.zeros(len(groups)), group=groups, known=self._known(shape, live), live=live)
         return self._term(rows, shape)
 
-    def bind(self, value: Input, mask: Input = None, name: str | None = None) -> ChainTerm:
+    def bind(self, value: Input, mask: Input = None, name: str | None = None) -> SequenceRows:
         shape, value = self._rows(name or f"obs= of {self._title}", value)
         live = self._live(shape, mask)
         rows = self._steps(shape).bind(value, live).rows
@@ -282,7 +283,7 @@ class HiddenMarkov(Likelihood):
         rows = rows._replace(live=None if live is None else jnp.asarray(live))
         return self._term(rows, shape)
 
-    def over(self, rows: Rows) -> ChainTerm:
+    def over(self, rows: Rows) -> SequenceRows:
         """Pair the model with rows that an earlier :meth:`bind` made."""
         shape = rows.size // self.event_shape[0], self.event_shape[0]
         return self._term(rows, shape)
@@ -299,7 +300,7 @@ class HiddenMarkov(Likelihood):
         require_observed(self._title, self.bounds, observed)
         return ""
 
-    def _bound(self, value: Input) -> ChainTerm:
+    def _bound(self, value: Input) -> SequenceRows:
         self.check(f"obs= of {self._title}", value, strict=False)
         return self.bind(value)
 
@@ -365,7 +366,7 @@ class HiddenMarkov(Likelihood):
 
     def _prior_paths(self, key: Key, shape: Shape) -> Array:
         if self.labels is not None:
-            term = self._unobserved(shape[:-1])
+            term = cast(ChainTerm, self._unobserved(shape[:-1]))
             return chains.sample(key, term.known_chain(), term.in_blocks).reshape(-1)
         groups, size = _flat(self.measure.groups[..., 0], shape[:-1]), self.measure.truncation
         initial = self.measure.initial.reshape(-1, size)[groups // size]
@@ -400,7 +401,7 @@ class Paths(UnknownShapes, Distribution, Labels):
 
     def log_prob(self, value: Input) -> Array:
         given = self.chain.given(value)
-        term = given._unobserved(given.batch_shape)
+        term = cast(ChainTerm, given._unobserved(given.batch_shape))
         return chains.log_prob(term.known_chain(), term.in_blocks).reshape(given.batch_shape)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from numpyro import handlers
 from numpyro.distributions import constraints
 from scipy import special
 
@@ -15,7 +16,7 @@ from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Input, Key, Shape
-from numpyro_bnp.models.hsmm.tables import Table
+from numpyro_bnp.models.hsmm.tables import DurationTable
 from numpyro_bnp.ops.special import gammaln, log_multichoose
 
 #: The suffix of the latent site, by which the moves find it.
@@ -35,7 +36,7 @@ class LearnedDurations(UnknownShapes, dist.Distribution):
     """
 
     pytree_data_fields = ("coordinates", "loc", "scale")
-    pytree_aux_fields = ("typical",)
+    pytree_aux_fields = ("typical", "sites")
 
     support = constraints.nonnegative_integer
 
@@ -44,6 +45,8 @@ class LearnedDurations(UnknownShapes, dist.Distribution):
     ) -> None:
         self.coordinates, self.loc, self.scale = coordinates, loc, scale
         self.typical = typical  #: the prior's median duration, unless that is traced
+        #: The full names of its sites, latent and recorded. Each has an entry for each state.
+        self.sites: tuple[str, ...] = ()
         super().__init__(coordinates.shape[:-1], validate_args=False)
 
     def at(self, coordinates: Coordinates) -> Self:
@@ -88,16 +91,19 @@ class LearnedDurations(UnknownShapes, dist.Distribution):
             + shape * jax.nn.log_sigmoid(-odds)
         )
 
-    def table(self, max_duration: int) -> Table:
+    def table(self, max_duration: int) -> DurationTable:
         """Slice sampling makes many of these, so they use ratios of successive probabilities."""
-        values, logs = np.arange(Table.span(max_duration), dtype=float), self.logs[..., None]
+        values, logs = (
+            np.arange(DurationTable.span(max_duration), dtype=float),
+            self.logs[..., None],
+        )
         if not self.has_shape:
-            return Table.of(
+            return DurationTable.of(
                 values * logs[0] - jnp.exp(logs[0]) - special.gammaln(values + 1), max_duration
             )
         shape, odds = jnp.exp(logs[1]), logs[0] - logs[1]
         ratios = jnp.log((shape + values[:-1]) / (values[:-1] + 1) * jax.nn.sigmoid(odds))
-        return Table.of(
+        return DurationTable.of(
             jnp.cumsum(jnp.concatenate([shape * jax.nn.log_sigmoid(-odds), ratios], -1), -1),
             max_duration,
         )
@@ -132,13 +138,14 @@ def _learned(
         jnp.stack([spread, _SHAPE_SPREAD]),
     )
     known = None if checks.is_traced(typical) else float(np.asarray(typical))
-    with compat.outside_plates():
+    with compat.outside_plates(), handlers.trace() as made:
         prior = dist.Normal().expand((measure.truncation, size)).to_event(2)
         law = LearnedDurations(
             numpyro.sample(name + SITE_SUFFIX, prior), loc[:size], scale[:size], known
         )
         for field, value in law.fields.items():
             numpyro.deterministic(f"{name}_{field}", value)
+    law.sites = tuple(made)
     return law
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import Distribution
 
-from numpyro_bnp.core import checks, kernels, whole_numbers
+from numpyro_bnp.core import checks, kernels, limits, whole_numbers
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Input, Key, PyTree, Shape
@@ -17,9 +17,19 @@ from numpyro_bnp.models.hsmm.term import LearningSegmentTerm, SegmentTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 
-# The default max_duration is the first of these, or for learned durations that many times their
-# typical one, but at least the third.
-_MAX_DURATION, _TIMES_TYPICAL, _LEAST_MAX_DURATION = 200, 10, 64
+# An open max_duration starts from these. Under ``fit``, which raises a limit that binds, they bear
+# only on speed: a step costs in proportion to the limit, but each doubling restarts the chains.
+# For learned durations it is this many times their typical one, which some 94% of the states' means
+# stay below under the default prior. A smaller limit than the least would save little.
+_TIMES_TYPICAL, _LEAST_LIMIT = 10, 64
+# This is for any other law, whose scale is not known before the fit.
+_LIMIT_OF_OTHER_LAWS = 200
+
+
+def _first_limit(durations: object) -> int:
+    if isinstance(durations, LearnedDurations) and durations.typical is not None:
+        return max(round(_TIMES_TYPICAL * durations.typical), _LEAST_LIMIT)
+    return _LIMIT_OF_OTHER_LAWS
 
 
 class HiddenSemiMarkov(HiddenMarkov):
@@ -49,8 +59,8 @@ class HiddenSemiMarkov(HiddenMarkov):
     :param num_steps: the length of the time axis.
     :param max_duration: :math:`g` holds up to this many steps, and a step costs in proportion. A
         segment that lasts longer ends with the chance ``1 / (max_duration + 1)`` at each step, and
-        you are warned. The default is 200, or for learned durations 10 times ``typical`` and at
-        least 64.
+        you are warned. By default it starts at 200, or for learned durations at 10 times
+        ``typical`` and at least 64, and :func:`fit` doubles it until the segments stay within it.
     :param lengths: how many steps each sequence has, shaped ``(*sequences,)``. By default every
         sequence has ``num_steps``.
     :param covariates: the covariates of each step, as for :class:`HiddenMarkov`.
@@ -78,7 +88,7 @@ class HiddenSemiMarkov(HiddenMarkov):
     """
 
     pytree_data_fields = ("durations",)
-    pytree_aux_fields = ("max_duration",)
+    pytree_aux_fields = ("max_duration", "has_open_limit")
 
     def __init__(
         self,
@@ -95,13 +105,9 @@ class HiddenSemiMarkov(HiddenMarkov):
         validate_args: bool | None = None,
     ) -> None:
         self.set_measure(measure)
+        self.has_open_limit = max_duration is None
         if max_duration is None:
-            typical = durations.typical if isinstance(durations, LearnedDurations) else None
-            max_duration = (
-                _MAX_DURATION
-                if typical is None
-                else max(round(_TIMES_TYPICAL * typical), _LEAST_MAX_DURATION)
-            )
+            max_duration = limits.open_limit(measure, "max_duration", _first_limit(durations))
         self.max_duration = checks.size(f"{self._title}: max_duration", max_duration)
         if measure.num_pools > 1 or measure.truncation < 2:
             raise ValueError(
@@ -116,14 +122,15 @@ class HiddenSemiMarkov(HiddenMarkov):
             and not isinstance(durations, Distribution)
         ):
             kernel = jax.tree_util.Partial(type(measure.family).kernel, measure.family)
-        options = {
-            "lengths": lengths,
-            "covariates": covariates,
-            "missing": missing,
-            "bounds": bounds,
-        }
         super().__init__(
-            measure, kernel, num_steps=num_steps, validate_args=validate_args, **options
+            measure,
+            kernel,
+            num_steps=num_steps,
+            lengths=lengths,
+            covariates=covariates,
+            missing=missing,
+            bounds=bounds,
+            validate_args=validate_args,
         )
 
     def _read_durations(self, durations: Any) -> Any:
@@ -149,9 +156,8 @@ class HiddenSemiMarkov(HiddenMarkov):
 
     def _term(self, rows: Rows, shape: Shape) -> SegmentTerm:
         kind = LearningSegmentTerm if type(self.durations) is LearnedDurations else SegmentTerm
-        return kind(
-            self.measure, self.kernel, rows, shape, False, self.durations, self.max_duration
-        )
+        limit = self.max_duration, self.has_open_limit
+        return kind(self.measure, self.kernel, rows, shape, self.durations, *limit)
 
     def given(self, labels: Input) -> Self:
         if labels is not None:
@@ -162,10 +168,8 @@ class HiddenSemiMarkov(HiddenMarkov):
         return self
 
     def _prior_paths(self, key: Key, shape: Shape) -> Array:
-        (first_key, key), term = (
-            threefry.split(key),
-            cast(SegmentTerm, self._unobserved(shape[:-1])),
-        )
+        first_key, key = threefry.split(key)
+        term = cast(SegmentTerm, self._unobserved(shape[:-1]))
         first = term.first_states(first_key)
         later = term.walk(key, first, jnp.zeros_like(first), shape[-1] - 1)
         return jnp.concatenate([first[:, None], later], 1).ravel()

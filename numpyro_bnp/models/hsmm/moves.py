@@ -1,6 +1,6 @@
 """The Gibbs updates of learned durations, and of the order of the states that own them."""
 
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,7 @@ from numpyro_bnp.core.moves import Clock, Move, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import PerAtom, Scalar
 from numpyro_bnp.models.hsmm.durations import SITE_SUFFIX, Coordinates
+from numpyro_bnp.models.hsmm.rows import SegmentRows
 from numpyro_bnp.models.hsmm.tables import Spells
 from numpyro_bnp.models.mixture.order import reorder
 from numpyro_bnp.ops import threefry
@@ -18,11 +19,8 @@ from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.slice import slice_step
 from numpyro_bnp.ops.special import LOG_2PI
 
-if TYPE_CHECKING:
-    from numpyro_bnp.models.hsmm.term import SegmentTerm
 
-
-def log_joint(term: "SegmentTerm", spells: Spells, coordinates: Coordinates) -> PerAtom:
+def log_joint(term: SegmentRows, spells: Spells, coordinates: Coordinates) -> PerAtom:
     """For each state, the log of its parameters' prior times the probability of its durations."""
     table = term.durations.at(coordinates).table(term.max_duration)
     return table.log_prob(spells) - (jnp.square(coordinates) + LOG_2PI).sum(1) / 2
@@ -57,8 +55,8 @@ class DurationsMove(Move):
         reasons = (node.weights_obstacle for node in nodes)
         return nodes[0].atoms_obstacle or next(filter(None, reasons), "")
 
-    def term(self, clusters: Clusters) -> "SegmentTerm":
-        return cast("SegmentTerm", clusters.terms[self.site])
+    def term(self, clusters: Clusters) -> SegmentRows:
+        return cast(SegmentRows, clusters.terms[self.site])
 
     @staticmethod
     def site_in(partition: Partition) -> str:

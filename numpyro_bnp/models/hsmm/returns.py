@@ -5,7 +5,7 @@ Given those unseen *returns*, the transitions have the closed forms of an ordina
 """
 
 import math
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,12 +16,10 @@ from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import AtomCounts, Key
 from numpyro_bnp.models.hmm.transitions import MOST_STAYS
+from numpyro_bnp.models.hsmm.rows import SegmentRows
 from numpyro_bnp.ops import linalg, threefry
 from numpyro_bnp.ops.draws import log_gamma
 from numpyro_bnp.ops.keys import Keys
-
-if TYPE_CHECKING:
-    from numpyro_bnp.models.hsmm.term import SegmentTerm
 
 # More returns than this are drawn from a normal law, since JAX's Poisson sampler loses accuracy.
 _MANY_RETURNS = 1e4
@@ -44,7 +42,7 @@ def draw_returns(key: Key, changes: AtomCounts, log_odds: Array, in_logs: bool =
     return jnp.where(rates < _MANY_RETURNS, few, many)
 
 
-def prior_of_changes(clusters: Clusters, term: "SegmentTerm") -> tuple[Array, Array]:
+def prior_of_changes(clusters: Clusters, term: SegmentRows) -> tuple[Array, Array]:
     """The Dirichlet parameters of the transitions, and each row's sum without its own state."""
     hierarchy, name = clusters.hierarchy, term.measure.name
     base = hierarchy.parent_log_weights(name, hierarchy.log_weights)
@@ -81,7 +79,7 @@ class RedrawReturns(Move):
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Tally]:
-        term, drawn = cast("SegmentTerm", clusters.terms[self.site]), partition.labels[self.site]
+        term, drawn = cast(SegmentRows, clusters.terms[self.site]), partition.labels[self.site]
         prior, others = prior_of_changes(clusters, term)
         stays, leaves = log_gamma(keys(), jnp.stack([linalg.diagonal(prior), others]))
         returns = draw_returns(keys(), term.changes(drawn.labels), stays - leaves, in_logs=True)

@@ -17,7 +17,7 @@ from jax import Array, lax
 from numpyro_bnp.core.types import Key, PerAtom, Scalar
 from numpyro_bnp.models.hmm.chains import for_each
 from numpyro_bnp.models.hmm.log_chains import Chain
-from numpyro_bnp.models.hsmm.tables import Table
+from numpyro_bnp.models.hsmm.tables import DurationTable
 from numpyro_bnp.ops.chunks import at, put
 from numpyro_bnp.ops.draws import invert, open_uniform
 from numpyro_bnp.ops.special import IMPOSSIBLE
@@ -46,7 +46,7 @@ class _FilteredAges(NamedTuple):
 
 
 def _forward(
-    chain: Chain, table: Table, total: Callable[..., Array], scored: bool
+    chain: Chain, table: DurationTable, total: Callable[..., Array], scored: bool
 ) -> _FilteredAges:
     """The masses of the ages lie in a ring, where each new segment replaces the oldest.
 
@@ -96,7 +96,7 @@ def _forward(
 
 def _trace_back(
     chain: Chain,
-    table: Table,
+    table: DurationTable,
     filtered: _FilteredAges,
     choose: Callable[[Scalar, int, Array], Scalar],
 ) -> tuple[Array, Scalar]:
@@ -148,10 +148,10 @@ class SemiChain(NamedTuple):
     """A batch of sequences, as in ``hmm.chains``, whose transitions never stay in their state."""
 
     chain: Chain
-    table: Table
+    table: DurationTable
 
     @classmethod
-    def of(cls, chain: Chain, table: Table) -> Self:
+    def of(cls, chain: Chain, table: DurationTable) -> Self:
         """Drop the chain's self-transitions, and make its log weights finite."""
         initial, emissions = (jnp.maximum(x, IMPOSSIBLE) for x in (chain.initial, chain.emissions))
         return cls(Chain(initial, leaving(chain.transitions), emissions, chain.live), table)
@@ -219,7 +219,7 @@ def leaving(transitions: Array) -> Array:
 def walk(
     key: Key,
     transitions: Array,
-    table: Table,
+    table: DurationTable,
     groups: Array,
     states: Array,
     ages: Array,

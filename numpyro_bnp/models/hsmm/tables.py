@@ -48,7 +48,7 @@ class Spells(NamedTuple):
         return cls(counts[..., 0], counts[..., 1], counts[:, -1, 2])
 
 
-class Table(NamedTuple):
+class DurationTable(NamedTuple):
     """The log probabilities that a segment ends at each age, and that it reaches each age."""
 
     ends: ByAge
@@ -75,3 +75,6 @@ class Table(NamedTuple):
     def log_prob(self, spells: Spells) -> PerAtom:
         parts = spells.ended * self.ends + spells.censored * self.reaches
         return parts.sum(1) + spells.overtime * self.stays
+
+
+Table = DurationTable

@@ -4,8 +4,8 @@ Gibbs draws whole paths, as in the weak-limit sampler of Johnson and Willsky (20
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, ClassVar, NamedTuple, NoReturn
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,20 @@ from jax import Array
 from jax.scipy.special import logsumexp
 from numpyro.distributions import Distribution
 
-from numpyro_bnp.core import whole_numbers
+from numpyro_bnp.core import limits
 from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.moves import Move
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Arrays, AtomCounts, Key, Options, Order, PerAtom, PerRow, PyTree
+from numpyro_bnp.core.types import Arrays, Key, Options, Order, PerAtom, PerRow, PyTree
 from numpyro_bnp.models.hmm.log_chains import Chain
-from numpyro_bnp.models.hmm.term import ChainTerm
 from numpyro_bnp.models.hsmm import segments
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
 from numpyro_bnp.models.hsmm.moves import RedrawDurations, ReorderStates
 from numpyro_bnp.models.hsmm.returns import RedrawReturns, draw_returns
+from numpyro_bnp.models.hsmm.rows import SegmentRows
 from numpyro_bnp.models.hsmm.segments import SemiChain
 from numpyro_bnp.models.hsmm.split_merge import SplitMergeStates
-from numpyro_bnp.models.hsmm.tables import Spells, Table, ages_of
+from numpyro_bnp.models.hsmm.tables import ages_of
 from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.ops import devices, linalg, threefry
 from numpyro_bnp.ops.draws import invert, open_uniform
@@ -44,37 +44,14 @@ class Segmented(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class SegmentTerm(ChainTerm):
-    """No state follows itself, so the labels of the steps also say where the segments end."""
-
-    #: The law of a duration less one, shared or for each state; or a function from an atom to one.
-    durations: Any
-    max_duration: int = field(metadata={"static": True})
+class SegmentTerm(SegmentRows):
+    """``NaturalSVI`` cannot fit it: without the stays, transitions have no closed-form update."""
 
     description: ClassVar[str] = "whole paths of segments"
 
     @property
     def names_atoms(self) -> bool:
         return isinstance(self.durations, Distribution) and bool(self.durations.batch_shape)
-
-    @property
-    def table(self) -> Table:
-        span, size = Table.span(self.max_duration), self.measure.truncation
-        if isinstance(self.durations, Distribution):
-            log_probs = jnp.broadcast_to(
-                whole_numbers.log_probs_of(self.durations, span), (size, span)
-            )
-        else:
-            log_probs = jax.vmap(
-                lambda atom: whole_numbers.log_probs_of(self.durations(atom), span)
-            )(self.measure.pools)
-        return Table.of(log_probs, self.max_duration)
-
-    def spells(self, labels: PerRow, num_states: int | None = None) -> Spells:
-        paths = labels.reshape(self.live.shape)
-        return Spells.of(
-            paths, self.live, num_states or self.measure.truncation, self.max_duration + 1
-        )
 
     def _semi_chain(self, chain: Chain | None = None) -> SemiChain:
         return SemiChain.of(chain or self.chain(), self.table)
@@ -90,11 +67,8 @@ class SegmentTerm(ChainTerm):
         return self._semi_chain().marginals().reshape(*self.shape, -1)
 
     def predictive_log_weights(self, observed: bool) -> Annotated[Array, "rows states"]:
-        return (
-            self._semi_chain(None if observed else self.known_chain())
-            .predicted()
-            .reshape(self.rows.size, -1)
-        )
+        predicted = self._semi_chain(None if observed else self.known_chain()).predicted()
+        return predicted.reshape(self.rows.size, -1)
 
     def best_labels(self) -> PerRow:
         return self._semi_chain().best_paths().ravel()
@@ -107,14 +81,18 @@ class SegmentTerm(ChainTerm):
 
     def first_states(self, key: Key) -> Array:
         """A draw of each sequence's first state, with no observations."""
-        initial = self.measure.initial.reshape(-1, self.measure.truncation)[self.matrices]
-        return invert(open_uniform(key, (len(initial), 1)), jnp.exp(initial))
+        return invert(open_uniform(key, (len(self.live), 1)), jnp.exp(self.initial_log_weights))
 
     def walk(self, key: Key, states: Array, ages: Array, num_steps: int) -> Array:
-        groups = self.matrices * self.measure.truncation
-        return segments.walk(
-            key, self.measure.group_log_weights, self.table, groups, states, ages, num_steps
+        """Draw the steps that follow these ``states`` and ``ages``, with no observations."""
+        # A long table costs a simulation little, so an open limit is put beyond its reach.
+        longest = self.rows_per_unit + num_steps if self.has_open_limit else self.max_duration
+        table = replace(self, max_duration=longest).table
+        transitions, groups = (
+            self.measure.group_log_weights,
+            self.matrices * self.measure.truncation,
         )
+        return segments.walk(key, transitions, table, groups, states, ages, num_steps)
 
     def continue_paths(self, key: Key, labels: PerRow, horizon: int) -> Array:
         """A segment goes on from the age that it has reached."""
@@ -124,9 +102,19 @@ class SegmentTerm(ChainTerm):
         later = self.walk(key, states, ages_of(paths).ravel()[ends], horizon)
         return jnp.where(empty, jnp.concatenate([states[:, None], later[:, :-1]], 1), later)
 
-    def overruns(self, labels: PerRow) -> Array:
+    @property
+    def limits(self) -> dict[str, int]:
+        return {limits.name_of(self.measure, "max_duration"): self.max_duration}
+
+    def overruns(self, reported: Arrays) -> Arrays:
         """Whether some segment is longer than ``max_duration``."""
-        return (self.live & (ages_of(labels.reshape(self.live.shape)) >= self.max_duration)).any()
+        ages = ages_of(reported[""].reshape(self.live.shape))
+        steps_beyond = devices.total((self.live & (ages >= self.max_duration)).sum())
+        return dict.fromkeys(self.limits, steps_beyond > 0)
+
+    @property
+    def cluster_sites(self) -> tuple[str, ...]:
+        return self.durations.sites if type(self.durations) is LearnedDurations else ()
 
     def described_atoms(self) -> PyTree:
         atoms = super().described_atoms()
@@ -136,10 +124,6 @@ class SegmentTerm(ChainTerm):
         return (atoms if isinstance(atoms, dict) else {"atom": atoms}) | fields
 
     # What AutoGibbs asks.
-
-    def changes(self, labels: PerRow) -> AtomCounts:
-        """How often each state is followed by each other."""
-        return self.row_counts(labels) * (1 - np.eye(self.measure.truncation))
 
     def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Any:
         labels, imputed = super().draw(keys, held, collapsed)[:2]
@@ -176,23 +160,11 @@ class SegmentTerm(ChainTerm):
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
         return RedrawReturns(site), Reorder()
 
-    @classmethod
-    def proposers(cls, site: str, structure: Structure) -> NoReturn:
-        raise ValueError(
-            f"Site {site!r} is a HiddenSemiMarkov, which NaturalSVI cannot fit: without their "
-            "self-transitions, its transitions have no closed-form variational update. Use "
-            "numpyro_bnp.fit, AutoGibbs or NUTS."
-        )
-
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LearningSegmentTerm(SegmentTerm):
     """Its durations are ``LearnedDurations``, which its moves update and renumber."""
-
-    @property
-    def table(self) -> Table:
-        return self.durations.table(self.max_duration)
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:

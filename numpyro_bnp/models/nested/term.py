@@ -20,8 +20,8 @@ from numpyro_bnp.core.proposals import Proposer
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary, no_statistics
-from numpyro_bnp.core.terms import Expectation, Means
-from numpyro_bnp.core.types import Arrays, Options, PerRow, Scalar, Shape
+from numpyro_bnp.core.terms import Expectation, Items, Means, Report
+from numpyro_bnp.core.types import Arrays, Key, Options, PerRow, Scalar, Shape
 from numpyro_bnp.models.mixture.expectation import Survey, expect_rows, no_survey
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
 from numpyro_bnp.models.mixture.seeds import seed_labels
@@ -29,8 +29,10 @@ from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.models.nested.proposals import GroupEdits
 from numpyro_bnp.models.nested.regroup import Regroup
 from numpyro_bnp.models.nested.rows import NestedRows, PerOwner
+from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.linalg import matmul
 
 
 def groups_of(site: str) -> str:
@@ -46,6 +48,7 @@ class NestedTerm(NestedRows, MixtureTerm):
     reported: ClassVar[Mapping[str, str]] = {"": "labels", "_groups": "groups"}
     shardable: ClassVar[bool] = False
     batchable: ClassVar[bool] = False
+    pointwise_axis: ClassVar[str] = "group"
 
     @property
     def rows_per_unit(self) -> int:
@@ -146,6 +149,30 @@ class NestedTerm(NestedRows, MixtureTerm):
 
     def from_report(self, reported: Arrays) -> Assignment:
         return Assignment(reported[""], owners=reported["_groups"])
+
+    def given_other_labels(self, key: Key) -> MixtureTerm:
+        return self._plain(self.draw_groups(key))
+
+    def draw_report(self, key: Key, hierarchy: Hierarchy) -> Report:
+        owners_key, rows_key = threefry.split(key)
+        owners = self.draw_groups(owners_key)
+        labels, sizes = self._plain(owners).draw_report(rows_key, hierarchy)
+        outer_sizes = {self.outer.name: self.group_counts(owners)[None]}
+        return Report(labels | {"_groups": owners}, sizes | outer_sizes)
+
+    def cluster_items(self, labels: Arrays, suffix: str, hierarchy: Hierarchy) -> Items:
+        """A cluster of owners has the mean atom of its inner measure."""
+        owners, outer = labels["_groups"], self.outer
+        if suffix == "":
+            return self._plain(owners).cluster_items(labels, suffix, hierarchy)
+
+        def memberships(shares: Array) -> Array:
+            return matmul(jax.nn.softmax(self.group_logits()), shares)
+
+        return Items(outer.name, owners, outer.weights, self.measure.integrate(), memberships)
+
+    def log_prob_pointwise(self) -> PerOwner:
+        return self.log_prob()
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:

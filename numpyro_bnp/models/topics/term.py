@@ -17,25 +17,26 @@ from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.moves import Move
 from numpyro_bnp.core.proposals import Schedule
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.terms import Expectation, Expecting, Known, Means, Start
-from numpyro_bnp.core.types import Arrays, Options, Order, Shape
+from numpyro_bnp.core.terms import CountTerm, Expectation, Expecting, Known, Means, Start
+from numpyro_bnp.core.types import Arrays, Options, Order, PoolsByAtoms, Shape
 from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.models.topics import start
 from numpyro_bnp.models.topics.expectation import expect_documents
 from numpyro_bnp.models.topics.proposals import Pruner
+from numpyro_bnp.models.topics.pruning import local_iterations
 from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.models.topics.split_merge import MOST_TOKENS, TopicSplitMerge
-from numpyro_bnp.models.topics.tallies import Drawn, draw_tallies
+from numpyro_bnp.models.topics.tallies import Drawn, draw_tallies, expected_tallies
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class DocumentTerm(DocumentRows, Expecting[Drawn]):
+class DocumentTerm(DocumentRows, CountTerm[Drawn], Expecting[Drawn]):
     """Tokens are exchangeable, so a chain keeps only their counts by topic."""
 
-    reported: ClassVar[Mapping[str, str]] = {}
+    cluster_word: ClassVar[str] = "topics"
     shardable: ClassVar[bool] = True
     keeps_numbers: ClassVar[bool] = True
     bounds_evidence: ClassVar[bool] = False
@@ -78,6 +79,23 @@ class DocumentTerm(DocumentRows, Expecting[Drawn]):
 
     def other_inputs(self) -> None:
         return None
+
+    def expected_sizes(self, hierarchy: Hierarchy, has_weights: bool) -> PoolsByAtoms:
+        """Weights that the draws leave out are fitted as in a variational step, for longer."""
+        measure, (corpus, groups) = self.measure, self.rows
+        if has_weights:
+            weights, iterations = jnp.exp(measure.log_weights_of(groups)), 0
+        else:
+            above = measure.parent_groups.ravel()[groups]
+            concentration = hierarchy.levels[measure.name].process.concentration
+            weights = jnp.exp(hierarchy.parent(measure.name).log_weights_of(above))
+            weights *= jnp.broadcast_to(concentration, measure.batch_shape).ravel()[groups, None]
+            iterations = 2 * local_iterations(corpus)
+        if measure.num_pools > 1:  # a document has no weight on the topics of other pools
+            pools = jax.nn.one_hot(jnp.asarray(measure.pool_of_group)[groups], measure.num_pools)
+            weights = (pools[..., None] * weights[:, None]).reshape(len(weights), -1)
+        tokens = expected_tallies(corpus, self.topics, weights, iterations)[0].words.sum(0)
+        return tokens.reshape(measure.num_pools, -1)
 
     def expect(self, means: Means) -> Expectation:
         return expect_documents(self, means)

@@ -240,7 +240,7 @@ def test_durations_may_come_from_the_atoms():
 def test_plans_and_refusals():
     plan = plan_of(model, Y)
     assert plan["D_raw_durations"] != "NUTS" and "split-merge" in plan["labels of y"]
-    with pytest.raises(ValueError, match="Site 'y' is a HiddenSemiMarkov, which NaturalSVI cannot"):
+    with pytest.raises(ValueError, match="Site 'y' has no variational step"):
         vi(model, Y)
     for durations, message in [
         (dist.Gamma(1.0), "durations must be a NumPyro distribution of a duration less one"),
