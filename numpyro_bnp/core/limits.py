@@ -48,5 +48,5 @@ def open_limit(measure: Measure, argument: str, default: int) -> int:
     while tried[-1] < least or (drawn is not None and len(tried) < np.shape(drawn)[-1]):
         tried.append(2 * tried[-1])
     if len(tried) > 1:
-        measure.names._record(name, np.array(tried, np.int32))
+        measure.names.record(name, np.array(tried, np.int32))
     return tried[-1]

@@ -80,7 +80,8 @@ class Names:
         found = self.by_site.get(site, compat.substituted(site))
         return None if found is None else _first(found)
 
-    def _record(self, site: str, names: Encoded) -> None:
+    def record(self, site: str, names: Encoded) -> None:
+        """Record a site once in a run, however many copies of the measure ask."""
         if site not in self.by_site:
             self.by_site[site] = names
             with compat.outside_plates(and_scopes=True):
@@ -92,9 +93,9 @@ class Names:
         site = f"{measure}_group_names_{axis}" if axis else f"{measure}_group_names"
         if (known := self._known(site)) is None or len(known) != size:
             numbers = inputs.index(what, groups, size)
-            self._record(site, encode(inputs.levels(groups)))
+            self.record(site, encode(inputs.levels(groups)))
             return numbers
-        self._record(site, known)
+        self.record(site, known)
         own, places = inputs.levels(groups), inputs.index(what, groups)
         if checks.is_traced(known):  # as under Predictive, where only -1 can mark an unseen name
             width = max((own := encode(own)).shape[1], known.shape[1])
@@ -135,4 +136,4 @@ class Names:
 
     def record_levels(self, measure: str, table: Table) -> None:
         if len(levels := encode_levels(table.schema)):
-            self._record(f"{measure}_level_names", levels)
+            self.record(f"{measure}_level_names", levels)
