@@ -36,6 +36,8 @@ from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.truncation import TruncationWarning
 from numpyro_bnp.engines.variational import Stream
 from numpyro_bnp.fitting import ConvergenceWarning, Fit, NaturalSVI, VariationalFit, fit, load
+from numpyro_bnp.fitting.inference_data import to_arviz
+from numpyro_bnp.fitting.topics import topics
 from numpyro_bnp.models.haplotypes.answers.phasing import Phasing, phase, phase_blocks
 from numpyro_bnp.models.hmm.answers import (
     best_paths,
@@ -45,7 +47,7 @@ from numpyro_bnp.models.hmm.answers import (
 )
 from numpyro_bnp.models.spatial.answers import Lifetimes, lifetimes
 from numpyro_bnp.models.topics.answers.perplexity import perplexity
-from numpyro_bnp.models.topics.answers.topics import Topics, topics
+from numpyro_bnp.models.topics.answers.topics import Topics
 from numpyro_bnp.posterior import (
     Clustering,
     CompletedTables,
@@ -62,7 +64,6 @@ from numpyro_bnp.posterior import (
     sample_assignments,
     sample_local,
     similarity,
-    to_arviz,
 )
 from numpyro_bnp.processes import (
     DirichletProcess,

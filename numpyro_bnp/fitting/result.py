@@ -1,23 +1,25 @@
 """The result of ``fit``."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from numpyro_bnp.core.archives import PathLike
+from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.snapshot import Snapshot
 from numpyro_bnp.engines.truncation import TOLERATED
-from numpyro_bnp.fitting.answers import Answers, by_entry, describe
+from numpyro_bnp.fitting.base import BaseFit
 from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, watched
+from numpyro_bnp.fitting.inference_data import Exported
 from numpyro_bnp.fitting.progress import Progress
 from numpyro_bnp.fitting.storage import Fingerprint, Stored
-from numpyro_bnp.posterior.gathering import Chained
+from numpyro_bnp.fitting.summary import by_entry, describe
 from numpyro_bnp.posterior.mixing import Series, standard_error
 
 if TYPE_CHECKING:
@@ -36,10 +38,13 @@ def first_draw(draws: Draw) -> dict[str, np.ndarray]:
     return {name: np.array(x[0, 0]) for name, x in draws.sites.items()}
 
 
-class Fit(Answers, Chained):
+class Fit(BaseFit):
     """The posterior draws that :func:`~numpyro_bnp.fit` and :func:`~numpyro_bnp.load` return.
 
     Print it to see whether the chains converged, and if they did not, what to try next.
+
+    Its methods answer questions about the data that were fitted. Give one arguments for the model,
+    and it answers about those instead, with the columns of data frames matched by name.
 
     It keeps its own copy of the model's arguments, and of the variables that the model reads from
     its module or an enclosing function, so changing those afterwards does not alter it. Arrays of
@@ -58,14 +63,14 @@ class Fit(Answers, Chained):
         return self._progress.outcome == "converged"
 
     @property
-    def model(self) -> Callable[..., object]:
-        """The model as it was fitted, with any truncations that were raised built in."""
-        return self._data.program.model
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C stopped the run."""
+        return self._progress.outcome == "interrupted"
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, np.ndarray]:
         """Return the draws of the latent and recorded sites.
 
-        They are the ``samples`` that the other functions take, and suit NumPyro's ``Predictive``.
+        They suit NumPyro's ``Predictive`` and ``log_likelihood``.
 
         :param group_by_chain: whether to keep the chains apart. By default they are joined end to
             end.
@@ -107,11 +112,17 @@ class Fit(Answers, Chained):
         fingerprint = Fingerprint.of(self._data.unchanged(), first_draw(self._draws))
         Stored(self._progress, self._draws, fingerprint).write(path)
 
-    def _fields(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        draws = self._draws
-        calm = {"diverging": np.zeros(self._shape, bool)}
-        counters = {"proposed": draws.proposed, "accepted": draws.accepted}
-        return calm | draws.nuts | counters, draws.num_clusters
+    def _export(
+        self,
+        key: Key,
+        num_samples: int | None,
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+    ) -> Exported:
+        draws, calm = self._draws, {"diverging": np.zeros(self._shape, bool)}
+        fields = calm | draws.nuts | {"proposed": draws.proposed, "accepted": draws.accepted}
+        counted = {} if args or kwargs else draws.num_clusters
+        return Exported(self._program_for(args, kwargs), dict(draws.sites), fields, counted)
 
     # The verdict in words.
 

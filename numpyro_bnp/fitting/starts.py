@@ -8,13 +8,13 @@ from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.sharding import Sharded
 from numpyro_bnp.engines.truncation import raised_in, with_raised
-from numpyro_bnp.engines.variational import Approximation
+from numpyro_bnp.fitting.variational_result import VariationalFit
 from numpyro_bnp.ops import threefry
 
 
-def as_fitted_by(fit: Approximation, program: Program) -> Program:
+def as_fitted_by(fit: VariationalFit, program: Program) -> Program:
     """The program with the defaults that the fit was made with, and the truncations it raised."""
-    if not isinstance(fit, Approximation):
+    if not isinstance(fit, VariationalFit):
         raise ValueError(
             f"init_state must be a NaturalSVI fit, not {type(fit).__name__}. To continue chains, "
             "use checkpoint=."
@@ -23,7 +23,7 @@ def as_fitted_by(fit: Approximation, program: Program) -> Program:
     return with_raised(replace(program, model=model), raised_in(fit._program.model))
 
 
-def starting_draws(key: Key, fit: Approximation, program: Program, num_chains: int) -> Arrays:
+def starting_draws(key: Key, fit: VariationalFit, program: Program, num_chains: int) -> Arrays:
     """For each chain, a draw of the latent sites that the fit has a law for."""
     sharded, fitted = Sharded.of(program), fit._objective.layout.structure
     structure = sharded.structure if sharded else analyse(program)

@@ -12,8 +12,11 @@ from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.engines.variational.verdict import Restart
-from numpyro_bnp.fitting.answers import Answers, by_entry, describe
-from numpyro_bnp.posterior.gathering import gather, portable
+from numpyro_bnp.fitting.base import BaseFit
+from numpyro_bnp.fitting.inference_data import Exported
+from numpyro_bnp.fitting.summary import by_entry, describe
+from numpyro_bnp.models.topics.answers.topics import Topics, variational_topics
+from numpyro_bnp.posterior.gathering import portable
 from numpyro_bnp.posterior.labelling import draws_to_label
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
 
@@ -21,12 +24,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class VariationalFit(Approximation, Answers):
+class VariationalFit(Approximation, BaseFit):
     """The approximate posterior that :meth:`NaturalSVI.run` returns.
 
     Print it to see whether it converged, how many clusters it found, and what to try next. Store it
     with :meth:`save`. The standard ``pickle`` cannot store it, but cloudpickle, which joblib uses,
     can.
+
+    It has the same answers as a :class:`~numpyro_bnp.Fit`. If its rows were streamed, memory-mapped
+    or sharded, it has not kept them, so pass the rows that you ask about.
     """
 
     @property
@@ -59,9 +65,9 @@ class VariationalFit(Approximation, Answers):
         return all(x.agrees for x in self.restarts) if self.restarts else None
 
     @property
-    def model(self) -> Model:
-        """The model that was fitted."""
-        return self._data.program.model
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C stopped the run."""
+        return self._verdict.stop == "interrupted"
 
     @wraps(Approximation.sample_posterior)
     def sample_posterior(self, rng_key: Key, num_samples: int = 1000) -> Arrays:
@@ -93,14 +99,33 @@ class VariationalFit(Approximation, Answers):
     def _fitted_program(self) -> Program:
         if self._has_sample:
             raise ValueError(
-                "This fit has not kept its rows, which were streamed, mapped or sharded. Pass rows "
-                "to predict, or to bnp.clusters(key, model, fit.get_samples(), rows)."
+                "This fit has not kept its rows, which were streamed, mapped or sharded. Pass the "
+                "model's arguments with the rows that you ask about, as in fit.clusters(rows)."
             )
         return super()._fitted_program()
 
-    def _draws_to_label_by(self) -> Mapping[str, np.ndarray]:
+    def _samples_to_label_by(self) -> Mapping[str, np.ndarray]:
         size = self._labelling_draws
         return {name: x[:size] for name, x in self._samples.items()}
+
+    def _export(
+        self,
+        key: Key,
+        num_samples: int | None,
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+    ) -> Exported:
+        # If the fit has kept only a sample of its rows, that sample is scored.
+        program = self._program_for(args, kwargs) if args or kwargs else self._data.unchanged()
+        drawn = self.sample_posterior(
+            key, self._default_draws if num_samples is None else num_samples
+        )
+        chain = {name: x[None] for name, x in drawn.items()}
+        return Exported(program, chain, expected_counts=self.counts)
+
+    def _topics(self, name: str, min_share: float) -> Topics:
+        law, counts = self._mean_law(name), self.counts.get(name)
+        return variational_topics(law, self.sample_posterior, counts, name, min_share)
 
     def _with_params(self, model: Model) -> Model:
         return handlers.substitute(
@@ -119,7 +144,8 @@ class VariationalFit(Approximation, Answers):
         :return: a pandas data frame with a row for each quantity. Its columns are ``mean``, ``sd``
             and the two ends of the interval.
         """
-        found = gather(random.key(0), self, (), {}, num_samples=self._labelling_draws)
+        draw_key, key = random.split(random.key(0))
+        found = self._export(draw_key, self._labelling_draws, (), {}).gathered(key)
         of_rows = ("_log_likelihood", "_num_clusters") if self._has_sample else ()
         posterior = found.groups["posterior"].items()
         draws = {portable(n): np.asarray(x) for n, x in posterior if not n.endswith(of_rows)}

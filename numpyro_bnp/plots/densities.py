@@ -1,6 +1,6 @@
 """Draws of a mixture's density on a grid."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.product import Product
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Arrays, Input, Key, PerRow, PyTree
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Run, placeholder
 from numpyro_bnp.models.haplotypes.likelihood import Genotype
 from numpyro_bnp.models.hmm.term import ChainTerm
 from numpyro_bnp.models.mixture.likelihood import Mixture
@@ -127,15 +127,13 @@ class _Mixtures(NamedTuple):
 
 
 def densities(
-    program: Program,
-    samples: Mapping[str, Input],
+    fitted: Draws,
     site: str | None,
     row: int | None,
     features: Sequence[int] | int | None,
     grid: Input,
 ) -> Densities:
     """Evaluate a site's density on a grid at each draw. See ``plots.density`` for the arguments."""
-    fitted = Draws(program, samples)
     # What the traced survey finds, but cannot return because it is not an array.
     static: dict[str, Any] = {}
 

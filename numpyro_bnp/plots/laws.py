@@ -1,16 +1,18 @@
 """Pictures of the law of an observation."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import ndimage
 
 from numpyro_bnp.core.types import Input
-from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.program import Model, Program
+from numpyro_bnp.fitting.base import BaseFit
 from numpyro_bnp.plots.densities import Densities, densities
 from numpyro_bnp.plots.drawing import axes_or_current, curve_with_band, rows_to_show
 from numpyro_bnp.posterior.curves import Curves
+from numpyro_bnp.posterior.draws import Draws
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -64,10 +66,9 @@ def _label_hidden_mass(ax: "Axes", found: Densities) -> None:
 
 
 def density(
-    model: Callable[..., object],
-    samples: Mapping[str, Input],
+    fit: BaseFit | Model,
     /,
-    *args: object,
+    *args: Any,
     site: str | None = None,
     row: int | None = None,
     features: Sequence[int] | int | None = None,
@@ -86,10 +87,11 @@ def density(
     A spike that is narrower than the default grid's step is spread over that step, so that it keeps
     its mass, and is labelled with that mass.
 
-    :param model: the model that was fitted, with the same priors.
-    :param samples: the posterior draws by site, as any engine returns them. They may lead with the
-        axes ``(draws,)`` or ``(chains, draws)``.
-    :param args: positional arguments of the model, which hold the data.
+    :param fit: a :class:`~numpyro_bnp.Fit` or a :class:`~numpyro_bnp.VariationalFit`. For the draws
+        of another engine, pass the model and then its draws by site, as in
+        ``density(model, samples, y)``.
+    :param args: positional arguments of the model, which hold the data. With no arguments for the
+        model, a fit uses those that were fitted.
     :param site: the name of the site to plot. It is needed only if the model has several.
     :param row: the number of a row, for whose group and covariates the density is shown. A model
         with covariates needs it. By default the density is the mean over the rows of all groups.
@@ -118,12 +120,17 @@ def density(
     ...         numpyro.sample("y", bnp.Mixture(G), obs=y)
     >>> key = jax.random.key(0)
     >>> fit = bnp.NaturalSVI(model, verbose=False).run(key, 50, y, progress_bar=False)
-    >>> samples = fit.sample_posterior(key, 50)
-    >>> ax = bnp.plots.density(model, samples, y, ax=Figure().subplots())
+    >>> ax = bnp.plots.density(fit, ax=Figure().subplots())
     >>> ax.get_ylabel()
     'density'
     """
-    found = densities(Program(model, args, kwargs), samples, site, row, features, grid)
+    if isinstance(fit, BaseFit):
+        draws = fit._checked_draws(args, kwargs)
+    elif callable(fit) and args and isinstance(args[0], Mapping):
+        draws = Draws(Program(fit, args[1:], kwargs), args[0])
+    else:
+        raise ValueError("Call density(fit), or density(model, samples, *args) for other draws.")
+    found = densities(draws, site, row, features, grid)
     ax, data = axes_or_current(ax), found.data[rows_to_show(len(found.data))]
     if len(found.axes) == 2:
         ax.plot(*data.T, ".", color="0.5", markersize=3, zorder=0)

@@ -25,12 +25,11 @@ from numpyro_bnp.models.hmm.answers import (
 )
 from numpyro_bnp.models.spatial.answers import Lifetimes, lifetimes
 from numpyro_bnp.models.topics.answers.perplexity import perplexity
-from numpyro_bnp.models.topics.answers.topics import Topics, topics
+from numpyro_bnp.models.topics.answers.topics import Topics
 from numpyro_bnp.posterior.assignments import sample_assignments
 from numpyro_bnp.posterior.clustering import Clustering, clusters
 from numpyro_bnp.posterior.curves import Curves, predictive
 from numpyro_bnp.posterior.imputation import CompletedTables, impute
-from numpyro_bnp.posterior.inference_data import to_arviz
 from numpyro_bnp.posterior.local import sample_local
 from numpyro_bnp.posterior.mean_weights import mean_weights
 from numpyro_bnp.posterior.partitions import (
@@ -68,6 +67,4 @@ __all__ = [
     "similarity",
     "state_marginals",
     "step_log_likelihood",
-    "to_arviz",
-    "topics",
 ]

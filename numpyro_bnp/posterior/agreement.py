@@ -1,6 +1,5 @@
 """Whether draws can be trusted: that the model is the one that made them, and that chains agree."""
 
-import warnings
 from collections.abc import Mapping
 
 import jax
@@ -13,6 +12,7 @@ from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.types import Arrays, Input, Shape
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.posterior.mixing import split_r_hat
+from numpyro_bnp.runtime import notices
 
 # The model is run again at this many evenly spaced draws, to check that it reproduces them.
 _CHECKED_DRAWS = 9
@@ -80,10 +80,9 @@ def require_reproduced(
         ):
             # Sticks determine their weights whatever the prior, so here the model is not at fault.
             if name.removesuffix("_weights") + "_sticks" in draws:
-                warnings.warn(
+                notices.warn(
                     f"The recorded site {name!r} is not what its sticks give, so the draws seem to "
-                    "have been edited. The sticks are used.",
-                    stacklevel=4,
+                    "have been edited. The sticks are used."
                 )
                 continue
             raise ValueError(
@@ -103,10 +102,9 @@ def warn_if_frozen(draws: Mapping[str, Array | np.ndarray], lead: Shape) -> None
             chains = np.asarray(x).reshape(-1, lead[-1], x[0].size)[:, :: lead[-1] // _LEAST_DRAWS]
             frozen += [name] * bool((chains == chains[:, :1]).all((1, 2)).any())
     if frozen:
-        warnings.warn(
+        notices.warn(
             f"The sites {frozen} never move in a chain, so these are not posterior draws. Look for "
-            "an improper or masked prior and for divergences, and lengthen the warm-up.",
-            stacklevel=4,
+            "an improper or masked prior and for divergences, and lengthen the warm-up."
         )
 
 
@@ -129,9 +127,8 @@ def warn_if_unmixed(watched: Mapping[str, ArrayLike], lead: Shape) -> None:
             r_hats[name] = float(split_r_hat(x))
     worst = max(r_hats, key=r_hats.__getitem__, default=None)
     if worst and r_hats[worst] > (_CHAINS_DISAGREE if several_chains else _QUARTERS_DISAGREE):
-        warnings.warn(
+        notices.warn(
             f"The {'chains' if several_chains else 'early and late draws'} disagree: R-hat is "
             f"{r_hats[worst]:.2f} for {worst}. This answer mixes them, so do not trust it. Run "
-            "longer, with AutoGibbs(split_merge=10), and compare the chains through to_arviz.",
-            stacklevel=4,
+            "longer, with AutoGibbs(split_merge=10), and compare the chains through to_arviz."
         )

@@ -1,35 +1,27 @@
 """What ``to_arviz`` reports of any engine's fit, as plain arrays that need no ArviZ."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from numpyro.infer import HMC, MCMC
 
-from numpyro_bnp.core import compat
 from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.counts import Counts
 from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.pytree import is_outdated
 from numpyro_bnp.core.table import Table
 from numpyro_bnp.core.types import Arrays, Input, Key
-from numpyro_bnp.engines.gibbs import AutoGibbs
-from numpyro_bnp.engines.program import Program, Run, flat_params, placeholder
-from numpyro_bnp.engines.snapshot import Snapshot, matched
+from numpyro_bnp.engines.program import Run, flat_params, placeholder
 from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
-from numpyro_bnp.engines.variational import Approximation
 from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.nested.likelihood import NestedMixture
 from numpyro_bnp.models.nested.term import groups_of
 from numpyro_bnp.models.topics.likelihood import BagOfWords
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.columns import given_table
@@ -38,13 +30,6 @@ from numpyro_bnp.posterior.draws import Draws, absent_documents, root_of
 from numpyro_bnp.posterior.matching import MIN_SHARE
 from numpyro_bnp.posterior.prediction import replicate
 from numpyro_bnp.posterior.subjects import Subjects
-from numpyro_bnp.posterior.tails import warn_of_wild_sites
-
-_STATISTIC_NAMES = {
-    "accept_prob": "acceptance_rate",
-    "num_steps": "n_steps",
-    "adapt_state.step_size": "step_size",
-}
 
 
 def _pointwise(run: Run, name: str) -> Array:
@@ -58,95 +43,6 @@ def _pointwise(run: Run, name: str) -> Array:
     if isinstance(base, NestedMixture | PolyaUrn) and stock and mask is None:
         return base.log_prob_pointwise(run.sites[name]["value"])
     return fn.log_prob(run.sites[name]["value"])
-
-
-class Chained(ABC):
-    """A result that holds its own chains, as that of ``fit`` does."""
-
-    _data: Snapshot
-
-    @abstractmethod
-    def get_samples(self, group_by_chain: bool = False) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _fields(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The sampler's statistics as ``MCMC`` names them, and the numbers of clusters."""
-
-
-def _sample_stats(fields: dict[str, Any]) -> dict[str, Any]:
-    stats, accepted = {}, fields.get("accepted", {})
-    for move, proposed in fields.get("proposed", {}).items():
-        rate = accepted[move].sum(1, keepdims=True) / proposed.sum(1, keepdims=True).clip(1)
-        stats[f"{move}_acceptance_rate"] = np.broadcast_to(rate, proposed.shape)
-    for path, value in jax.tree_util.tree_leaves_with_path(fields):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        if name == "potential_energy":
-            stats["lp"] = -value
-        elif not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            stats[_STATISTIC_NAMES.get(name, name.replace(".", "_"))] = value
-    return stats
-
-
-def _read(
-    fit: MCMC | Approximation | Chained, key: Key, num_samples: int | None
-) -> tuple[Arrays, Arrays]:
-    """A fit's draws by chain, and its sampler's statistics."""
-    if isinstance(fit, Chained):
-        return fit.get_samples(group_by_chain=True), _sample_stats(fit._fields()[0])
-    if isinstance(fit, Approximation):
-        num_samples = fit._default_draws if num_samples is None else num_samples
-        return {name: x[None] for name, x in fit.sample_posterior(key, num_samples).items()}, {}
-    if not isinstance(fit, MCMC) or getattr(fit.sampler, "model", None) is None:
-        raise ValueError(
-            "to_arviz needs the result of fit, a NaturalSVI fit, or an MCMC whose kernel "
-            "has a model."
-        )
-    if fit.last_state is None:
-        raise ValueError("to_arviz needs draws. Call mcmc.run first.")
-    fields = jax.device_get(fit.get_extra_fields(group_by_chain=True))
-    if isinstance(kernel := fit.sampler, AutoGibbs) and kernel.plan and not kernel.plan.nuts:
-        fields = {n: x for n, x in fields.items() if n not in ("accept_prob", "num_steps")}
-    return fit.get_samples(group_by_chain=True), _sample_stats(fields)
-
-
-def _require_same_energy(mcmc: MCMC, program: Program) -> None:
-    """Refuse a model or data that have changed since NUTS ran.
-
-    NUTS keeps no copy of its data, but it records the log density of its last draw, which must
-    still be the same.
-    """
-    last = mcmc.last_state.z, mcmc.last_state.potential_energy
-    position, then = jax.tree.map(lambda x: x[0], last) if jnp.ndim(last[1]) else last
-
-    def energy(position: Arrays) -> Array:
-        run = program.run({}, position, draw=placeholder)
-        if run.latents.keys() != position.keys():  # it summed out discrete sites
-            return then
-        parts = *map(run.log_prob, run.sites), *run.log_jacobians.values()
-        return -sum(map(jnp.sum, parts), jnp.zeros(()))
-
-    if abs((now := float(jit(energy)(position))) - then) > 0.01 + 1e-4 * abs(then):
-        raise ValueError(
-            f"The data or the model have changed since the fit: the last draw's log density was "
-            f"{-then:.6g}, and is now {-now:.6g}. Restore them, and change only copies."
-        )
-
-
-def _program(fit: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Program:
-    """The model with these arguments, or else with its data as they were fitted."""
-    has_data = isinstance(fit, Approximation | Chained)
-    fitted = (
-        fit._data.program if has_data else Program(fit.sampler.model, *compat.arguments_of(fit))
-    )
-    if args or kwargs:
-        return matched(Program(fitted.model, args, kwargs), fitted)
-    if has_data:
-        return fit._data.unchanged()
-    if isinstance(fit.sampler, AutoGibbs):
-        return fit.sampler._as_fitted(fitted)
-    if isinstance(fit.sampler, HMC):
-        _require_same_energy(fit, fitted.uncached())
-    return fitted
 
 
 def _seen_rows(
@@ -182,24 +78,17 @@ class Gathered(NamedTuple):
 
 
 def gather(
+    draws: Draws,
     key: Key,
-    fit: MCMC | Approximation | Chained,
-    args: tuple[object, ...],
-    kwargs: dict[str, object],
     *,
-    num_samples: int | None,
     raw: bool = False,
     log_likelihood: bool = False,
     posterior_predictive: bool = False,
     integrate_out: str | Sequence[str] | None = None,
+    expected_counts: Arrays | None = None,
 ) -> Gathered:
     """Run the model at each draw. The options are those of ``to_arviz``."""
-    draw_key, key = threefry.split(key)
-    samples, stats = _read(fit, draw_key, num_samples)
-    draws = Draws(_program(fit, args, kwargs), samples, learns=False)
-    if not isinstance(fit, Approximation):  # which has warned as it drew
-        flat = {name: np.reshape(x, (draws.size, *x.shape[2:])) for name, x in samples.items()}
-        warn_of_wild_sites(draws.program, flat)
+    samples = draws.samples
     # These are filled in while the function below is traced: each variable's dimension names, the
     # sites to leave out of the posterior, and the nested mixtures.
     names: dict[str, Sequence[str]] = {}
@@ -246,11 +135,6 @@ def gather(
     summaries, pointwise, replicates, binding = draws.map(key, one)
     warn_if_truncated(binding)
     columns |= {portable(dim): x for dim, x in named_groups(samples, names).items()}
-    if isinstance(fit, Chained) and not (args or kwargs):  # the counts that it was judged on
-        counts = {f"{name}_num_clusters": x for name, x in fit._fields()[1].items()}
-        summaries |= {
-            n: x for n, x in counts.items() if n in summaries and summaries[n].shape == x.shape
-        }
 
     def observed(draw: Arrays) -> Arrays:
         values = draws.program.run(draw, draw=placeholder).observed
@@ -268,7 +152,6 @@ def gather(
             seen_rows[likelihood_dims[site][0]] = rows
     groups = {
         "posterior": summaries | {n: v for n, v in samples.items() if n not in hidden},
-        "sample_stats": stats,
         "log_likelihood": pointwise,
         "posterior_predictive": replicates,
         "observed_data": jit(observed, level=0)(first),

@@ -1,24 +1,21 @@
 """The topics of a fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 from jax import random
-from numpyro.infer import MCMC
 
 from numpyro_bnp.core import checks
-from numpyro_bnp.core.types import Input
-from numpyro_bnp.engines.program import Program
-from numpyro_bnp.engines.variational import Approximation
+from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.types import Arrays, Input, Key
+from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.families import Categorical
 from numpyro_bnp.models.topics.answers.shares import counted_tokens, lowest_weights
-from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.models.topics.likelihood import BagOfWords
+from numpyro_bnp.posterior.draws import Draws, choose_site, root_of
 from numpyro_bnp.posterior.matching import MIN_SHARE, match_by_probs
-
-if TYPE_CHECKING:
-    from numpyro_bnp.posterior.gathering import Chained
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,74 +90,24 @@ def _aligned_means(
     return np.take_along_axis(weights, orders, 1).mean(0), total / total.sum(1, keepdims=True)
 
 
-def _variational_means(fit: Approximation, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The same for a variational fit, which has counted its tokens already."""
-    means = fit._mean_law(name)
-    if means is not None and isinstance(means[1], Categorical):
-        shares, counts = (np.asarray(x, float) for x in (means[0], means[1].concentration))
-        probs = counts / counts.sum(1, keepdims=True)
-    else:
-        shares, probs = _aligned_means(fit.sample_posterior(random.key(0), 100), name)
-    tokens = np.asarray(fit.counts[name], float).reshape(-1, len(shares)).sum(0)
-    return tokens / tokens.sum() if tokens.any() else shares, probs
+def topic_root(program: Program, name: str | None) -> str:
+    """The measure that the user named, or else the only root that documents draw from."""
+    roots: set[str] = set()
+
+    def survey() -> None:
+        run = program.run(draw=placeholder)
+        roots.update(root_of(run, run.fn(site).measure) for site in run.sites_of(BagOfWords))
+
+    if name is not None:
+        return name
+    jax.eval_shape(survey)
+    owner = "topics needs a root measure that a BagOfWords site draws from"
+    return choose_site(owner, None, sorted(roots), "name")
 
 
-def _fitted_program(fit: "Chained | MCMC") -> Program | None:
-    """The model and the data of some chains, if they know them."""
-    from numpyro_bnp.posterior import gathering  # which imports this module
-
-    knows = isinstance(fit, gathering.Chained) or (
-        isinstance(fit, MCMC) and getattr(fit.sampler, "model", None) is not None
-    )
-    return gathering._program(fit, (), {}) if knows else None
-
-
-def topics(
-    fit: "Approximation | Chained | MCMC | Mapping[str, Input]",
-    name: str,
-    min_share: float = MIN_SHARE,
-) -> Topics:
-    """Estimate the topics of a topic model, and each one's share of the tokens.
-
-    A topic is a distribution over words :cite:p:`blei2003`, and here an atom of the root of a
-    hierarchical Dirichlet process :cite:p:`teh2006`. Each draw's topics are matched by their words
-    to those of the last draw before they are averaged, so draws from several chains may be mixed. A
-    variational fit with closed forms needs no draws.
-
-    A dict of draws has no corpus whose tokens could be counted. Its shares are the mean weights of
-    the lowest level that it holds, with each group counted equally, so pass the fit if you can.
-
-    :param fit: a :class:`~numpyro_bnp.VariationalFit`, a :class:`~numpyro_bnp.Fit`, NumPyro's
-        ``MCMC`` after its run, or any engine's draws by site.
-    :param name: the name of the root measure, whose base gives the topics.
-    :param min_share: topics with a smaller share are left out.
-    :return: a :class:`~numpyro_bnp.Topics`.
-
-    **Example**
-
-    >>> import jax
-    >>> import numpy as np
-    >>> import numpyro
-    >>> import numpyro_bnp as bnp
-    >>> probs = np.repeat([[0.7, 0.3, 0, 0], [0, 0, 0.3, 0.7]], [30, 10], axis=0)
-    >>> counts = bnp.as_counts(np.random.default_rng(0).multinomial(50, probs))
-    >>> def model(counts):
-    ...     base = bnp.families.Categorical(np.full(4, 0.1))
-    ...     G0 = bnp.measure("G0", bnp.DirichletProcess(1.0, base), truncation=5)
-    ...     with numpyro.plate("documents", len(counts)):
-    ...         G = bnp.measure("G", bnp.DirichletProcess(0.5, G0))
-    ...         numpyro.sample("words", bnp.BagOfWords(G), obs=counts)
-    >>> engine = bnp.NaturalSVI(model, verbose=False)
-    >>> fit = engine.run(jax.random.key(0), 30, counts, progress_bar=False)
-    >>> found = bnp.topics(fit, "G0", min_share=0.1)
-    >>> sorted(found.top_words(2, ["goal", "match", "party", "vote"]).tolist())
-    [['goal', 'match'], ['vote', 'party']]
-    """
-    if isinstance(fit, Approximation):
-        return variational_topics(fit, name, min_share)
-    if isinstance(fit, Mapping):
-        return _largest(*_aligned_means(fit, name), min_share)
-    return _largest(*_aligned_means(fit.get_samples(), name, _fitted_program(fit)), min_share)
+def topics_of_samples(samples: Mapping[str, Input], name: str, min_share: float) -> Topics:
+    """``topics``, of draws that have no model or corpus with them."""
+    return _largest(*_aligned_means(samples, name), min_share)
 
 
 def topics_from(draws: Draws, name: str, min_share: float = MIN_SHARE) -> Topics:
@@ -168,9 +115,24 @@ def topics_from(draws: Draws, name: str, min_share: float = MIN_SHARE) -> Topics
     return _largest(*_aligned_means(draws.samples, name, draws.source), min_share)
 
 
-def variational_topics(fit: Approximation, name: str, min_share: float = MIN_SHARE) -> Topics:
-    """:func:`topics`, of a variational fit."""
-    return _largest(*_variational_means(fit, name), min_share)
+def variational_topics(
+    mean_law: tuple[np.ndarray, Family] | None,
+    sample_posterior: Callable[[Key, int], Arrays],
+    counts: Input,
+    name: str,
+    min_share: float,
+) -> Topics:
+    """``topics``, of a variational fit, which has counted its tokens already.
+
+    :param mean_law: the root's mean weights and the law of its atoms, if they have closed forms.
+    """
+    if mean_law is not None and isinstance(mean_law[1], Categorical):
+        shares, words = (np.asarray(x, float) for x in (mean_law[0], mean_law[1].concentration))
+        probs = words / words.sum(1, keepdims=True)
+    else:
+        shares, probs = _aligned_means(sample_posterior(random.key(0), 100), name)
+    tokens = np.asarray(counts, float).reshape(-1, len(shares)).sum(0)
+    return _largest(tokens / tokens.sum() if tokens.any() else shares, probs, min_share)
 
 
 def _largest(shares: np.ndarray, probs: np.ndarray, min_share: float) -> Topics:

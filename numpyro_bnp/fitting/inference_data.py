@@ -1,19 +1,81 @@
 """Fits as ArviZ data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import random
-from numpyro.infer import MCMC
 
-from numpyro_bnp.core.types import Input, Key
-from numpyro_bnp.engines.variational import Approximation
-from numpyro_bnp.posterior.gathering import Chained, gather, portable
+from numpyro_bnp.core.types import Arrays, Input, Key
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.fitting import mcmc
+from numpyro_bnp.ops import threefry
+from numpyro_bnp.posterior.draws import Draws, as_fitted
+from numpyro_bnp.posterior.gathering import Gathered, gather, portable
+from numpyro_bnp.posterior.tails import warn_of_wild_sites
+
+_STATISTIC_NAMES = {
+    "accept_prob": "acceptance_rate",
+    "num_steps": "n_steps",
+    "adapt_state.step_size": "step_size",
+}
+
+
+class Exported(NamedTuple):
+    """What any kind of fit hands over. The draws and the statistics lead with (chains, draws)."""
+
+    program: Program
+    samples: Mapping[str, Input]
+    fields: dict[str, Any] = {}  #: the sampler's statistics, as ``MCMC`` names them
+    #: By measure, the numbers of clusters that the chains were judged on, if their data are scored.
+    num_clusters: Mapping[str, Input] = {}
+    expected_counts: Arrays | None = None  #: the ``counts`` of a variational fit
+
+    def gathered(self, key: Key, **options: Any) -> Gathered:
+        """ArviZ's groups as plain arrays. The options are those of ``gather``."""
+        draws = Draws(self.program, self.samples, learns=False)
+        found = gather(draws, key, expected_counts=self.expected_counts, **options)
+        posterior = found.groups["posterior"]
+        for measure, x in self.num_clusters.items():
+            if (name := f"{measure}_num_clusters") in posterior and posterior[
+                name
+            ].shape == x.shape:
+                posterior[name] = x
+        found.groups["sample_stats"] = _sample_stats(self.fields)
+        return found
+
+
+def _sample_stats(fields: dict[str, Any]) -> dict[str, Any]:
+    stats, accepted = {}, fields.get("accepted", {})
+    for move, proposed in fields.get("proposed", {}).items():
+        rate = accepted[move].sum(1, keepdims=True) / proposed.sum(1, keepdims=True).clip(1)
+        stats[f"{move}_acceptance_rate"] = np.broadcast_to(rate, proposed.shape)
+    for path, value in jax.tree_util.tree_leaves_with_path(fields):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if name == "potential_energy":
+            stats["lp"] = -value
+        elif not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            stats[_STATISTIC_NAMES.get(name, name.replace(".", "_"))] = value
+    return stats
+
+
+def _export_mcmc(fit: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Exported:
+    if not mcmc.knows_its_model(fit):
+        raise ValueError(
+            "to_arviz needs the result of fit, a NaturalSVI fit, or an MCMC whose kernel "
+            "has a model."
+        )
+    if fit.last_state is None:
+        raise ValueError("to_arviz needs draws. Call mcmc.run first.")
+    program, samples = mcmc.program_for(fit, args, kwargs), fit.get_samples(group_by_chain=True)
+    warn_of_wild_sites(as_fitted(program, samples, learns=False), fit.get_samples())
+    return Exported(program, samples, mcmc.extra_fields(fit))
 
 
 def to_arviz(
-    fit: MCMC | Approximation | Chained,
+    fit: Any,
     /,
     *args: object,
     raw: bool = False,
@@ -89,7 +151,7 @@ def to_arviz(
     ...         numpyro.sample("y", bnp.Mixture(G), obs=y)
     >>> key = jax.random.key(0)
     >>> fit = bnp.NaturalSVI(model, verbose=False).run(key, 50, y, progress_bar=False)
-    >>> data = bnp.to_arviz(fit, num_samples=50)
+    >>> data = fit.to_arviz(num_samples=50)
     >>> print(*sorted(data.posterior.data_vars))
     G_max_weight G_mean_precision G_num_clusters G_pooling G_width y_log_likelihood
     >>> data.log_likelihood["y"].shape  # chains, draws, rows
@@ -97,12 +159,13 @@ def to_arviz(
     """
     import arviz  # imported late: it is slow to load, and accelerator images often lack it
 
-    groups, names, likelihood_dims, own_coords = gather(
-        random.key(0) if rng_key is None else rng_key,
-        fit,
-        args,
-        kwargs,
-        num_samples=num_samples,
+    draw_key, key = threefry.split(random.key(0) if rng_key is None else rng_key)
+    if hasattr(fit, "_export"):
+        exported = fit._export(draw_key, num_samples, args, kwargs)
+    else:
+        exported = _export_mcmc(fit, args, kwargs)
+    groups, names, likelihood_dims, own_coords = exported.gathered(
+        key,
         raw=raw,
         log_likelihood=log_likelihood,
         posterior_predictive=posterior_predictive,
