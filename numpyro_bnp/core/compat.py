@@ -3,23 +3,32 @@
 When a new release of NumPyro or JAX breaks something, the repair belongs here.
 """
 
-import inspect
 import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.core import Tracer, eval_context, eval_jaxpr
-from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state, jaxprs_in_params
+from jax.extend.core import (
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    get_opaque_trace_state,
+    jaxprs_in_params,
+)
+from jax.extend.linear_util import WrappedFun
 from numpyro.primitives import plate
 
 from numpyro_bnp.core.types import Message, PyTree, Shape
+from numpyro_bnp.runtime import policy
 
 #: Releases of jaxlib that must not run on a CPU, each with its fault. JAX's own bug reports are
 #: jax-ml/jax#39103 and jax-ml/jax#39257.
@@ -85,6 +94,32 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    """One operation of a traced program, with numbers in the place of its variables."""
+
+    primitive: Primitive
+    params: dict[str, Any]
+    context: Any
+    has_effects: bool
+    inputs: tuple[int | Literal, ...]
+    outputs: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: JaxprEqn, inputs: Iterable[int | Literal], outputs: Iterable[int]) -> Self:
+        return cls(x.primitive, x.params, x.ctx, bool(x.effects), tuple(inputs), tuple(outputs))
+
+    def apply(self, operands: list[Any]) -> list[Any]:
+        with self.context.manager:
+            found = self.primitive.bind(*operands, **self.primitive.get_bind_params(self.params))
+        return found if self.primitive.multiple_results else [found]
+
+    def describe(self) -> str:
+        """What it computes, in words that two traces of one function agree on."""
+        params = {n: x for n, x in self.params.items() if not isinstance(x, WrappedFun)}
+        return re.sub(r"0x[0-9a-f]+", "", f"{self.primitive}{params}")
+
+
 def eval_provenance(fn: Callable[..., PyTree], /, **inputs: PyTree) -> PyTree:
     """For each array that ``fn(**inputs)`` returns, the names of the inputs that it depends on.
 
@@ -96,7 +131,7 @@ def eval_provenance(fn: Callable[..., PyTree], /, **inputs: PyTree) -> PyTree:
 
 
 def warn_if_faulty() -> None:
-    if JAXLIB in FAULTY_JAXLIBS and jax.default_backend() == "cpu":
+    if JAXLIB in FAULTY_JAXLIBS and policy.platform() == "cpu":
         warnings.warn(
             f"On a CPU, jaxlib {JAXLIB} {FAULTY_JAXLIBS[JAXLIB]}. Do not trust results from it. "
             "Run: pip install 'jax!=0.10.2,!=0.11.0' 'jaxlib!=0.10.2,!=0.11.0'",
@@ -125,7 +160,7 @@ def compiler_options(level: int | None, one_core: bool = False) -> dict[str, Any
         options["xla_cpu_multi_thread_eigen"] = False
     if passes:
         options["xla_disable_hlo_passes"] = ",".join(passes)
-    on_cpu, own = jax.default_backend() == "cpu", os.environ.get("XLA_FLAGS", "")
+    on_cpu, own = policy.platform() == "cpu", os.environ.get("XLA_FLAGS", "")
     return {name: x for name, x in options.items() if on_cpu and name not in own}
 
 
@@ -219,28 +254,3 @@ def unwrap_for(
 def arguments_of(mcmc: MCMC) -> tuple[tuple, dict[str, Any]]:
     """The model's arguments in the last run."""
     return mcmc._args, mcmc._kwargs
-
-
-class Collection(NamedTuple):
-    """What a run of ``MCMC`` will keep."""
-
-    num_draws: int  #: over all the chains
-    fields: tuple[str, ...]
-    dropped_sites: tuple[str, ...]
-    state: Any  #: that of the chain which it continues, or ``None``
-
-
-def collection_of(kernel: object) -> Collection | None:
-    """What the ``MCMC`` that is now calling ``kernel.init`` will keep, if one is.
-
-    NumPyro does not pass this to its sampler, so it is read from the frames of the call stack.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_single_chain_mcmc":
-        frame = frame.f_back
-    if frame is None or (mcmc := frame.f_locals["self"]).sampler is not kernel:
-        return None
-    span = mcmc._collection_params
-    count = max(span["upper"] - span["lower"], span["collection_size"] or 0) // mcmc.thinning
-    fields, dropped = frame.f_locals["collect_fields"], frame.f_locals["remove_sites"]
-    return Collection(count * mcmc.num_chains, fields, dropped, frame.f_locals["init_state"])

@@ -13,6 +13,7 @@ from jax.stages import Compiled, Lowered
 from numpyro_bnp.core import compat
 from numpyro_bnp.core.types import PyTree
 from numpyro_bnp.ops.linalg import precise
+from numpyro_bnp.runtime import policy
 
 _MAX_CACHED_PROGRAMS = 32
 # Data are few if no array has more entries than this.
@@ -42,7 +43,7 @@ def _compile(lowered: Lowered, placement: tuple[Hashable, ...], options: dict) -
 
 def _placement(leaves: list[Array]) -> tuple[Hashable, ...]:
     shardings = (x.sharding if getattr(x, "committed", False) else None for x in leaves)
-    return *shardings, jax.default_device.value
+    return *shardings, policy.current()
 
 
 def _signature(args: tuple) -> Hashable:
@@ -58,14 +59,21 @@ class jit:
     which is compiled only once.
 
     :param level: how hard to optimise a program on few data: 0 if it runs once, and 1 for a loop.
-        Give it only if the data are closed over. By default the arguments count as data too.
+        The data are then whatever it closes over, and ``data``. By default it is 1, and all the
+        arguments count as data.
+    :param data: those of its arguments that hold data.
     :param one_core: whether it will be called from as many threads as there are cores.
     """
 
     def __init__(
-        self, fn: Callable[..., PyTree], level: int | None = None, one_core: bool = False
+        self,
+        fn: Callable[..., PyTree],
+        level: int | None = None,
+        data: PyTree = None,
+        one_core: bool = False,
     ) -> None:
         self._jitted, self._level, self._one_core = jax.jit(precise(fn)), level, one_core
+        self._data_size = max(map(np.size, jax.tree.leaves(data)), default=0)
         self.eval_shape, self.lower = self._jitted.eval_shape, self._jitted.lower
         self._compiled: dict[Hashable, Callable[..., PyTree]] = {}
 
@@ -82,7 +90,7 @@ class jit:
         lowered, placement = flat.lower(constants, leaves), _placement(leaves)
 
         data, level = (constants + leaves, 1) if self._level is None else (constants, self._level)
-        few = max(map(np.size, data), default=0) <= _FEW_DATA
+        few = max([self._data_size, *map(np.size, data)]) <= _FEW_DATA
 
         def finish() -> Callable[..., PyTree]:
             options = compat.compiler_options(level if few else None, self._one_core)
@@ -96,13 +104,8 @@ class jit:
     def compile_ahead(self, *args: PyTree) -> None:
         """Trace for arguments like these, and compile in the background until the first call."""
         if (signature := _signature(args)) not in self._compiled:
-            finish, x64, pool = self.prepare(*args), jax.enable_x64.value, ThreadPoolExecutor(1)
-
-            def work() -> Callable[..., PyTree]:
-                with jax.enable_x64(x64):  # that setting belongs to each thread
-                    return finish()
-
-            job = pool.submit(work)
+            pool = ThreadPoolExecutor(1)
+            job = pool.submit(policy.carried(self.prepare(*args)))
             pool.shutdown(wait=False)
             self._compiled[signature] = lambda *args: job.result()(*args)
 

@@ -1,7 +1,8 @@
 """Scoring rows under any kernel."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,35 @@ from numpyro_bnp.ops.squares import whitened_squares
 Kernel = Callable[..., dist.Distribution]
 
 _INTEGERS = constraints.integer_greater_than(-(2**31))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OfOneAtom:
+    """A user's function of one atom, and perhaps one row of covariates, with their shapes.
+
+    Knowing the shapes, an engine can trace the function once when it binds the model.
+    """
+
+    function: Callable[..., Any]
+    _shapes: tuple[jax.ShapeDtypeStruct, ...] = field(metadata={"static": True})
+    _tree: Any = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], atom: PyTree, covariates: PyTree = None) -> Self:
+        """:param atom: a pytree of ``ShapeDtypeStruct``, as is ``covariates``."""
+        shapes, tree = jax.tree.flatten((atom,) if covariates is None else (atom, covariates))
+        return cls(function, tuple(shapes), tree)
+
+    @property
+    def arguments(self) -> tuple[PyTree, ...]:
+        return jax.tree.unflatten(self._tree, self._shapes)
+
+    def with_function(self, function: Callable[..., Any]) -> Self:
+        return replace(self, function=function)
+
+    def __call__(self, *args: PyTree) -> Any:
+        return self.function(*args)
 
 
 class Signature(NamedTuple):

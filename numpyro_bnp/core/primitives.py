@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.distributions import Distribution
@@ -18,10 +20,11 @@ from numpyro.primitives import Messenger
 
 from numpyro_bnp.core import checks, compat, inputs, memory, migrations
 from numpyro_bnp.core.bases import draw_atoms, family_of, is_masked
+from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.measures import Measure, NestedMeasure
-from numpyro_bnp.core.process import Process
+from numpyro_bnp.core.process import Process, Weights
 from numpyro_bnp.core.types import LogWeights, Message, PyTree, Shape
 from numpyro_bnp.ops.special import safe_log
 
@@ -46,6 +49,8 @@ class Part:
     last: ArrayLike | None = None
     #: The latent sites that ``block`` keeps from the engines.
     hidden: list[str] = field(default_factory=list)
+    #: ``realize(sample, evidence)`` makes the latent sites, if evidence can change their laws.
+    realize: Callable[[Sample, PyTree], Any] | None = None
 
 
 def measure(
@@ -132,6 +137,27 @@ class WithTruncations(Messenger):
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "measure" and not isinstance(msg["process"].base, Measure):
             msg["truncation"] = msg["truncation"] or self.sizes.get(msg["name"])
+
+
+def _root_weights(
+    process: Process, name: str, shape: Shape, sample: Sample, evidence: PyTree
+) -> Weights:
+    return process.realize(name, sample, shape, evidence)
+
+
+def _child_weights(
+    process: Process, parent_log_weights: LogWeights, sample: Sample, evidence: PyTree
+) -> tuple[LogWeights, Array | None]:
+    def sample_all_states(suffix: str, law: Distribution) -> Array:
+        return sample(suffix, law.to_event(1 if process.square else 0))
+
+    return process.child().realize(sample_all_states, parent_log_weights, evidence)
+
+
+def _pool_of_atoms(
+    base: Any, name: str, plates: Shape, size: int, sample: Sample, evidence: PyTree
+) -> PyTree:
+    return draw_atoms(name, base, sample, plates, size, evidence)
 
 
 class _Builder:
@@ -292,6 +318,7 @@ class _Builder:
             shapes["base"] = self.parent.batch_shape
         state_axis = (self.size,) * self.process.square
         batch = checks.broadcast(what, **shapes) + state_axis
+        sample = partial(self._sample, part)
         if part.fixed is not None:
             batch = checks.broadcast(what, process=batch, weights=part.fixed.shape[:-1])
             log_weights = jnp.broadcast_to(safe_log(part.fixed), (*batch, self.size))
@@ -300,16 +327,12 @@ class _Builder:
             parent_log_weights = (
                 self.parent.log_weights[..., None, :] if state_axis else self.parent.log_weights
             )
-            log_weights, self.seating_state = self.process.child().realize(
-                lambda suffix, law: self._sample(part, suffix, law.to_event(len(state_axis))),
-                jnp.broadcast_to(parent_log_weights, (*batch, self.size)),
-                part.evidence,
-            )
+            parent_log_weights = jnp.broadcast_to(parent_log_weights, (*batch, self.size))
+            part.realize = Partial(_child_weights, self.process, parent_log_weights)
+            log_weights, self.seating_state = part.realize(sample, part.evidence)
         else:
-            sample, shape = partial(self._sample, part), (*batch, self.size)
-            log_weights, extras, part.last = self.process.realize(
-                self.full_name, sample, shape, part.evidence
-            )
+            part.realize = Partial(_root_weights, self.process, self.full_name, (*batch, self.size))
+            log_weights, extras, part.last = part.realize(sample, part.evidence)
             self.records = {suffix: self._record(part, suffix, x) for suffix, x in extras.items()}
         weights = jnp.exp(log_weights)
         recorded = self._record(part, "weights", weights)
@@ -320,14 +343,9 @@ class _Builder:
         if part.fixed is not None:
             atoms, part.intact = self._fixed_atoms(), False
         else:
-            atoms = draw_atoms(
-                self.full_name,
-                self.base,
-                lambda *site: self._sample(part, *site),
-                self.plates,
-                self.size,
-                part.evidence,
-            )
+            realize = Partial(_pool_of_atoms, self.base, self.full_name, self.plates, self.size)
+            atoms = realize(partial(self._sample, part), part.evidence)
+            part.realize = None if isinstance(self.base, Partial) else realize
         if isinstance(atoms, dict):
             return {name: self._record(part, name, value) for name, value in atoms.items()}
         return self._record(part, "atoms", atoms)

@@ -5,6 +5,7 @@ atoms each density is computed from, or "reads". Weights and atoms can be integr
 model uses them for nothing but drawing labels, directly or through a child measure.
 """
 
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -37,10 +38,9 @@ def _untouched(run: Run, measure: Measure) -> bool:
     if measure.name not in run.messages:
         return False
     ours = run.measure(measure.name)
-    same = (
-        value is vars(measure).get(name) for name, value in vars(ours).items() if name != "index"
-    )
-    return type(measure) is type(ours) and all(same)
+    old, new = ours.replace(index=None), measure.replace(index=None)
+    same_kind = len({jax.tree.structure(old), jax.tree.structure(new)}) == 1
+    return same_kind and all(map(operator.is_, jax.tree.leaves(old), jax.tree.leaves(new)))
 
 
 def _find_roots(run: Run) -> dict[str, str]:

@@ -16,6 +16,7 @@ from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.types import Key, PyTree
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.linalg import precise
+from numpyro_bnp.runtime import policy
 
 #: A piece's draws and results take about this many bytes on the device.
 PIECE_BYTES = 2**26
@@ -25,7 +26,7 @@ BATCH_BYTES = 2**28
 
 def _batch_size(jaxpr: compat.Jaxpr) -> int:
     """How many draws to work on at once. A CPU gains nothing, and a callback may refuse a batch."""
-    if jax.default_backend() == "cpu":
+    if not policy.current().batches_draws:
         return 1
     equations = list(compat.equations(jaxpr))
     if any("callback" in equation.primitive.name for equation in equations):

@@ -1,8 +1,11 @@
 """Running a model at given values of its latent sites."""
 
+import copy
+import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +17,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_bnp.core import compat, inputs, names
 from numpyro_bnp.core.clusters import Clusters
+from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import Likelihood, unwrap
@@ -22,6 +26,15 @@ from numpyro_bnp.core.shards import is_leaf, local_rows
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree
+from numpyro_bnp.engines.objects import map_arrays
+
+T = TypeVar("T")
+
+#: Entries of a site's ``infer`` in a recording. The first pairs its data with what the user gave.
+#: The second has functions that give the results of ``Run``'s methods, by the methods' names.
+CONVERTED, PREPARED = "numpyro_bnp:converted", "numpyro_bnp:prepared"
+# A fit keeps its own copy of an array up to this size. A larger one would double its memory.
+_MOST_COPIED_BYTES = 2**26
 
 #: A NumPyro model. The engines call it for its sites, and ignore what it returns.
 Model: TypeAlias = Callable[..., object]
@@ -45,6 +58,8 @@ class Run:
     given: dict[str, object] = field(default_factory=dict)
     #: The messages of any other type.
     others: list[Message] = field(default_factory=list)
+    #: All but the ``others``, in order. A measure comes before its sites, and again after them.
+    order: list[Message] = field(default_factory=list)
 
     @property
     def records(self) -> Arrays:
@@ -132,8 +147,13 @@ class Run:
         made = labels in self.sites and isinstance(self.fn(labels), Labels)
         return made and self.fn(name).labels is self.sites[labels]["value"]
 
+    def _prepared(self, site: str, method: str) -> Callable[[], Any] | None:
+        return self.sites[site]["infer"].get(PREPARED, {}).get(method)
+
     def term(self, name: str) -> Any:
         """The :class:`Term` of a likelihood site. Its subclass depends on the likelihood."""
+        if prepared := self._prepared(name, "term"):
+            return prepared()
         likelihood, mask = unwrap(self.sites[name]["fn"])
         if not likelihood.has_term:
             raise ValueError(
@@ -146,10 +166,14 @@ class Run:
 
     def sampled_term(self, name: str) -> Any:
         """The term with a label for each copy of a weighted row."""
+        if prepared := self._prepared(name, "sampled_term"):
+            return prepared()
         return self.term(name).with_copies(f"site {name!r}")
 
     def log_prob(self, name: str) -> Array:
         """A site's scaled log densities, ``-inf`` outside its support."""
+        if prepared := self._prepared(name, "log_prob"):
+            return prepared()
         site = self.sites[name]
         log_prob = site["fn"].log_prob(site["value"])
         unwrapped, mask = unwrap(site["fn"])
@@ -195,6 +219,8 @@ class _Driver(Messenger):
     edit: Callable[[Measure], Measure]
 
     def process_message(self, msg: Message) -> None:
+        if msg["type"] == "measure":
+            self.run.order.append(msg)
         if msg["type"] == "control_flow":
             compat.substitute_in_control_flow(msg, lambda site: self.values.get(site["name"]))
         elif msg["type"] == "measure" and msg["name"] in self.evidence:
@@ -204,14 +230,20 @@ class _Driver(Messenger):
         elif msg["type"] == "param" and msg["value"] is None:
             self.run.initial_params.add(msg["name"])
         elif msg["type"] == "sample" and msg["value"] is not None:
-            fn, what = unwrap(msg["fn"])[0], f"Site {msg['name']!r}"
-            given = self.run.given[msg["name"]] = _with_fitted_levels(fn, what, msg["value"])
-            convert = fn.convert if isinstance(fn, Likelihood) else inputs.as_array
-            msg["value"] = convert(what, given)
+            self._convert(msg)
             if compat.from_control_flow(msg) and not msg["is_observed"]:
                 self.run.latents[msg["name"]] = msg["value"]
         elif msg["type"] == "sample":
             msg["value"] = self.run.latents[msg["name"]] = self.choose(msg)
+
+    def _convert(self, msg: Message) -> None:
+        converted, given = msg["infer"].get(CONVERTED, (None, None))
+        if msg["value"] is not converted:
+            fn, what = unwrap(msg["fn"])[0], f"Site {msg['name']!r}"
+            given = _with_fitted_levels(fn, what, msg["value"])
+            convert = fn.convert if isinstance(fn, Likelihood) else inputs.as_array
+            msg["value"] = convert(what, given)
+        self.run.given[msg["name"]] = converted if given is None else given
 
     def postprocess_message(self, msg: Message) -> None:
         run = self.run
@@ -231,6 +263,8 @@ class _Driver(Messenger):
             (run.params if msg["type"] == "param" else run.plates)[msg["name"]] = msg
         else:
             run.others.append(msg)
+            return
+        run.order.append(msg)
 
 
 @dataclass(frozen=True)
@@ -240,12 +274,75 @@ class Program:
     model: Model
     args: tuple = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    #: If the model is a recording, which takes no arguments, this gives the user's own program.
+    source: Callable[[], "Program"] | None = None
 
     def uncached(self) -> "Program":
         """The same program, in which JAX cannot mistake an argument for its earlier contents."""
         args, kwargs = jax.tree.map(
             compat.uncached, (self.args, dict(self.kwargs)), is_leaf=is_leaf
         )
+        return replace(self, args=args, kwargs=kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "outline"}
+
+    def survey(self, fn: Callable[[Run], T]) -> T:
+        """``fn`` of a run in which nothing is computed, and latent sites have placeholders.
+
+        The result may be any object. Each of its traced arrays becomes a ``ShapeDtypeStruct``.
+        """
+        found = []
+
+        def shape_of(x: Any, _: bool) -> Any:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, compat.Tracer) else x
+
+        jax.eval_shape(lambda: found.append(map_arrays(shape_of, fn(self.run(draw=placeholder)))))
+        return found[0]
+
+    @cached_property
+    def outline(self) -> Run:
+        """The :meth:`survey` of the whole run, which answers questions of names, types and shapes.
+
+        Its terms and log densities are surveyed when they are first asked for.
+        """
+        run = self.survey(lambda run: run)
+
+        def surveyed(method: str, site: str) -> Callable[[], Any]:
+            return cache(partial(self.survey, lambda run: getattr(run, method)(site)))
+
+        for name, site in run.sites.items():
+            methods = "log_prob", "term", "sampled_term"
+            site["infer"][PREPARED] = {method: surveyed(method, name) for method in methods}
+        return run
+
+    def initial_params(self) -> dict[str, PyTree]:
+        """The values that the model gives its params."""
+
+        def read() -> dict[str, PyTree]:
+            return {n: site["value"] for n, site in self.run(draw=placeholder).params.items()}
+
+        return jit(read, level=0)()
+
+    def with_own_arguments(self) -> "Program":
+        """The program with copies of its arguments, except for large or immutable ones."""
+        args, kwargs = jax.tree.map(own_copy, (self.args, dict(self.kwargs)), is_leaf=is_leaf)
+        return Program(self.model, args, kwargs)
+
+    def with_arguments(self, args: tuple, kwargs: Mapping[str, Any]) -> "Program":
+        """The model on other data, whose data frames get the order of columns that these have."""
+        if self.source is not None:
+            return self.source().with_arguments(args, kwargs)
+        model = self.model
+        while isinstance(model, Messenger):
+            model = model.fn
+        parameters = inspect.signature(model).parameters.values()
+        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        old: dict[int | str, Any] = dict(enumerate(self.args)) | dict(self.kwargs)
+        old |= {i: self.kwargs[name] for i, name in enumerate(names) if name in self.kwargs}
+        old |= dict(zip(names, self.args, strict=False))
+        args = tuple(inputs.like(f"Argument {i}", x, old.get(i)) for i, x in enumerate(args))
+        kwargs = {n: inputs.like(f"Argument {n!r}", x, old.get(n)) for n, x in kwargs.items()}
         return Program(self.model, args, kwargs)
 
     def run(
@@ -295,6 +392,28 @@ class Program:
         with compat.HANDLERS_LOCK, compat.outermost(driver), _Seed(rng_seed=key):
             self.model(*map(local_rows, self.args), **kwargs)
         return run
+
+
+def is_too_large_to_copy(x: Input) -> bool:
+    """Whether ``x`` is an array or a data frame that a fit must share with the user."""
+    if hasattr(x, "memory_usage"):  # pandas
+        return np.sum(x.memory_usage()) > _MOST_COPIED_BYTES
+    if isinstance(x, np.ndarray) or hasattr(x, "toarray"):
+        return isinstance(x, np.memmap) or x.size * x.dtype.itemsize > _MOST_COPIED_BYTES
+    return False
+
+
+def own_copy(x: Input) -> Input:
+    """A copy of an array, a data frame or a list of numbers. Anything else is left."""
+    if isinstance(x, type) or is_too_large_to_copy(x):
+        return x
+    if isinstance(x, np.ndarray) or hasattr(x, "memory_usage") or hasattr(x, "toarray"):
+        return x.copy()
+    return copy.deepcopy(x) if isinstance(x, list) and _are_numbers(x) else x
+
+
+def _are_numbers(x: list[Input]) -> bool:
+    return bool(x) and (_are_numbers(x[0]) if isinstance(x[0], list) else np.isscalar(x[0]))
 
 
 def placeholder(site: Message) -> Array:

@@ -1,6 +1,5 @@
 """Checks on one run of a model, made before an engine or a call after a fit works on it."""
 
-import warnings
 from collections import defaultdict
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpyro_bnp.core import checks, compat
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import Likelihood, unwrap
 from numpyro_bnp.engines.program import Run
+from numpyro_bnp.runtime import notices
 
 
 def check_observations(run: Run) -> None:
@@ -96,11 +96,10 @@ def _warn_of_separate_labels(run: Run) -> None:
             together[run.fn(name).measure.name, plates].append(name)
     for (measure, plates), names in together.items():
         if len(names) > 1:
-            warnings.warn(
+            notices.warn(
                 f"The sites {names} draw from measure {measure!r} in the plate {min(plates)!r}, "
                 "but each has its own labels: a row may be in one cluster at one site, and in "
                 "another at the next. For one label a row, stack the columns into a single site "
                 "with a vector kernel, such as that of families.DiagonalNormal. If separate labels "
-                "are meant, give each site its own plate.",
-                stacklevel=2,
+                "are meant, give each site its own plate."
             )

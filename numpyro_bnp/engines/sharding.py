@@ -198,11 +198,3 @@ class Sharded:
             return program
         real = jnp.arange(max(sizes)) < jnp.array(sizes)[lax.axis_index(devices.AXIS)]
         return replace(program, model=_MaskPadding(program.model, self.structure.row_sites, real))
-
-    def require_same(self, program: Program) -> None:
-        old, new = _arguments(self.original), _arguments(program)
-        if any(new.get(name) is not old[name] for name in self.data):
-            raise ValueError(
-                "A chain on sharded data keeps its rows in its state, so it takes neither new data "
-                "nor jit_model_args=True. Start a new run, with the last draw as init_params."
-            )

@@ -77,7 +77,8 @@ def initial_values(
     # A term with no labels starts from a fit of its own, not from these values.
     skip.update(site for site, kind in structure.term_types.items() if not kind.reported)
     for node in structure.nodes.values():  # discrete atoms fit no data until they are drawn
-        skip.update(node.terms * (not structure.discrete.isdisjoint(node.atom_sites)))
+        if structure.discrete.intersection(node.atom_sites):
+            skip.update(node.terms)
     atoms = {site for node in structure.nodes.values() for site in node.atom_sites}
 
     def attempt(i: Array) -> tuple[Array, Arrays, Arrays]:
@@ -129,8 +130,6 @@ def start_terms(
     together: dict[Callable[..., Start], dict[str, Term]] = defaultdict(dict)
     for site, term in clusters.terms.items():
         together[getattr(term, method).__func__][site] = term
-    if not together:
-        keys()  # every hierarchy takes a key, which keeps seeded runs as they were released
     start = Start({}, {})
     for terms in together.values():
         begin = getattr(next(iter(terms.values())), method)

@@ -1,7 +1,6 @@
 """Saving a run as it goes, so that another call can continue it."""
 
 import os
-import warnings
 from pathlib import Path
 
 import jax
@@ -17,6 +16,7 @@ from numpyro_bnp.engines.truncation import with_raised
 from numpyro_bnp.fitting.progress import Progress, now
 from numpyro_bnp.fitting.result import first_draw
 from numpyro_bnp.fitting.storage import Fingerprint, Named, Stored
+from numpyro_bnp.runtime import notices
 
 # After a write, the next waits ten seconds, which is all that a crash should lose. It also waits
 # five times as long as the write took, so that a slow disk takes at most a sixth of the time.
@@ -85,10 +85,9 @@ class Checkpoint:
             self._last_write_failed = False
         except OSError as error:
             if not self._last_write_failed:
-                warnings.warn(
+                notices.warn(
                     f"{self._title} could not be written ({error}). The run is not lost, but save "
-                    "its result somewhere else.",
-                    stacklevel=2,
+                    "its result somewhere else."
                 )
             self._last_write_failed = True
         self._next_write = now() + _SECONDS_BETWEEN + _WAIT_PER_WRITE * (now() - began)

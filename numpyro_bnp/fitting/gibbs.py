@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
 
@@ -14,7 +13,7 @@ from numpyro.util import is_prng_key
 from numpyro_bnp.core import checks, compat
 from numpyro_bnp.core.archives import PathLike
 from numpyro_bnp.core.types import Arrays, Key
-from numpyro_bnp.engines.frozen import frozen
+from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.truncation import raised_in, warn_if_truncated, with_raised
@@ -28,12 +27,10 @@ from numpyro_bnp.fitting.starts import as_fitted_by, starting_draws
 from numpyro_bnp.fitting.stopping import StoppingRule
 from numpyro_bnp.fitting.storage import Stored
 from numpyro_bnp.fitting.variational_result import VariationalFit
-from numpyro_bnp.models.hmm.answers import warn_if_overrun
-from numpyro_bnp.models.hsmm.term import SegmentTerm
 from numpyro_bnp.ops import threefry
-from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
+from numpyro_bnp.runtime import notices
 
 
 def fit(
@@ -70,7 +67,8 @@ def fit(
 
     A measure with no ``truncation=`` starts with 50 atoms. If its last atom is occupied in over 1%
     of the draws, the number is doubled, up to 800, and the run starts again. A truncation that you
-    give is never changed.
+    give is never changed. An open ``max_duration`` of :class:`HiddenSemiMarkov` is doubled in the
+    same way.
 
     :param key: a random key, such as ``jax.random.key(0)``. The same key gives the same draws,
         unless the run reaches ``max_seconds``.
@@ -148,7 +146,7 @@ def fit(
     keys = threefry.split(key, num_chains)
     file = None if checkpoint is None else Checkpoint(checkpoint, keys[0], kernel)
 
-    program, starts = frozen(Program(model, args, model_kwargs or {})), Arrays()
+    program, starts = Program(model, args, model_kwargs or {}), Arrays()
     if init_state is not None:
         program = as_fitted_by(init_state, program)
         starts = starting_draws(key, init_state, program, num_chains)
@@ -158,12 +156,9 @@ def fit(
         result = loop.run(max_seconds, count_compiling)
 
     for problem in result._problems():
-        warnings.warn(problem, ConvergenceWarning, stacklevel=2)
+        notices.warn(problem, ConvergenceWarning)
     warn_if_truncated(result._draws.binding)
     warn_of_wild_sites(result._data.program, result.get_samples())
-    kinds = kernel.plan.structure.term_types.values() if kernel.plan else ()
-    if any(issubclass(kind, SegmentTerm) for kind in kinds):
-        warn_if_overrun(Draws(result._data.program, result.get_samples()))
     return result
 
 
@@ -188,12 +183,12 @@ def load(
         density at a stored draw differ from those of the fit.
     """
     progress, draws, fingerprint, chains, _ = stored = Stored.read(path)
-    program = stored.program(frozen(Program(model, args, model_kwargs or {})))
+    program = stored.program(Program(model, args, model_kwargs or {}))
     program = with_raised(program, progress.truncations)
     fingerprint.require(str(path), program)
     if chains:
         size = progress.num_samples
         draws = Reservoir.holding(size, progress.spacing, draws, progress.sweeps).draws(size)
-    fit = Fit(program, draws, progress)
+    fit = Fit(FittedModel.of(program), draws, progress)  # type: ignore[arg-type]
     warn_of_wild_sites(program, fit.get_samples())
     return fit

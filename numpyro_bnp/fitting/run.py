@@ -16,6 +16,7 @@ from jax import Array
 
 from numpyro_bnp.core import memory
 from numpyro_bnp.core.types import Arrays
+from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.chains import Chains, Draw
 from numpyro_bnp.engines.program import Program
@@ -99,9 +100,11 @@ class ChainLoop:
             draws, progress = self.fallback
         else:
             draws, progress = self.reservoir.draws(self.progress.num_samples), self.progress
-        return Fit(
-            self._program_of(progress), draws, replace(progress, outcome=self.progress.outcome)
-        )
+        if hasattr(self, "chains") and self.chains_truncations == progress.truncations:
+            fitted = self.chains.problem.fitted
+        else:
+            fitted = FittedModel.of(self._program_of(progress))
+        return Fit(fitted, draws, replace(progress, outcome=self.progress.outcome))  # type: ignore[arg-type]
 
     def _program_of(self, progress: Progress) -> Program:
         return with_raised(self.program, progress.truncations)
@@ -113,9 +116,10 @@ class ChainLoop:
         """Compile, and go on until there is an outcome or a truncation has been raised."""
         self.bar.show("compiling", 0)
         began, truncations = now(), self.progress.truncations
-        self.chains = Chains(self.kernel, self._program_of(self.progress), self.keys, self.starts)
+        self.chains = Chains(self.kernel, self._program_of(self.progress))
+        self.chains_truncations = truncations
         with closing(self.chains):
-            self.chains.compile(self._require_room)
+            self.chains.start(self.keys, self.starts, self._require_room)
             self._start(seconds := now() - began)
             if not count_compiling:
                 self.deadline += seconds
@@ -134,11 +138,11 @@ class ChainLoop:
                 if self.checkpoint and self.checkpoint.due:
                     self._write_checkpoint()
 
-    def _require_room(self) -> None:
+    def _require_room(self, draw_bytes: int) -> None:
         # The reservoir holds up to twice as many draws as the result, and both exist at once.
         size = self.progress.num_draws
         cure = "Lower num_samples or the truncation."
-        memory.require(f"Keeping {size:,} draws", 3 * size * self.chains.draw_bytes, cure)
+        memory.require(f"Keeping {size:,} draws", 3 * size * draw_bytes, cure)
 
     def _start(self, compile_seconds: float) -> None:
         """Put the compiled chains where the checkpoint left them, or else at their warm-up."""

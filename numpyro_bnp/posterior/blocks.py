@@ -1,53 +1,48 @@
 """A short Gibbs chain on each of many blocks of markers, all from one compiled program.
 
 Every block is given to the model inside a *window* as wide as the longest block, and the window's
-other markers are hidden from the likelihood. On a CPU the chains run in threads. On an accelerator
-they run in batches.
+other markers are hidden from the likelihood.
 """
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from operator import itemgetter
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 from numpyro.primitives import Messenger
 
 from numpyro_bnp.core import memory
-from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.types import Arrays, Key, Message, PyTree, Scalar
-from numpyro_bnp.engines.gibbs import AutoGibbs, chains
-from numpyro_bnp.engines.gibbs.plan import Plan
+from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import GibbsState
-from numpyro_bnp.engines.gibbs.sweep import Sweep
-from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.engines.truncation import (
-    RAISED_ABOVE,
-    raised,
-    truncation_binds,
-    warn_if_truncated,
-    with_raised,
-)
+from numpyro_bnp.engines.gibbs.steps import Gibbs, SweepInfo
+from numpyro_bnp.engines.problem import Problem
+from numpyro_bnp.engines.program import Model, Program, Run
+from numpyro_bnp.engines.runner import Runner, Steps, Stretch
+from numpyro_bnp.engines.truncation import RAISED_ABOVE, raised, warn_if_truncated, with_raised
 from numpyro_bnp.models.haplotypes.likelihood import Genotype
-from numpyro_bnp.models.haplotypes.term import GenotypeTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.draws import choose_site, require_scored
+from numpyro_bnp.runtime import policy
 
 # A batch on an accelerator takes about this many bytes, of which a chain needs the second number
 # for each genotype, besides its draws.
 _BATCH_BYTES, _BYTES_FOR_A_GENOTYPE = 2**31, 2**9
+# Threads take this many blocks each between two waits, so that little of their time is idle.
+_BLOCKS_FOR_A_CORE = 16
 
 #: A block's first marker, and its draws, shaped (draws, people, 2, markers).
 Block = tuple[int, np.ndarray]
 
 
-class _Window(NamedTuple):
+class _MarkerWindow(NamedTuple):
     genotypes: Annotated[np.ndarray, "people markers"]  #: -1 where missing. The block comes first
     length: np.ndarray  #: of the block
 
@@ -77,94 +72,72 @@ class _FirstMarkers(Messenger):
             )
 
 
-class _Chain:
-    """The two programs that each block runs. :meth:`start` must be traced first."""
+def _program(model: Model, window: _MarkerWindow, truncations: Mapping[str, int]) -> Program:
+    hiding = _FirstMarkers(model, jnp.asarray(window.length))
+    return with_raised(Program(hiding, (window.genotypes, window.genotypes < 0)), truncations)
 
-    def __init__(
-        self,
-        model: Callable[..., object],
-        num_warmup: int,
-        num_samples: int,
-        truncations: Mapping[str, int],
-    ) -> None:
-        self.model, self.num_warmup, self.num_samples = model, num_warmup, num_samples
-        self.truncations = truncations  #: the open ones that have been raised
-        self.kernel = AutoGibbs(model, split_merge=0, verbose=False)
 
-    def program(self, window: _Window) -> Program:
-        model = _FirstMarkers(self.model, jnp.asarray(window.length))
-        program = Program(model, (window.genotypes, window.genotypes < 0))
-        return with_raised(program, self.truncations)
+def _steps(gibbs: Gibbs) -> Steps:
+    """The sampler for chains that each keep their own window in their state."""
 
-    def start(self, key: Key, window: _Window) -> GibbsState:
-        program = self.program(window)
-        plan = self.kernel._make_plan(program)[0]
-        return self.kernel._start(program, plan, self.num_warmup, key, {})[0]
+    def init(key: Key, problem: Problem, window: _MarkerWindow) -> tuple[GibbsState, Arrays]:
+        state, failures = gibbs.init(key, problem.with_arrays(window), {})
+        return state._replace(data=window), failures
 
-    def run(self, state: GibbsState, window: _Window) -> tuple[Array, Arrays, Arrays]:
-        """The draws of haplotypes. For each, by site whether its density is finite, and by measure
-        whether its truncation binds."""
-        program, plan = self.program(window), cast(Plan, self.kernel.plan)
+    def step(state: GibbsState, problem: Problem) -> tuple[GibbsState, SweepInfo]:
+        return gibbs.step(state, problem.with_arrays(state.data))
 
-        def sweep(state: GibbsState, keep: Scalar) -> tuple[GibbsState, tuple]:
-            work = Sweep(program, plan, self.kernel._settings, state, undisturbed=True)
-            state, key = work(), work.keys()
-            run = program.run(state.z | state.local, draw=placeholder)
-            site = genotype_site(run)
-            term, labels = cast(GenotypeTerm, run.term(site)), state.labels[site].ravel()
+    def draw(state: GibbsState, info: SweepInfo, problem: Problem) -> _Sampled:
+        run = problem.with_arrays(state.data).program.run(state.z | state.local)
+        site = genotype_site(run)
+        term, labels = run.term(site), state.labels[site].ravel()
+        # The next sweep uses this key too, which is harmless, as it never sees these haplotypes.
+        haplotypes = term.draw_haplotypes(state.rng_key, labels).astype(jnp.int8)
+        finite = jnp.isfinite(term.log_prob_rows(labels).sum())
+        return _Sampled(haplotypes, {site: finite}, info.binding)
 
-            def draw() -> tuple[Array, Scalar]:
-                finite = jnp.isfinite(term.log_prob_rows(labels).sum())
-                return term.draw_haplotypes(key, labels).astype(jnp.int8), finite
-
-            blank = jnp.zeros((len(term.seen), 2, term.seen.shape[1]), jnp.int8), jnp.array(True)
-            haplotypes, finite = lax.cond(keep, draw, lambda: blank)
-            return state, (haplotypes, {site: finite}, truncation_binds(run, work.sizes))
-
-        kept = jnp.arange(self.num_warmup + self.num_samples) >= self.num_warmup
-        return jax.tree.map(lambda x: x[self.num_warmup :], lax.scan(sweep, state, kept)[1])
+    return Steps(init, step, draw)
 
 
 class _Sampled(NamedTuple):
     """What the chain of one block gives."""
 
-    draws: Annotated[np.ndarray, "draws people 2 markers"]
+    draws: Annotated[Any, "draws people 2 markers"]
     finite: Arrays  #: by site, whether its density is finite in each draw
     binding: Arrays  #: by measure, whether its truncation binds in each draw
 
 
+def _rounds(numbers: np.ndarray, bytes_of_a_chain: int) -> list[np.ndarray]:
+    """The blocks with these numbers, in sets whose chains run at the same time."""
+    total = len(numbers)
+    if not policy.current().batches_chains:
+        return np.array_split(numbers, -(-total // (_BLOCKS_FOR_A_CORE * (os.cpu_count() or 1))))
+    count = min(-(-total * bytes_of_a_chain // _BATCH_BYTES), total)
+    # The last batch is filled up with the first blocks, so that one program serves them all.
+    return list(np.resize(numbers, (count, -(-total // count))))
+
+
 def _run_chains(
-    chain: _Chain, keys: Key, windows: Callable[[np.ndarray], _Window], numbers: np.ndarray
-) -> list[_Sampled]:
-    """Run the chain on the blocks with these numbers."""
-    start, run, batched, total = chain.start, chain.run, chains.in_one_batch(), len(numbers)
-    if batched:
-        sweeps = chain.num_warmup + chain.num_samples
-        each = windows(numbers[0]).genotypes.size * (_BYTES_FOR_A_GENOTYPE + 2 * sweeps)
-        count = min(-(-total * each // _BATCH_BYTES), total)
-        # The last batch is filled up with the first blocks, so that one program serves them all.
-        numbers = np.resize(numbers, (count, -(-total // count)))
-        start, run = jax.vmap(start), jax.vmap(run)
-    first, x64 = (keys[numbers[0]], windows(numbers[0])), jax.enable_x64.value
-    starting, running = jit(start, 0), jit(run, 1, one_core=True)
-    pool = ThreadPoolExecutor(1 if batched else os.cpu_count())
-    try:
-        begin = pool.submit(starting.prepare(*first))  # it compiles while the sweeps are traced
-        advance = running.prepare(starting.eval_shape(*first), first[1])()
-
-        def one(i: np.ndarray) -> list[_Sampled]:
-            with jax.enable_x64(x64):  # that setting belongs to each thread
-                window = windows(i)
-                found = jax.device_get(advance(begin.result()(keys[i], window), window))
-            found = found if batched else jax.tree.map(lambda x: x[None], found)
-            return [
-                _Sampled(found[0][k, ..., :length].copy(), *jax.tree.map(itemgetter(k), found[1:]))
-                for k, length in enumerate(np.ravel(window.length))
-            ]
-
-        return [x for batch in pool.map(one, numbers) for x in batch][:total]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    steps: Steps,
+    problem: Problem,
+    stretch: Stretch,
+    keys: Key,
+    windows: Callable[[np.ndarray], _MarkerWindow],
+    numbers: np.ndarray,
+) -> Iterator[tuple[int, _Sampled]]:
+    """The number of each of these blocks, with its draws."""
+    num_samples = int(stretch.draws)  # type: ignore[arg-type]
+    each = problem.arrays.genotypes.size * (_BYTES_FOR_A_GENOTYPE + 2 * num_samples)
+    rounds = _rounds(numbers, each)
+    with closing(
+        Runner(steps, problem, keys[rounds[0]], windows(rounds[0]), num_samples)
+    ) as runner:
+        for some in rounds:
+            window = windows(some)
+            found = runner.advance(runner.start(keys[some], window)[0], stretch)[1]
+            for i, number in enumerate(some.tolist()):
+                one = jax.tree.map(itemgetter(i), found)
+                yield number, one._replace(draws=one.draws[..., : window.length[i]].copy())
 
 
 def sample_blocks(
@@ -187,20 +160,23 @@ def sample_blocks(
     memory.require(f"The draws of {len(spans)} blocks", draw_bytes, cure)
     columns = (starts[:, None] + np.arange(lengths.max())) % genotypes.shape[1]
 
-    def windows(i: np.ndarray | np.integer) -> _Window:
-        return _Window(np.moveaxis(genotypes[:, columns[i]], 0, -2), lengths[i])
+    def windows(i: np.ndarray | np.integer) -> _MarkerWindow:
+        return _MarkerWindow(np.moveaxis(genotypes[:, columns[i]], 0, -2), lengths[i])
 
     keys, numbers = threefry.split(key, len(spans)), np.arange(len(spans))
     truncations, results = dict[str, int](), dict[int, _Sampled]()
     while len(numbers):
-        chain = _Chain(model, num_warmup, num_samples, truncations)
-        results |= zip(numbers.tolist(), _run_chains(chain, keys, windows, numbers), strict=True)
+        program_of = partial(_program, model, truncations=truncations)
+        problem = Problem.calling(program_of, windows(numbers[0]))
+        gibbs = AutoGibbs(model, split_merge=0, verbose=False)._steps(problem, num_warmup)
+        stretch = Stretch(num_samples, skip=num_warmup)
+        results.update(_run_chains(_steps(gibbs), problem, stretch, keys, windows, numbers))
         checks = ((x.finite, x.binding) for x in results.values())
         finite, binding = jax.tree.map(lambda *x: np.stack(x), *checks)
         require_scored(finite)
         shares = {name: x.mean(1) for name, x in binding.items()}
         worst = {name: x.max() for name, x in shares.items()}
-        larger = raised(chain.program(windows(numbers[0])), worst)
+        larger = raised(problem.program, worst)
         numbers = np.flatnonzero(np.any([shares[name] > RAISED_ABOVE for name in larger], 0))
         truncations = truncations | larger
     # The longest blocks need the most atoms.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
@@ -15,11 +15,14 @@ from numpyro_bnp.core import checks, inputs, names
 from numpyro_bnp.core.compat import eval_provenance
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import Likelihood
-from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree, Scalar, Shape
+from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree, Shape
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import GibbsState
+from numpyro_bnp.engines.gibbs.steps import SweepInfo
 from numpyro_bnp.engines.pieces import map_in_pieces
+from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.runner import Steps, Stretch, iterate
 from numpyro_bnp.posterior.agreement import require_reproduced
 from numpyro_bnp.posterior.draws import as_fitted
 
@@ -163,23 +166,16 @@ class LocalSampler:
         :return: its last state's sites, and the mean of ``visit(run)`` over the later half of its
             sweeps.
         """
-        sampler, warmup = (
-            AutoGibbs(self._model, keep_local=True, verbose=False),
-            self.num_sweeps // 2,
-        )
-        state = sampler.init(key, warmup, None, (draw,), {})
+        problem = Problem.calling(lambda draw: Program(self._model, (draw,)), draw)
+        skipped = self.num_sweeps // 2
+        kept = self.num_sweeps - skipped
+        gibbs = AutoGibbs(self._model, keep_local=True, verbose=False)._steps(problem, skipped)
 
-        def look(state: GibbsState) -> PyTree:
-            return visit(Program(self._model, (draw,)).run(state.z))
+        def look(state: GibbsState, _: SweepInfo, problem: Problem) -> PyTree:
+            return jax.tree.map(lambda x: x / kept, visit(problem.program.run(state.z)))
 
-        def sweep(i: Scalar, carry: tuple[GibbsState, PyTree]) -> tuple[GibbsState, PyTree]:
-            state = sampler.sample(carry[0], (draw,), {})
-            seen = lax.cond(i < warmup, lambda _: blank, look, state)
-            kept = self.num_sweeps - warmup
-            return state, jax.tree.map(lambda mean, x: mean + x / kept, carry[1], seen)
-
-        blank = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(look, state))
-        state, mean = lax.fori_loop(0, self.num_sweeps, sweep, (state, blank))
+        steps, (state, _) = Steps(gibbs.init, gibbs.step, look), gibbs.init(key, problem, {})
+        state, mean, _ = iterate(steps, state, problem, Stretch(kept, skip=skipped))
         return {name: x for name, x in state.z.items() if name not in self.hidden}, mean
 
 

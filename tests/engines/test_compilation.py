@@ -32,12 +32,12 @@ def test_a_first_fit_stays_small(run, most_programs, most_kernels, monkeypatch):
     assert len(names) <= most_programs and 0 < text.count(" fusion(") <= most_kernels
 
 
-def test_a_chain_that_continues_does_not_start_again(monkeypatch):
+def test_a_chain_that_continues_compiles_no_second_start():
     def small():
         bnp.measure("G", bnp.DirichletProcess(1.0, dist.Normal()), 2)
 
     mcmc = fit(bnp.AutoGibbs(small, verbose=False), warmup=2, draws=2)
-    monkeypatch.setattr(bnp.AutoGibbs, "_start", lambda *_: pytest.fail("It started again."))
+    programs = set(compiled._programs)
     mcmc.post_warmup_state = mcmc.last_state
     mcmc.run(mcmc.last_state.rng_key)
-    assert mcmc.last_state.i == 6
+    assert mcmc.last_state.i == 6 and set(compiled._programs) == programs

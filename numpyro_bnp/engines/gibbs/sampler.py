@@ -1,6 +1,7 @@
 """``AutoGibbs``, which gives the sweep the interface that ``numpyro.infer.MCMC`` drives."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Self
@@ -16,21 +17,23 @@ from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.moves import Move
 from numpyro_bnp.core.shards import is_leaf
-from numpyro_bnp.core.types import Arrays, Input, Key, PyTree, Shape
-from numpyro_bnp.engines.analysis import analyse
+from numpyro_bnp.core.types import Arrays, Input, Key, Shape
+from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.gibbs.plan import Plan, Settings
-from numpyro_bnp.engines.gibbs.start import first_state
-from numpyro_bnp.engines.gibbs.state import LAYOUT, GibbsState, require_room
-from numpyro_bnp.engines.gibbs.sweep import Sweep
+from numpyro_bnp.engines.gibbs.state import LAYOUT, GibbsState, warn_if_draws_are_large
+from numpyro_bnp.engines.gibbs.steps import Gibbs
+from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Model, Program
-from numpyro_bnp.engines.sharding import Sharded
-from numpyro_bnp.engines.snapshot import Snapshot, with_own_arguments
 from numpyro_bnp.engines.start import initial_values, require_finite
-from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.devices import BY_ROW, SHARED
 from numpyro_bnp.ops.linalg import precise
 
 # The values of two released arguments, which only the spatial process reads.
 MOVES, STARTS = ("within", "region", "across"), ("likeliest", "narrowest", "widest")
+
+
+def _arguments(program: Program) -> list[object]:
+    return jax.tree.leaves((program.args, dict(program.kwargs)), is_leaf)
 
 
 class AutoGibbs(MCMCKernel):
@@ -146,9 +149,28 @@ class AutoGibbs(MCMCKernel):
         )
         #: The update of each site, once a run has begun.
         self.plan: Plan | None = None
-        self._sharded: Sharded | None = None
-        self._fitted: tuple[Program, Snapshot] | None = None
-        self._driven = False  # whether MCMC itself began the last run
+        # The arguments of the last run, as the very objects that were passed, and its problem.
+        self._last: tuple[list[object], Problem] | None = None
+        self._fitted: FittedModel | None = None
+        self._is_block = False  # whether this is one block of a larger Gibbs sampler
+        self._collected = False  # whether a run of MCMC is collecting this sampler's own draws
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_last": None}
+
+    def _bind(self, program: Program) -> Problem:
+        problem = Problem.of(program, self._settings.updates, copies=True)
+        if problem.sharded and (self._settings.updates or self._keep_local):
+            raise ValueError("With sharded data, AutoGibbs takes no updates= or keep_local=.")
+        return problem
+
+    def _steps(self, problem: Problem, num_warmup: int) -> Gibbs:
+        """Plan the sweep of a problem, and print the plan if it is new."""
+        plan = Plan.make(problem.structure, self._settings)
+        if self._verbose and str(plan) != str(self.plan):
+            print(plan)
+        self.plan = plan
+        return Gibbs(plan, self._settings, self._keep_local, num_warmup)
 
     def init(
         self,
@@ -159,63 +181,27 @@ class AutoGibbs(MCMCKernel):
         model_kwargs: Mapping[str, object] | None = None,
     ) -> GibbsState:
         program = Program(self.model, tuple(model_args), model_kwargs or {})
-        plan, sharded = self._make_plan(program)
+        problem = self._bind(program)
+        gibbs = self._steps(problem, num_warmup)
+        self._last, self._fitted = (_arguments(program), problem), problem.fitted
+        self._collected = False
         batch = () if is_prng_key(rng_key) else rng_key.shape[:1]
-        given = self._given(plan, init_params or {}, batch)
-        ran, self._fitted, collection = self._ran_on(program), None, compat.collection_of(self)
-        self._driven = collection is not None
-        if sharded:
-            return self._start_sharded(sharded, plan, num_warmup, rng_key, given)
-        start = jit(partial(self._start, program.uncached(), plan, num_warmup), level=0)
-        resumed = collection.state if collection and ran else None
-        if collection:
-            one = rng_key, given, resumed
-            one = jax.eval_shape(partial(jax.tree.map, lambda x: x[0]), one) if batch else one
-            require_room(collection, one[2] or start.eval_shape(*one[:2])[0])
-        if not checks.is_traced((model_args, model_kwargs)):
-            self._fitted = program, Snapshot.of(with_own_arguments(program))
-        if resumed:  # MCMC asks for a start even then, and discards it
-            return resumed
-        state, failures = (jax.vmap(start) if batch else start)(rng_key, given)
-        if checks.is_traced(failures) and not checks.is_traced((model_args, model_kwargs)):
-            with compat.eval_context():  # parallel chains: check the data once, outside the trace
-                _, failures = jit(
-                    lambda: initial_values(random.key(0), program, plan.structure, {})
-                )()
-        if not checks.is_traced(failures):
-            require_finite(failures, plan.structure)
-        return state
-
-    def _make_plan(self, program: Program) -> tuple[Plan, Sharded | None]:
-        self._sharded = sharded = Sharded.of(program)
-        if sharded and (self._settings.updates or self._keep_local):
-            raise ValueError("With sharded data, AutoGibbs takes no updates= or keep_local=.")
-        structure = sharded.structure if sharded else analyse(program, self._settings.updates)
-        plan = Plan.make(structure, self._settings)
-        if self._verbose and str(plan) != str(self.plan):
-            print(plan)
-        self.plan = plan
-        return plan, sharded
-
-    def _start_sharded(
-        self, sharded: Sharded, plan: Plan, num_warmup: int, rng_key: Key, given: Arrays
-    ) -> GibbsState:
-        if checks.is_traced(rng_key) or not is_prng_key(rng_key):
+        if problem.sharded and (batch or checks.is_traced(rng_key)):
             raise ValueError("With sharded data, several chains need chain_method='sequential'.")
-
-        def start(key: Key, given: Arrays, data: dict[str, PyTree]) -> tuple[GibbsState, Arrays]:
-            return self._start(sharded.program(data), plan, num_warmup, key, given)
-
-        in_layouts, out_layouts = (
-            (devices.SHARED, devices.SHARED, devices.BY_ROW),
-            (LAYOUT, devices.SHARED),
-        )
-        spread = jit(devices.spread(start, sharded.mesh, in_layouts, out_layouts))
-        if collection := compat.collection_of(self):
-            require_room(collection, spread.eval_shape(rng_key, given, sharded.data)[0])
-        state, failures = spread(rng_key, given, sharded.data)
-        require_finite(failures, plan.structure)
-        return state._replace(data=sharded.data)
+        given = self._given(gibbs.plan, init_params or {}, batch)
+        layouts = (SHARED, BY_ROW, SHARED), (LAYOUT, SHARED)
+        start = jit(problem.spread(gibbs.init, *layouts), level=0, data=problem)
+        if batch:
+            start = jax.vmap(start, (0, None, 0))  # type: ignore[assignment]
+        state, failures = start(rng_key, problem, given)
+        warn_if_draws_are_large(state.z, math.prod(batch))
+        if checks.is_traced(failures) and problem.fitted and not checks.is_traced(problem):
+            with compat.eval_context():  # parallel chains: check the data once, outside the trace
+                check = partial(initial_values, structure=problem.structure, given={})
+                failures = jit(lambda: check(random.key(0), problem.program)[1])()
+        if not checks.is_traced(failures):
+            require_finite(failures, problem.structure)
+        return state._replace(data=problem.arrays) if problem.sharded else state
 
     @staticmethod
     def _given(plan: Plan, init_params: Mapping[str, Input], batch: Shape) -> Arrays:
@@ -244,29 +230,28 @@ class AutoGibbs(MCMCKernel):
                 )
         return given
 
-    def _start(
-        self, program: Program, plan: Plan, num_warmup: int, rng_key: Key, given: Arrays
-    ) -> tuple[GibbsState, Arrays]:
-        options = self._settings.options
-        return first_state(program, plan, options, self._keep_local, num_warmup, rng_key, given)
+    def postprocess_fn(
+        self, model_args: tuple, model_kwargs: Mapping[str, object] | None
+    ) -> Callable[[Arrays], Arrays]:
+        """The draws need no change. ``MCMC`` asks for this, and then passes states on untouched."""
+        self._collected = True
+        return lambda sites: sites
 
     def sample(
         self, state: GibbsState, model_args: tuple, model_kwargs: Mapping[str, object] | None
     ) -> GibbsState:
         if self.plan is None:
             raise RuntimeError("Call AutoGibbs.init before sample.")
-        program, plan = Program(self.model, tuple(model_args), model_kwargs or {}), self.plan
-        undisturbed = self._driven and self._ran_on(program)
-
-        @precise
-        def sweep(state: GibbsState) -> GibbsState:
-            mine = sharded.program(state.data) if sharded else program.uncached()
-            return Sweep(mine, plan, self._settings, state, undisturbed)()
-
-        if sharded := self._sharded:
-            sharded.require_same(program)
-            return devices.spread(sweep, sharded.mesh, (LAYOUT,), LAYOUT)(state)
-        return jax.vmap(sweep)(state) if jnp.ndim(state.i) else sweep(state)
+        program = Program(self.model, tuple(model_args), model_kwargs or {})
+        problem, undisturbed = self._problem_of(program), self._collected
+        if problem is None:
+            problem = Problem.calling(lambda _: program.uncached(), None, self.plan.structure)
+            undisturbed = False
+        elif problem.sharded:
+            problem = problem.with_arrays(state.data)
+        gibbs = Gibbs(self.plan, self._settings, self._keep_local, 0, undisturbed)
+        step = problem.spread(precise(gibbs.step), (LAYOUT, BY_ROW), (LAYOUT, SHARED))
+        return (jax.vmap(step, (0, None)) if jnp.ndim(state.i) else step)(state, problem)[0]
 
     def get_diagnostics_str(self, state: GibbsState) -> str:
         counts = state.num_clusters.items()
@@ -275,18 +260,24 @@ class AutoGibbs(MCMCKernel):
             parts.append(f"NUTS accepts {np.mean(np.asarray(state.accept_prob)):.2f}")
         return ", ".join(parts)
 
-    def _ran_on(self, program: Program) -> bool:
-        """Whether this kernel's last run had these very objects as its arguments."""
-        if self._fitted is None:
-            return False
-        old, new = (
-            jax.tree.leaves((p.args, dict(p.kwargs)), is_leaf) for p in (self._fitted[0], program)
-        )
-        return len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
+    def _problem_of(self, program: Program) -> Problem | None:
+        """The problem that ``init`` bound, if it had these very objects as its arguments."""
+        if self._last is None:
+            return None
+        (old, problem), new = self._last, _arguments(program)
+        is_same = len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
+        if problem.sharded and not is_same:
+            raise ValueError(
+                "A chain on sharded data keeps its rows in its state, so it takes neither new data "
+                "nor jit_model_args=True. Start a new run, with the last draw as init_params."
+            )
+        may_differ = not is_same or self._is_block or compat.active_handlers()
+        return None if may_differ and not problem.sharded else problem
 
     def _as_fitted(self, program: Program) -> Program:
-        """``program`` with its data as they were, if this kernel's last run was on it."""
-        return self._fitted[1].unchanged() if self._fitted and self._ran_on(program) else program
+        """The model with its data as they were in this kernel's last run, which ``program`` has."""
+        is_other = self._last is not None and self._problem_of(program) is None
+        return program if is_other or self._fitted is None else self._fitted.unchanged()
 
     # NumPyro calls the next two methods when this is one block of a larger Gibbs sampler.
 
@@ -298,6 +289,6 @@ class AutoGibbs(MCMCKernel):
 
     def wrap_model(self, wrapper: Callable[[Model], Model]) -> Self:
         wrapped = copy.copy(self)
-        wrapped.model, wrapped.plan = wrapper(self.model), None
+        wrapped.model, wrapped.plan, wrapped._is_block = wrapper(self.model), None, True
         wrapped._keep_local = True  # the other blocks are conditioned on all of this one's sites
         return wrapped

@@ -4,10 +4,14 @@ from typing import NamedTuple
 
 from jax import Array
 
-from numpyro_bnp.core import compat, memory
+from numpyro_bnp.core import memory
 from numpyro_bnp.core.types import Arrays, Key, PyTree, Scalar, Shape
 from numpyro_bnp.engines.gibbs.nuts import Adaptation
 from numpyro_bnp.ops import devices
+from numpyro_bnp.runtime import notices
+
+# Four chains of a thousand, which is what most runs keep.
+_USUAL_DRAWS = 4000
 
 
 class GibbsState(NamedTuple):
@@ -27,7 +31,8 @@ class GibbsState(NamedTuple):
     num_warmup: Scalar
     held: Arrays  #: by root measure, the number of first sweeps that keep the starting labels
     rng_key: Key
-    #: Any sharded arguments. If the loop closed over them instead, JAX would gather all their rows.
+    #: The problem's arrays, if a chain has its own. Under ``MCMC`` sharded rows lie here too, since
+    #: JAX would gather any that the loop closed over.
     data: PyTree = None
     #: By counter, the moves proposed and accepted in the second half of the warm-up.
     seen: Arrays = {}
@@ -48,21 +53,13 @@ def require_resumable(site: str, had: Shape | None, needs: Shape) -> None:
         )
 
 
-def require_room(collection: compat.Collection, state: GibbsState) -> None:
-    """Refuse a run whose draws would not fit, and name what takes the most room."""
-    sites = state.z.keys() - set(collection.dropped_sites)
-    kept: dict[str, PyTree] = {f"~z.{name}": state.z[name] for name in sites}
-    for path in set(collection.fields) - {"z"}:
-        field, _, key = path.partition(".")
-        value = getattr(state, field, None)
-        kept[path] = value.get(key, value) if isinstance(value, dict) else value
-    sizes = {name: memory.num_bytes(x) for name, x in kept.items()}
-    largest = max(sizes, key=sizes.__getitem__)
-    cure = f"collect no {largest!r}"
-    if largest.startswith("~"):
-        cure = f"drop sites as extra_fields=[{largest!r}] does"
-    memory.require(
-        f"Keeping {collection.num_draws:,} draws",
-        collection.num_draws * sum(sizes.values()),
-        f"Lower num_samples or the truncation, raise thinning, or {cure}.",
-    )
+def warn_if_draws_are_large(sites: Arrays, num_chains: int) -> None:
+    """``MCMC`` does not tell its sampler how many draws it will keep, so none can be refused."""
+    sizes = {name: memory.num_bytes(x) // num_chains for name, x in sites.items()}
+    if (most := memory.available() // max(sum(sizes.values()), 1)) < _USUAL_DRAWS:
+        largest = max(sizes, key=sizes.__getitem__)
+        notices.warn(
+            f"Each draw takes {sum(sizes.values()) / 1e9:.3f} GB, so the memory holds only "
+            f"{most:,.0f} of them. To keep more, lower the truncation, or drop sites as "
+            f"extra_fields=['~z.{largest}'] does."
+        )
