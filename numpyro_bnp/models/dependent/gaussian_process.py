@@ -18,6 +18,12 @@ from numpyro_bnp.ops.linalg import matmul
 
 # A Matern correlation is exp(-r) times this polynomial in r = sqrt(2 nu) * distance.
 _MATERN = {0.5: [1.0], 1.5: [1.0, 1.0], 2.5: [1 / 3, 1.0, 1.0]}
+# A square root has an infinite slope at zero, so squared distances and spectral densities are kept
+# above these. They are far too small to change a value.
+_LEAST_SQUARE, _LEAST_DENSITY = 1e-30, 1e-20
+# Rounding can make a correlation matrix indefinite by about one rounding error for each point. So
+# this many are added to its diagonal, for at least this many points.
+_ERRORS_FOR_A_POINT, _FEWEST_POINTS = 4, 16
 
 
 class GaussianProcess(Distribution):
@@ -133,14 +139,15 @@ class GaussianProcess(Distribution):
         if self.nu == np.inf:
             smooth = jnp.exp(-squares / 2)
         else:
-            r = jnp.sqrt(2 * self.nu * jnp.maximum(squares, 1e-30))
+            r = jnp.sqrt(2 * self.nu * jnp.maximum(squares, _LEAST_SQUARE))
             smooth = jnp.polyval(jnp.array(_MATERN[self.nu]), r) * jnp.exp(-r)
         return smooth + self._nugget * (squares == 0)
 
     @property
     def _nugget(self) -> float:
         """White noise, as a share of the variance, that keeps a Cholesky factor from failing."""
-        return 4 * max(len(self.inputs), 16) * float(jnp.finfo(jnp.result_type(float)).eps)
+        rounding = float(jnp.finfo(jnp.result_type(float)).eps)
+        return _ERRORS_FOR_A_POINT * max(len(self.inputs), _FEWEST_POINTS) * rounding
 
     def _hilbert_features(
         self, x: Annotated[Array, "points coordinates"]
@@ -155,7 +162,7 @@ class GaussianProcess(Distribution):
         else:
             density = spectral_densities.diag_spectral_density_matern(self.nu, **spectrum)
         waves = laplacian.eigenfunctions(jnp.asarray(x), radii, self.num_basis)
-        return waves * jnp.sqrt(jnp.maximum(density, 1e-20))
+        return waves * jnp.sqrt(jnp.maximum(density, _LEAST_DENSITY))
 
     def features(self, x: Input) -> Array:
         """Compute the matrix that turns an atom into its function's values at ``x``.

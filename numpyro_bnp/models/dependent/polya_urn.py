@@ -1,6 +1,7 @@
 """Draws from Dirichlet processes that are centred on a regression's response distribution."""
 
 from collections.abc import Callable
+from functools import partial
 from hashlib import sha256
 from typing import Self, TypeAlias
 
@@ -25,10 +26,9 @@ _HostOrTraced: TypeAlias = np.ndarray | Array
 
 def _first_equal(rows: _HostOrTraced) -> _HostOrTraced:
     """For each row of a matrix, the number of the first row that equals it."""
-    size, xp = len(rows), jnp if checks.is_traced(rows) else np
-    options: dict[str, int] = {} if xp is np else {"size": size}
-    _, first, inverse = xp.unique(xp.asarray(rows), True, True, axis=0, **options)
-    return first[inverse.reshape(size)]
+    unique: Callable = partial(jnp.unique, size=len(rows)) if checks.is_traced(rows) else np.unique
+    _, first, inverse = unique(rows, return_index=True, return_inverse=True, axis=0)
+    return first[inverse.reshape(len(rows))]
 
 
 class PolyaUrn(UnknownShapes, Distribution):
@@ -66,7 +66,9 @@ class PolyaUrn(UnknownShapes, Distribution):
         validate_args: bool | None = None,
     ) -> None:
         x = inputs.codes("PolyaUrn: covariates", covariates)
-        if inputs.are_names(covariates):  # each becomes numbers that no other name affects
+        if inputs.are_names(covariates):
+            # New rows are matched to fitted ones by their covariates, so a name's code must not
+            # depend on which other names are present. It is 64 bits of the name's hash.
             digests = (sha256(str(name).encode()).digest() for name in inputs.levels(covariates))
             x = np.array([np.frombuffer(digest, np.uint16, 4) for digest in digests])[x]
         x = inputs.finite("PolyaUrn: covariates", x)
@@ -93,7 +95,10 @@ class PolyaUrn(UnknownShapes, Distribution):
         super().__init__((), (len(x),), validate_args=validate_args)
 
     def _agrees(self, x: np.ndarray) -> np.ndarray:
-        """Whether each row's entry equals that of the first row with the same covariates."""
+        """Whether each row's entry is that of the first row with the same covariates.
+
+        The tolerance allows for a matrix product that rounds equal rows differently in float32.
+        """
         return np.isclose(x, x[self.group], rtol=1e-4, atol=1e-6)
 
     @property
@@ -143,9 +148,8 @@ class PolyaUrn(UnknownShapes, Distribution):
         xp = jnp if checks.is_traced((value, scored, self.group)) else np
         kept = xp.where(scored, value, 0)
         ties = others(_first_equal(xp.stack([self.group, kept], 1)))
-        inside = jnp.where(
-            scored, value, self.base.support.feasible_like(jnp.asarray(value, float))
-        )
+        stand_in = self.base.support.feasible_like(jnp.asarray(value, float))
+        inside = jnp.where(scored, value, stand_in)
         discrete, a = self.base.support.is_discrete, self.concentration
         fresh = jnp.log(a) + safe_log_prob(self.base, inside)
         repeated = jnp.log(jnp.maximum(ties, 1.0))

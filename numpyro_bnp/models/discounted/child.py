@@ -23,8 +23,12 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import invert, log_gamma, open_uniform
 from numpyro_bnp.ops.special import gammaln, log_multichoose, log_rising
 
-#: A smaller discount counts as this one, since masses are powers ``1 / discount``.
+#: A smaller discount counts as this one, since masses are powers ``1 / discount``, which magnify
+#: rounding errors as much. It bears on exactness, but so small a discount is all but Dirichlet.
 LEAST_DISCOUNT = 1e-3
+# The rate and the tables are drawn from one key. The tables fold in the numbers of cells, so the
+# rate folds in a number that no cell has.
+_NOT_A_CELL = 2**31 - 1
 
 
 class StableMasses(Distribution):
@@ -58,11 +62,9 @@ class StableMasses(Distribution):
         first = invert(open_uniform(first_key, (*shape[:-1], 1)), jnp.exp(self.base))
         added = (first[..., None] == np.arange(shape[-1])) & (counts.sum(-1, keepdims=True) == 0)
         counts, tables = counts + added, tables + added
-        shapes = [
-            jnp.where(counts > 0, counts - d * tables, 1.0),
-            self.a / d + jnp.maximum(tables.sum(-1, keepdims=True), 1),
-        ]
-        gammas = log_gamma(gamma_key, jnp.concatenate(shapes, -1))
+        cell_shapes = jnp.where(counts > 0, counts - d * tables, 1.0)
+        time_shape = self.a / d + jnp.maximum(tables.sum(-1, keepdims=True), 1)
+        gammas = log_gamma(gamma_key, jnp.concatenate([cell_shapes, time_shape], -1))
         log_times = self.base + gammas[..., -1:]
         fresh = stable.draw_tilted(stable_key, log_times, d)
         log_masses = jnp.where(counts > 0, jnp.logaddexp(fresh, gammas[..., :-1]), fresh)
@@ -72,20 +74,21 @@ class StableMasses(Distribution):
         if self.seated is not None:
             raise NotImplementedError("The masses can be drawn given tables, but not scored.")
         a, d = self.a, self.d
-        tilt = (
-            gammaln(a + 1)
-            - gammaln(a / d + 1)
-            - a * logsumexp(self.log_masses(value), -1, keepdims=True)
-        )
-        tilt = jnp.where(a > -d, tilt, -jnp.inf)
+        log_sum = logsumexp(self.log_masses(value), -1, keepdims=True)
+        tilt = jnp.where(a > -d, gammaln(a + 1) - gammaln(a / d + 1) - a * log_sum, -jnp.inf)
         return stable.log_density(value + self._shift, d).sum(-1) + tilt[..., 0]
 
 
 class DiscountedChild(Child):
-    """Given the group's *rate*, its cells are independent, and a cell of ``n`` customers has ``t``
-    tables with probability proportional to ``S(n, t) (rate * parent's weight) ** t``.
+    """A Pitman-Yor process over the atoms of a parent measure.
 
-    The rate follows from the masses, so the measure keeps their sum as its ``seating_state``.
+    A *cell* is one group's draws of one atom, and each draw is a *customer*. A group's cells depend
+    on one another through their total number of tables. An auxiliary variable, the group's *rate*,
+    makes them independent: given it, a cell of ``n`` customers has ``t`` tables with probability
+    proportional to ``S(n, t) (rate * parent's weight) ** t``, where ``S`` is a Stirling number.
+
+    The rate is ``d (gamma variable / sum of the masses) ** d``, so the measure keeps the log of
+    that sum as its ``seating_state``.
 
     Drawing the tables given the rate is this package's own construction. It is a case of data
     augmentation (Tanner and Wong 1987) for the seating of Teh (2006).
@@ -127,10 +130,8 @@ class DiscountedChild(Child):
     def mean_log_weights(
         self, base: LogWeights, counts: AtomCounts, tables: AtomCounts | None = None
     ) -> LogWeights:
-        (a, d), tables = (
-            self._parameters,
-            self.expected_tables(base, counts) if tables is None else tables,
-        )
+        a, d = self._parameters
+        tables = self.expected_tables(base, counts) if tables is None else tables
         total, some = counts.sum(-1, keepdims=True), tables.sum(-1, keepdims=True) >= 1
         shares = counts - d * tables + (a + d * tables.sum(-1, keepdims=True)) * jnp.exp(base)
         return jnp.where(some, jnp.log(shares / (a + total)), base)
@@ -144,16 +145,14 @@ class DiscountedChild(Child):
 
     def seating_base(self, key: Key, base: LogWeights, counts: AtomCounts, state: Array) -> Array:
         a, d = self._parameters
-        log_sum = log_gamma(
-            threefry.fold_in(key, 2**31 - 1), a + jnp.maximum(counts.sum(-1, keepdims=True), 1)
-        )
+        num_draws = jnp.maximum(counts.sum(-1, keepdims=True), 1)
+        log_sum = log_gamma(threefry.fold_in(key, _NOT_A_CELL), a + num_draws)
         return jnp.maximum(base, LOG_FLOOR) + jnp.log(d) + d * (log_sum - state)
 
     def guess_seating_base(self, base: LogWeights, counts: AtomCounts) -> Array:
         (a, d), tables = self._parameters, self.expected_tables(base, counts)
-        return jnp.maximum(base, LOG_FLOOR) + jnp.log(
-            a + d * jnp.maximum(tables.sum(-1, keepdims=True), 1)
-        )
+        num_tables = jnp.maximum(tables.sum(-1, keepdims=True), 1)
+        return jnp.maximum(base, LOG_FLOOR) + jnp.log(a + d * num_tables)
 
     def draw_tables(self, key: Key, base: Array, counts: AtomCounts) -> AtomCounts:
         return stirling.draw_tables(key, counts, base, self._parameters[1])
@@ -162,11 +161,8 @@ class DiscountedChild(Child):
         """The log factor of ``T`` tables and ``N`` customers, times ``(N - 1)! / (T - 1)!``."""
         a, d = (x[..., 0] for x in self._parameters)
         opened, joined = (jnp.maximum(x.sum(-1) - 1, 0) for x in (tables, counts))
-        log_prob = (
-            opened * jnp.log(d)
-            + log_multichoose(a / d + 1, opened)
-            - log_multichoose(a + 1, joined)
-        )
+        log_prob = opened * jnp.log(d) + log_multichoose(a / d + 1, opened)
+        log_prob -= log_multichoose(a + 1, joined)
         return jnp.where((a > -d) & (d < 1), log_prob, -jnp.inf)
 
     def log_prob_seating(self, tables: AtomCounts, counts: AtomCounts) -> Array:

@@ -26,12 +26,15 @@ from numpyro_bnp.ops.special import gammaln
 _SINHC_SERIES = 1 / 479001600, -1 / 9676800, 1 / 181440, -1 / 2880, 1 / 24, 0.0
 # Newton's method starts within a factor of 2 of the depth, and reaches rounding in these steps.
 _NEWTON_STEPS = 6
-# This stands for k = 0, at which the saddle point would be 0.
-_NONE_SHARE = 1e-6
+# This stands for k = 0, when no customer shares a table and the saddle point would be 0.
+_LEAST_SHARING = 1e-6
 # Beyond this shape, the stable law's correction is below rounding.
 _GAUSSIAN_SHAPE = 1e5
-# The law of the tables is found at this many nodes, which close in on it this many times. They
-# leave out where it has fallen by this many nats, and end under 0.04 standard deviations apart.
+# Above this k, Stirling's series for log(k!) is exact to rounding, whereas its terms would cancel.
+_LARGE_SHARING = 30
+# The law of the number of tables is tabulated on a grid of this many nodes. The grid is narrowed
+# this many times, to where the law is within this many nats of its peak. Its nodes end under 0.04
+# standard deviations apart, which bounds the error of a draw.
 _NODES, _ZOOMS, _NEGLIGIBLE = 512, 3, 25.0
 
 
@@ -47,6 +50,8 @@ def _log_h(depth: Array, d: Scalar) -> Array:
 
 
 class _Saddle(NamedTuple):
+    """The saddle point ``z`` for ``t`` tables and ``k`` further customers, and ``H`` there."""
+
     log_z: Array
     log_h: Array
     #: The log coefficient is ``t log_h - k log_z + k log(k) - k - log(k!)`` plus this.
@@ -75,10 +80,10 @@ class _Saddle(NamedTuple):
 
 def log_stirling(n: Scalar, t: Scalar, d: Scalar) -> Scalar:
     """``log S(n, t) - log n!``."""
-    k = jnp.maximum(n - t, _NONE_SHARE)
+    k = jnp.maximum(n - t, _LEAST_SHARING)
     log_z, log_h, rest = (x[0] for x in _Saddle.of(t[None], k[None], d))
-    stirling = -jnp.log(2 * np.pi * k) / 2 - 1 / (12 * k)  # the line below cancels if k is large
-    poisson = jnp.where(k > 30, stirling, k * jnp.log(k) - k - gammaln(k + 1))
+    stirling = -jnp.log(2 * np.pi * k) / 2 - 1 / (12 * k)
+    poisson = jnp.where(k > _LARGE_SHARING, stirling, k * jnp.log(k) - k - gammaln(k + 1))
     return t * log_h - k * log_z + poisson + rest - gammaln(t + 1)
 
 
@@ -103,7 +108,7 @@ class _TablesOnGrid(NamedTuple):
             stride = jnp.maximum(jnp.ceil((high - low) / (_NODES - 1)), 1)
             tables = high - stride * jnp.arange(_NODES)[::-1]
             t = jnp.maximum(tables, 1)
-            k = jnp.maximum(n - t, _NONE_SHARE)
+            k = jnp.maximum(n - t, _LEAST_SHARING)
             saddle, middles = _Saddle.of(t, k, d), (t[1:] + t[:-1]) / 2
             smooth = saddle.log_h + saddle.log_z - jnp.log(k) + log_rate
             factorials = jnp.log((n - middles + 0.5) / (middles + 0.5))

@@ -19,15 +19,28 @@ from numpyro_bnp.ops.draws import log_gamma, open_uniform
 
 # The series of log(sin(pi a) / (pi a)) - log(1 - a ** 2), in powers of a ** 2, highest first.
 _SINC_SERIES = -zetac(2.0 * np.arange(24, 0, -1)) / np.arange(24, 0, -1)
-# The integrand of the density is cut off where it has fallen by this many nats.
+# A float32 needs only this many of its lowest terms.
+_FLOAT32_TERMS = 10
+
+# These bear on the accuracy of the density. Its integrand is cut off where it has fallen by this
+# many nats, and each of the three panels that are left gets a Gauss-Legendre rule.
 _NEGLIGIBLE = 25.0
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(24)
+# The panels' ends are found by bisection on the logit of a, from -20 to 108. Rough ones will do.
+_FIRST_LOGIT, _LOGIT_REACH, _HALVINGS = 44.0, 64.0, 14
+# This stands for the width of an empty panel, whose log would spoil the gradient.
+_LEAST_WIDTH = 1e-30
+
+# Roughly how many numbers a density and a draw hold for each cell. They set the size of a chunk.
+_DENSITY_WIDTH, _DRAW_WIDTH = 512, 2**12
+# Valid parameters need a few attempts at a draw. Invalid ones stop after this many, and give NaN.
+_MOST_ATTEMPTS = 1000
 
 
 def _log_sinc(a: Array, log_rest: Array) -> Array:
     """``log(sin(pi a) / (pi a))``, accurate near both 0 and 1, given ``log(1 - a)``."""
     square, total = a * a, jnp.zeros_like(a)
-    for coefficient in _SINC_SERIES[-10 if a.dtype == np.float32 else 0 :]:
+    for coefficient in _SINC_SERIES[-_FLOAT32_TERMS if a.dtype == np.float32 else 0 :]:
         total = (total + float(coefficient)) * square
     return total + jnp.where(a < 0.5, jnp.log1p(-jnp.minimum(square, 0.5)), log_rest + jnp.log1p(a))
 
@@ -40,6 +53,7 @@ def _log_b(v: Array, d: Array) -> Array:
 
 
 def _log_big_b(d: Array) -> Array:
+    """``log B``."""
     return xlogy(d, d) + xlogy(1 - d, 1 - d)
 
 
@@ -48,24 +62,25 @@ def log_integral(log_least: Array, d: Array) -> Array:
 
     It integrates over ``a`` in three panels, which meet at 1/2 and near the integrand's peak.
     """
-    levels = jnp.stack([-_NEGLIGIBLE / d, 0 * d, 0 * d + np.log(_NEGLIGIBLE)])
+    # The logs of least * (r - 1) where the integrand starts to matter, peaks, and stops mattering.
+    levels = jnp.stack(jnp.broadcast_arrays(-_NEGLIGIBLE / d, 0.0, np.log(_NEGLIGIBLE)))
     rises, fixed = lax.stop_gradient(((1 - d) * jax.nn.softplus(levels - log_least), d))
 
     def halve(i: Array, v: Array) -> Array:
-        return v + jnp.where(_log_b(v, fixed) < rises, 32.0, -32.0) * 0.5**i
+        step = _LOGIT_REACH / 2 * 0.5**i
+        return v + jnp.where(_log_b(v, fixed) < rises, step, -step)
 
-    start, peak, end = lax.fori_loop(0, 14, halve, jnp.full(rises.shape, 44.0))
+    start, peak, end = lax.fori_loop(0, _HALVINGS, halve, jnp.full(rises.shape, _FIRST_LOGIT))
     bend = jnp.minimum(peak, 0.0)
 
     nodes, log_weights = (_NODES[:, None] + 1) / 2, np.log(_NODE_WEIGHTS[:, None] / 2)
-    points, log_steps = (
-        [logit(jax.nn.sigmoid(bend) * nodes)],
-        [jax.nn.log_sigmoid(bend) + log_weights],
-    )
+    # The first panel is linear in a, and the other two in its logit.
+    points = [logit(jax.nn.sigmoid(bend) * nodes)]
+    log_steps = [jax.nn.log_sigmoid(bend) + log_weights]
     for low, high in (jnp.maximum(start, bend), peak), (peak, end):
         points.append(v := low + (high - low) * nodes)
         log_slope = jax.nn.log_sigmoid(v) + jax.nn.log_sigmoid(-v)
-        log_steps.append(jnp.log(jnp.maximum(high - low, 1e-30)) + log_weights + log_slope)
+        log_steps.append(jnp.log(jnp.maximum(high - low, _LEAST_WIDTH)) + log_weights + log_slope)
     rise = _log_b(jnp.concatenate(points), d) / (1 - d)
     parts = jnp.concatenate(log_steps) + rise + jnp.exp(log_least + rise) * jnp.expm1(-rise)
     return logsumexp(parts, 0)
@@ -80,7 +95,7 @@ def _log_density(x: Array, d: Array) -> Array:
 def log_density(x: Array, d: Array) -> Array:
     """The log density of ``-d log X``, which is the log of a Mittag-Leffler variable."""
     flat = x.ravel(), jnp.broadcast_to(d, x.shape).ravel()
-    return map_rows(lambda chunk: _log_density(*chunk), flat, 512).reshape(x.shape)
+    return map_rows(lambda chunk: _log_density(*chunk), flat, _DENSITY_WIDTH).reshape(x.shape)
 
 
 def _plain_attempt(u: Array, log_time: Array, d: Array) -> tuple[Array, Array]:
@@ -103,22 +118,19 @@ def _gamma_attempt(key: Key, u: Array, time: Array, d: Array) -> tuple[Array, Ar
         return jnp.expm1(x) - x
 
     high, for_w, for_v = d >= 0.5, time * (1 - d), time * d
-    drawn = log_gamma(key, jnp.where(high, for_w + 1, for_v)) - jnp.log(
-        jnp.where(high, for_w, for_v)
-    )
-    w, v = (
-        jnp.where(high, drawn, -drawn * d / (1 - d)),
-        jnp.where(high, -drawn * (1 - d) / d, drawn),
-    )
+    shape, rate = jnp.where(high, for_w + 1, for_v), jnp.where(high, for_w, for_v)
+    drawn = log_gamma(key, shape) - jnp.log(rate)
+    w = jnp.where(high, drawn, -drawn * d / (1 - d))
+    v = jnp.where(high, -drawn * (1 - d) / d, drawn)
     best = jnp.log1p(1 / for_w)
     log_ratio = jnp.where(high, -for_v * g(v), w - best - for_w * (g(w) - g(best)))
 
     precision = (time - 1) * d * (1 - d) * np.pi**2
-    narrow = precision > 2
+    narrow = precision > 2  # either proposal is exact, and this picks the one that fits better
     a = jnp.where(narrow, lax.erf_inv(u[1]) * jnp.sqrt(2 / precision), u[1])
     log_b = _log_b(logit(a), d)
     log_ratio += log_b - jnp.expm1(log_b) * (time + for_w * g(w) + for_v * g(v))
-    log_ratio += narrow * precision * a * a / 2
+    log_ratio += jnp.where(narrow, precision * a * a / 2, 0.0)
     return jnp.log(for_v) + log_b + v, (a < 1) & (jnp.log(u[2]) < log_ratio)
 
 
@@ -145,10 +157,9 @@ def draw_tilted(key: Key, log_time: Array, d: Array) -> Array:
             new, good = (jnp.where(log_t > 0, x, y) for x, y in zip(long, short, strict=True))
             return i + 1, jnp.where(pending & good, new, found), pending & ~good
 
-        # Only invalid parameters can exhaust the attempts, and those leave NaN.
         start = jnp.int32(0), jnp.full(len(cells), jnp.nan), fresh
-        found = lax.while_loop(lambda c: c[2].any() & (c[0] < 1000), attempt, start)[1]
+        found = lax.while_loop(lambda c: c[2].any() & (c[0] < _MOST_ATTEMPTS), attempt, start)[1]
         return draws.at[jnp.where(fresh, cells, d.size)].set(found, mode="drop")
 
     cells, count = compact(~accepted | (log_time > 0))
-    return fold_rows(finish, draws, cells, 2**12, limit=count).reshape(shape)
+    return fold_rows(finish, draws, cells, _DRAW_WIDTH, limit=count).reshape(shape)

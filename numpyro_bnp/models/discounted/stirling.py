@@ -24,7 +24,8 @@ from numpyro_bnp.ops.chunks import compact
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.special import log_multichoose
 
-# Lanes are taken this many at a time, in the first of these that can hold their cell.
+# Lanes are taken this many at a time, in the first of these that can hold their cell. Narrow
+# batches are for speed. Beyond the widest, the approximation of ``saddle.py`` is used.
 _WIDTHS = 128, 1024, 8192
 
 
@@ -36,6 +37,8 @@ class _Lanes(NamedTuple):
 
 
 def _log_ratios(n: Array, t: Array, d: Array) -> Array:
+    """The field of :class:`_Lanes`. Each turn seats one more customer in every cell."""
+
     def seat(i: Array, ratios: Array) -> Array:
         before = jnp.concatenate([ratios[:1], ratios[:-1]])
         above = jnp.where(t == 2, 1.0, before) * (1 + (i - d * t) * ratios)
@@ -58,9 +61,11 @@ def _fold_lanes(
     """
     needs = needs.astype(jnp.int32)
     wide, num_wide = compact(needs > _WIDTHS[-1])
-    values = lax.fori_loop(
-        0, num_wide, lambda i, x: x.at[wide[i]].set(of_wide_cell(wide[i])), 0 * d
-    )
+
+    def set_wide(i: Array, values: Array) -> Array:
+        return values.at[wide[i]].set(of_wide_cell(wide[i]))
+
+    values = lax.fori_loop(0, num_wide, set_wide, jnp.zeros_like(d))
 
     def fold(values: Array, sizes: Array, width: int) -> Array:
         ends = jnp.cumsum(sizes)
@@ -127,16 +132,16 @@ def _log_one_table(counts: Array, d: Array) -> Array:
 @jax.jit
 def log_stirling(counts: Array, tables: Array, d: Array) -> Array:
     """``log S(n, t) - log n!`` for each cell."""
-    return _log_one_table(counts, d) + _sum_of_log_ratios(*_flat(counts, tables, d)).reshape(
-        counts.shape
-    )
+    later_tables = _sum_of_log_ratios(*_flat(counts, tables, d)).reshape(counts.shape)
+    return _log_one_table(counts, d) + later_tables
 
 
 def _most_tables(counts: Array, log_rates: Array, d: Array) -> Array:
     """A number that the tables exceed with a probability below 1e-9.
 
     The tables after the first are stochastically fewer than a Poisson of mean ``rate / d``, and
-    than those of a Dirichlet process of concentration ``rate / (1 - d)``.
+    than those of a Dirichlet process of concentration ``rate / (1 - d)``. The bound lies six
+    standard deviations above the smaller mean, and 8 further for the skew of a small one.
     """
     rates = jnp.exp(log_rates)
     mean = rates * jnp.minimum(1 / d, jnp.log1p(counts * (1 - d) / rates) / (1 - d))

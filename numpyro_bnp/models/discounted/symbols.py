@@ -130,10 +130,8 @@ class Symbols(Likelihood):
     def _rows(self, name: str, value: Input, mask: Input) -> tuple[Rows, Shape]:
         value = self.convert(name, value)
         shape = inputs.batch_shape(name, "plates, index or mask", value.shape, self.batch_shape)
-        active, group = (
-            as_rows(True if mask is None else mask, shape),
-            as_rows(self.measure.groups, shape),
-        )
+        active = as_rows(True if mask is None else mask, shape)
+        group = as_rows(self.measure.groups, shape)
         value = jnp.where(active, as_rows(value, shape), 0)
         # What is traced cannot be refused, so a value that is no symbol is kept out of the support.
         value = jnp.where(self.support(value), value.astype(jnp.int32), self.measure.truncation)
@@ -154,6 +152,5 @@ class Symbols(Likelihood):
         return jnp.where(valid, by_group[rows.group, rows.value], -jnp.inf).reshape(shape)
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
-        return self.measure.sample_labels(
-            key, jnp.broadcast_to(self.measure.groups, self.shape(sample_shape))
-        )
+        groups = jnp.broadcast_to(self.measure.groups, self.shape(sample_shape))
+        return self.measure.sample_labels(key, groups)

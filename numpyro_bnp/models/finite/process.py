@@ -21,8 +21,10 @@ from numpyro_bnp.ops.draws import invert, open_uniform, seat_customers
 from numpyro_bnp.ops.special import IMPOSSIBLE, digamma, gammaln, log_rising
 
 #: The prior is tabulated up to this many components, and the last takes all the mass beyond.
+#: It is above the most atoms that an open truncation is raised to.
 MOST_COMPONENTS = 1024
-# The mean log weight that a variational fit gives to an atom that may not be a component.
+# The mean log weight that a variational fit gives to an atom that may not be a component. It is
+# low enough that the atom draws no rows, and finite so that it can be multiplied by a count of 0.
 _NO_WEIGHT = -100.0
 
 
@@ -30,17 +32,16 @@ def _tabulate(name: str, law: Distribution) -> tuple[Any, int]:
     """The log prior of each number of components, and the greatest number that is possible."""
     traced = checks.is_traced(law)
     with nullcontext() if traced else jax.ensure_compile_time_eval():
-        table = whole_numbers.with_tail(
-            whole_numbers.log_probs_of(law, MOST_COMPONENTS + 1), MOST_COMPONENTS
-        )
+        log_probs = whole_numbers.log_probs_of(law, MOST_COMPONENTS + 1)
+        table = whole_numbers.with_tail(log_probs, MOST_COMPONENTS)
     if traced:
         bound = getattr(law.support, "upper_bound", MOST_COMPONENTS)
         return table, MOST_COMPONENTS if checks.is_traced(bound) else int(np.min(bound)) + 1
     known = np.asarray(table)
-    checks.require(
-        f"{name}: each probability", np.exp(known), np.isfinite, "a number", "Check its parameters."
-    )
-    return known, MOST_COMPONENTS - int((known > IMPOSSIBLE / 2)[..., ::-1].argmax(-1).max())
+    cure = "Check its parameters."
+    checks.require(f"{name}: each probability", np.exp(known), np.isfinite, "a number", cure)
+    impossible_at_the_end = (known > IMPOSSIBLE / 2)[..., ::-1].argmax(-1)
+    return known, MOST_COMPONENTS - int(impossible_at_the_end.max())
 
 
 class MixtureOfFiniteMixtures(GibbsTypeUrn):
@@ -136,10 +137,8 @@ class MixtureOfFiniteMixtures(GibbsTypeUrn):
     def expected_remainders(self, size: int) -> np.ndarray:
         """The probability of more than 1, ..., ``size`` components, which bounds their mass."""
         beyond = np.exp(np.asarray(self.log_prior, float))[..., :0:-1].cumsum(-1)[..., ::-1]
-        padding = [(0, 0)] * (beyond.ndim - 1) + [(0, size)]
-        return np.broadcast_to(
-            np.pad(beyond, padding, "edge")[..., :size], (*self.batch_shape, size)
-        )
+        padded = np.pad(beyond, [(0, 0)] * (beyond.ndim - 1) + [(0, size)], "edge")
+        return np.broadcast_to(padded[..., :size], (*self.batch_shape, size))
 
     # The partition. With t clusters, k components can hold them in k! / (k - t)! ways.
 
@@ -152,18 +151,15 @@ class MixtureOfFiniteMixtures(GibbsTypeUrn):
         return weights.log_prior_given_total(log_prior, self.concentration, num_draws) + ways
 
     def urn_weights(self, num_draws: Scalar, truncation: int) -> tuple[Scalar, Array]:
-        terms = self._log_joint_of_clusters(
-            self._truncated(truncation), num_draws, jnp.arange(truncation + 2)
-        )
-        log_v = logsumexp(terms, -1)
+        log_prior, num_clusters = self._truncated(truncation), jnp.arange(truncation + 2)
+        log_v = logsumexp(self._log_joint_of_clusters(log_prior, num_draws, num_clusters), -1)
         log_ratios = jnp.where(log_v[1:] > IMPOSSIBLE / 2, jnp.diff(log_v), -jnp.inf)
         return -self.concentration, jnp.log(self.concentration) + log_ratios
 
     def _log_probs_given(self, sizes: PerAtom) -> Array:
         """The law of the number of components given a partition, whatever its order."""
-        terms = self._log_joint_of_clusters(
-            self._truncated(len(sizes)), sizes.sum(), (sizes > 0).sum()
-        )
+        log_prior = self._truncated(len(sizes))
+        terms = self._log_joint_of_clusters(log_prior, sizes.sum(), (sizes > 0).sum())
         return jax.nn.log_softmax(terms)
 
     def draw_order(self, key: Key, sizes: PerAtom) -> Array:
@@ -174,20 +170,22 @@ class MixtureOfFiniteMixtures(GibbsTypeUrn):
         """
         u, places = open_uniform(key, (len(sizes) + 1,)), jnp.arange(len(sizes))
         last = invert(u[-1], jnp.exp(self._log_probs_given(sizes)))
-        return jnp.argsort(sizes == 0)[jnp.argsort(jnp.where(places <= last, u[:-1], 1.0 + places))]
+        occupied_first = jnp.argsort(sizes == 0)
+        shuffle_up_to_last = jnp.argsort(jnp.where(places <= last, u[:-1], 1.0 + places))
+        return occupied_first[shuffle_up_to_last]
 
     def log_prob_order(self, sizes: PerAtom) -> Scalar:
         k, t = np.arange(1.0, len(sizes) + 1), (sizes > 0).sum()
         terms = self._log_probs_given(sizes) - log_rising(jnp.maximum(k - t, 0) + 1, t)
-        return logsumexp(jnp.where(sticks.tail_sums(sizes) - sizes > 0, -jnp.inf, terms))
+        too_few = sticks.tail_sums(sizes) - sizes > 0  # a later atom is occupied
+        return logsumexp(jnp.where(too_few, -jnp.inf, terms))
 
     def seat(self, key: Key, num_draws: int) -> Array:
         first, second = threefry.split(key)
         last = invert(open_uniform(first), jnp.exp(self.log_prior))
-        labels = seat_customers(
-            second, (last + 1) * self.concentration, -self.concentration, num_draws
-        )
-        return jnp.minimum(labels, last)
+        # Given k, the urn is that of a Pitman-Yor process with a negative discount.
+        share = self.concentration
+        return jnp.minimum(seat_customers(second, (last + 1) * share, -share, num_draws), last)
 
     def log_prob_sizes(self, sizes: Array) -> Array:
         n, t = sizes.sum(-1), (sizes > 0).sum(-1)
@@ -202,11 +200,9 @@ class MixtureOfFiniteMixtures(GibbsTypeUrn):
             opened = jnp.where(t > 0, jnp.roll(totals, 1, -1) + jnp.log(share), -jnp.inf)
             return jnp.logaddexp(totals + jnp.log(i + share * t), opened) - jnp.log(i + 1), None
 
-        totals = lax.scan(
-            seat, jnp.where(t == 0, 0 * share, -jnp.inf), jnp.arange(float(num_draws))
-        )[0]
-        by_count = self.replace(concentration=share)
-        terms = by_count._log_joint_of_clusters(
-            self.log_prior[..., None, :], jnp.asarray(num_draws), t
-        )
+        no_clusters = jnp.where(t == 0, jnp.zeros_like(share), -jnp.inf)
+        totals = lax.scan(seat, no_clusters, jnp.arange(float(num_draws)))[0]
+        # The parameters get an axis for t.
+        by_count, log_prior = self.replace(concentration=share), self.log_prior[..., None, :]
+        terms = by_count._log_joint_of_clusters(log_prior, jnp.asarray(num_draws), t)
         return totals + logsumexp(terms, -1)

@@ -18,7 +18,8 @@ from numpyro_bnp.ops import sticks, threefry
 from numpyro_bnp.ops.draws import invert, open_uniform
 from numpyro_bnp.ops.special import log_multichoose
 
-# In a variational fit, an atom with fewer expected rows than this need not be a component.
+# In a variational fit, an atom with fewer expected rows than this need not be a component. Any
+# value between 0 and 1 is exact for a sampler, whose counts are whole.
 _LEAST_COUNT = 0.5
 
 
@@ -31,9 +32,8 @@ def within_reach(counts: AtomCounts) -> Array:
 def log_prior_given_total(log_prior: Array, concentration: Array, total: Array) -> Array:
     """For each number of components, its log prior over the normaliser of ``total`` draws."""
     k = np.arange(1.0, log_prior.shape[-1] + 1)
-    return log_prior - log_multichoose(
-        concentration[..., None] * k, jnp.asarray(total, float)[..., None]
-    )
+    total = jnp.asarray(total, float)[..., None]
+    return log_prior - log_multichoose(concentration[..., None] * k, total)
 
 
 @jax.jit

@@ -11,15 +11,13 @@ from jax import Array
 
 from numpyro_bnp.ops.draws import categorical
 from numpyro_bnp.ops.linalg import matmul
-from numpyro_bnp.ops.special import safe_log
+from numpyro_bnp.ops.special import IMPOSSIBLE, safe_log
 
 Alleles = tuple[Array, Array]
 
-#: Stands for the log of zero, which a matrix product would turn into NaN.
-IMPOSSIBLE = -1e20
-
 
 def floored_log(x: Array) -> Array:
+    """A log that is finite at zero, since a matrix product would turn ``-inf`` into NaN."""
     return jnp.maximum(safe_log(x), IMPOSSIBLE)
 
 
@@ -39,10 +37,8 @@ def pair_table(alleles: Alleles, genotypes: Array) -> Array:
     (one, zero), flags = alleles, [(genotypes.T == g).astype(float) for g in range(3)]
     homozygous = matmul(floored_log(zero), flags[0]) + matmul(floored_log(one), flags[2])
     mixed = floored_log(one[:, None] * zero + zero[:, None] * one)
-    heterozygous = matmul(mixed.reshape(-1, one.shape[1]), flags[1]).reshape(
-        len(one), *homozygous.shape
-    )
-    return heterozygous + homozygous + homozygous[:, None]
+    heterozygous = matmul(mixed.reshape(-1, one.shape[1]), flags[1])
+    return heterozygous.reshape(len(one), *homozygous.shape) + homozygous + homozygous[:, None]
 
 
 def draw_pairs(u: Array, logits: Array) -> Array:
@@ -76,8 +72,10 @@ def pick_alleles(u: Array, pairs: Sequence[Array], read: Array) -> Array:
     ways = [pair * x for pair, x in zip(pairs, reads, strict=True)]
     possible = sum(ways) > 0
     *sums, total = accumulate(jnp.where(possible, a, b) for a, b in zip(ways, reads, strict=True))
-    over = [x < u * total for x in sums]
-    return jnp.stack([over[1], over[0] ^ over[1] ^ over[2]], -2).astype(float)
+    # The number of sums that the draw passes is the pair, read as two binary digits.
+    passed = [x < u * total for x in sums]
+    first, second = passed[1], passed[0] ^ passed[1] ^ passed[2]
+    return jnp.stack([first, second], -2).astype(float)
 
 
 def apart(first: Alleles, second: Alleles) -> list[Array]:

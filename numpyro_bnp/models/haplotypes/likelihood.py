@@ -14,6 +14,7 @@ from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows, as_rows
 from numpyro_bnp.core.types import Input, Key, PyTree, Shape
 from numpyro_bnp.families import Bernoulli
+from numpyro_bnp.models.haplotypes.alleles import misread
 from numpyro_bnp.models.haplotypes.term import GenotypeTerm, chromosomes
 from numpyro_bnp.ops import threefry
 
@@ -152,7 +153,7 @@ class Genotype(Likelihood):
     def _reads(self, atoms: PyTree) -> Array:
         """The probability of reading allele 1 at each marker of these atoms."""
         probs = atom_probs(atoms)
-        return probs + self.error_rate * (1 - 2 * probs)
+        return misread((probs, 1 - probs), self.error_rate)[0]
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         label_key, key = threefry.split(key)

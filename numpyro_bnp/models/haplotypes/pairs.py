@@ -21,7 +21,6 @@ from jax.typing import ArrayLike
 
 from numpyro_bnp.core.types import Key, Scalar
 from numpyro_bnp.models.haplotypes.alleles import (
-    IMPOSSIBLE,
     Alleles,
     apart,
     floored_log,
@@ -29,15 +28,20 @@ from numpyro_bnp.models.haplotypes.alleles import (
 )
 from numpyro_bnp.ops.chunks import at, put
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.special import IMPOSSIBLE
 
-#: The length of a shortlist. With no more atoms than this, every pair is scored.
+#: The length of a shortlist. With no more atoms than this, every pair is scored. Any length is
+#: exact: a longer one costs more, and moves a person more often.
 SHORTLIST = 8
 #: Probabilities are multiplied over a run of this many markers before their logarithm is taken.
+#: That saves logarithms, and a product of so few seldom underflows.
 RUN = 8
-# No atom's log q is further than this below the best of its stratum, so that each can be listed.
+# No atom's log q is further than this below the best of its stratum, so that its q is not rounded
+# to zero. The draw divides by q, so any value is exact.
 _LEAST_FIT = -50.0
-# A new haplotype costs about log 2 for each marker. At their most eager, draws charge only for this
-# many. With fewer, they would fill the atoms with copies of the haplotypes that are there already.
+# A new haplotype costs about log 2 for each marker. Early in the warm-up, a bonus for empty atoms
+# refunds that for all but this many markers. With fewer, the atoms would fill with copies of the
+# haplotypes that are there already. It does not bear on the draws that are kept.
 _CHARGED_MARKERS = 8
 
 _barrier = lax.optimization_barrier
@@ -66,7 +70,11 @@ class _Atoms(NamedTuple):
 
 
 def _log_fits(wanted: Annotated[Array, "n 2 markers"], laws: Array, runs: Scalar) -> Array:
-    """The sum over the markers of ``log(wanted . laws)``, shaped (n, atoms)."""
+    """The log probability of each of n genotypes, with one allele from each atom.
+
+    :param wanted: at each marker, a genotype's probability if that allele is a one, and a zero.
+    :param runs: how many runs of markers to sum over.
+    """
 
     def add(run: Scalar, total: Array) -> Array:
         a = lax.dynamic_slice_in_dim(wanted, run * RUN, RUN, 2)[..., None]
@@ -127,7 +135,9 @@ def _members(slots: Array, size: int) -> Array:
 
 def _add(predict: Predict, atoms: _Atoms, slots: Array, tallies: Array, times: ArrayLike) -> _Atoms:
     """Add one person's two chromosomes to their slots, or with ``times=-1`` take them away."""
-    (sizes, counts, laws), tallies = atoms, tallies + (slots[0] == slots[1]) * tallies[::-1]
+    sizes, counts, laws = atoms
+    # If the two share a slot, the second write replaces the first, so each must hold both.
+    tallies = tallies + (slots[0] == slots[1]) * tallies[::-1]
     new = _barrier(counts.at[slots].get(mode="promise_in_bounds") + times * tallies)
     for k, law in enumerate(_laws(predict, slots, new)):
         counts, laws = put(counts, slots[k], new[k], 0), put(laws, slots[k], law)
@@ -138,16 +148,20 @@ def _redraw(
     u: Array, predict: Predict, atoms: _Atoms, person: People, runs: Scalar
 ) -> tuple[Array, Array]:
     """One person's labels and alleles, given atoms that hold everyone else's."""
-    (first, log_weights, read, _, labels, _), (_, counts, laws) = person, atoms
-    size, if_one, if_zero = len(log_weights), read[:0:-1], read[1::-1]
+    first, log_weights, read = person.first_slot, person.log_weights, person.read
+    counts, laws, size = atoms.counts, atoms.laws, len(log_weights)
     length = min(SHORTLIST, size)
-    if len(counts) > size:
+    # Given that one allele is a one, or a zero: the genotype's probability if the other is a one,
+    # and if it is a zero. They are the entries of ``read`` for 2 and 1 copies, and for 1 and 0.
+    if_one, if_zero = read[:0:-1], read[1::-1]
+    if len(counts) > size:  # keep the atoms of this person's pool
         laws = lax.dynamic_slice_in_dim(laws, first, size, 2)
     # An atom's fit takes the other allele as a coin's toss. The root of its weight gives rare
     # haplotypes a fair chance of being listed.
     fit = _log_fits((if_one + if_zero)[None] / 2, laws, runs)[0] + log_weights / 2
-    listed, log_q = _shortlist(u[:length], fit, labels[0])
+    listed, log_q = _shortlist(u[:length], fit, person.labels[0])
 
+    # Score each listed atom with every atom. Where they are the same, the alleles are dependent.
     theirs = _barrier(counts.at[first + listed].get(mode="promise_in_bounds"))
     more = np.eye(3, 2, -1)[..., None, None]  # no further allele, a one, and a zero
     ones, zeros = _barrier(
@@ -163,6 +177,7 @@ def _redraw(
     logits += log_weights + (log_weights[listed] - log_q)[:, None]
     row, column = _draw_pair(u[length : length + 3], logits)
 
+    # The listed atom becomes the second label, so that the next sweep redraws the other freely.
     labels, other = jnp.stack([column, at(listed, row)]), at(laws, column, -1)
     # The second allele depends on the first only if they share an atom.
     one, zero = (jnp.where(labels[0] == labels[1], x[1:], x[0]) for x in at((ones, zeros), row, 1))
@@ -196,7 +211,8 @@ def rephase(
         labels, alleles = _redraw(u, predict, atoms, person, runs)
         return _add(predict, atoms, first + labels, _tally(alleles, seen), 1), (labels, alleles)
 
-    held, slots = 1 - jnp.asarray(afresh, jnp.int32), jnp.arange(num_pools * size)
+    held = 1 - jnp.asarray(afresh, jnp.int32)  # how many times the present alleles are counted
+    slots = jnp.arange(num_pools * size)
     old, places = _tally(people.alleles, people.seen), people.first_slot[:, None] + people.labels
     counts = held * jax.ops.segment_sum(old.reshape(-1, 2, markers), places.ravel(), len(slots))
     laws = jnp.moveaxis(_laws(predict, slots, counts), 0, -1)

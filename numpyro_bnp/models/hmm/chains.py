@@ -24,18 +24,23 @@ from numpyro_bnp.models.hmm import log_chains
 from numpyro_bnp.models.hmm.log_chains import Chain, Smoothed
 from numpyro_bnp.models.hmm.scans import scan_live
 from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import categorical, invert, open_uniform
 from numpyro_bnp.ops.linalg import loop_matmul, matmul
 from numpyro_bnp.runtime import policy
 
-# The floor, as a multiple of the smallest normal number. In drawing a path, the inverse of that
-# multiple is about the most by which underflow can change a probability.
+# The floors, as multiples of the smallest normal number. Both bear on exactness. Underflow loses at
+# most one such number for each state, so the first is safe for up to 10,000 states. In drawing a
+# path, underflow can change a probability by about the inverse of the second, which is below the
+# rounding of a float32.
 _FLOOR, _SAMPLING_FLOOR = 1e4, 1e8
-# An accelerator runs blocks of time side by side only if the sequences are this long and this few.
+# The rest bear only on speed and memory. An accelerator runs blocks of time side by side only if
+# the sequences are this long and this few. Otherwise there are few steps to save, or the sequences
+# keep it busy by themselves.
 _MIN_PARALLEL_STEPS, _MAX_PARALLEL_SEQUENCES = 256, 64
 # Blocks cost the cube of the states at each step of each sequence. Beyond this many operations a
 # step, that outweighs the launches which they save. A round of all the blocks holds at most this
-# many numbers.
+# many numbers, which is half a gigabyte.
 _MAX_PARALLEL_WORK, _MAX_PARALLEL_ENTRIES = 2**21, 2**27
 
 T = TypeVar("T")
@@ -64,9 +69,11 @@ def for_each(fn: Callable[..., T], chain: Chain, *args: Array | _Filtered) -> T:
     shared = None if chain.initial.ndim == 1 else 0
     if len(chain.live) > 1:
         return jax.vmap(fn, (Chain(shared, shared, 0, 0), *(0 for _ in args)))(chain, *args)  # type: ignore[arg-type]
-    weights = (x if shared is None else x[0] for x in chain[:2])
-    *rest, args = jax.tree.map(lambda x: x[0], (*chain[2:], args))
-    return jax.tree.map(lambda x: x[None], fn(Chain(*weights, *rest), *args))
+    # A lone sequence is not batched, so that its loops keep their products of a vector and a
+    # matrix.
+    initial, transitions = chain[:2] if shared is None else take_rows(chain[:2], 0)
+    emissions, live, args = take_rows((chain.emissions, chain.live, args), 0)
+    return jax.tree.map(lambda x: x[None], fn(Chain(initial, transitions, emissions, live), *args))
 
 
 def _forward(chain: Chain) -> _Filtered:
@@ -91,8 +98,9 @@ def _forward(chain: Chain) -> _Filtered:
 def _smooth(chain: Chain, filtered: _Filtered) -> Smoothed:
     matrix, (mass, scales, emissions) = jnp.exp(chain.transitions), filtered[:3]
 
-    def step(future: Array, x: tuple) -> tuple[Array, Array]:
-        return loop_matmul(x[0] * future / x[1], matrix.T), future
+    def step(future: Array, inputs: tuple) -> tuple[Array, Array]:
+        emission, scale = inputs
+        return loop_matmul(emission * future / scale, matrix.T), future
 
     end = jnp.ones(len(matrix))
     _, futures = scan_live(step, end, (emissions, scales), chain.live, reverse=True)
@@ -112,8 +120,9 @@ def _sample_scaled(chain: Chain, u: Array) -> tuple[Array, Scalar]:
         mass = predicted * emission + floor
         return loop_matmul(mass, matrix) / mass.sum(), mass
 
-    def choose(state: Array, x: tuple) -> Array:
-        return invert(x[1], x[0] * columns[state])
+    def choose(state: Array, inputs: tuple) -> Array:
+        mass, u = inputs
+        return invert(u, mass * columns[state])
 
     mass = lax.scan(step, jnp.exp(chain.initial), emissions)[1]
     end = invert(u[chain.last], mass[chain.last])
@@ -156,8 +165,8 @@ def sample(key: Key, chain: Chain, parallel: bool) -> Annotated[Array, "sequence
     if parallel:
         return for_each(in_log_space, chain, open_uniform(key, shape))
     u = open_uniform(key, (shape[0], shape[1] + 1))
-    paths, true = for_each(_sample_scaled, chain, u[:, 1:])
-    kept = (u[:, 0] < true)[:, None]
+    paths, prob_unfloored = for_each(_sample_scaled, chain, u[:, 1:])
+    kept = (u[:, 0] < prob_unfloored)[:, None]
 
     def again() -> Array:
         return jnp.where(kept, paths, for_each(in_log_space, chain, open_uniform(again_key, shape)))

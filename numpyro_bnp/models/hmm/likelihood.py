@@ -116,9 +116,7 @@ class HiddenMarkov(Likelihood):
         self.set_measure(measure)
         self._check_measure()
         size = checks.size(f"{self._title}: num_steps", num_steps)
-        self.kernel: kernels.Kernel | None = (
-            None if kernel is None else jax.tree_util.Partial(kernel)
-        )
+        self.kernel = kernel  # the mixture of one step checks it, and makes it a pytree
         name = f"{self._title}: lengths"
         self.lengths = None if lengths is None else inputs.as_array(name, lengths)
         self.missing, self.parallel = inputs.missing(self._title, missing), parallel
@@ -133,13 +131,14 @@ class HiddenMarkov(Likelihood):
         axes = [self._time_axis(leaf.shape, known, size) for leaf in leaves]
         self._covariate_dims = tuple(x.ndim - a - 1 for x, a in zip(leaves, axes, strict=True))
         for i, (leaf, axis) in enumerate(zip(leaves, axes, strict=True)):
-            shapes["covariates" + "'" * i] = leaf.shape[:axis]
+            shapes[f"covariates[{i}]" if i else "covariates"] = leaf.shape[:axis]
         rows = [
             np.zeros((1, *x.shape[a + 1 :]), x.dtype) for x, a in zip(leaves, axes, strict=True)
         ]
         self.bounds = read_bounds(self._title, bounds)
+        # A mixture of one blank step finds the shape and the support of an observation.
         covariates = jax.tree.unflatten(jax.tree.structure(self.covariates), rows)
-        step = self._mixture(0, covariates, bounds=self.bounds and (0.0, 0.0))
+        step = self._mixture(0, covariates, bounds=None if bounds is None else (0.0, 0.0))
         event_shape, self._missing_dims = (size, *step.event_shape), 0
         self._step_support, self.kernel, self.labels = step.support, step.kernel, None
         if self.missing is not None:
@@ -169,14 +168,14 @@ class HiddenMarkov(Likelihood):
             )
 
     def _time_axis(self, shape: Shape, batch: Shape, size: int) -> int:
-        """Which axis of a covariate of this ``shape`` is time, for sequences of ``size`` steps."""
+        """Which axis of a covariate of this ``shape`` is time, for sequences of ``size`` steps.
+
+        It is the axis after those of the sequences, if the covariate has them. Otherwise it is the
+        first axis of that length, unless that could be an axis of sequences.
+        """
         if shape[: len(batch) + 1] == (*batch, size) and batch:
             return len(batch)
-        if (
-            shape.count(size) == 1
-            or (batch and size in shape)
-            or size == 1 == min(shape, default=0)
-        ):
+        if size in shape and (shape.count(size) == 1 or batch or size == 1):
             return shape.index(size)
         raise ValueError(
             f"{self._title}: covariates need one time axis of num_steps={size}, but have shape "
@@ -279,9 +278,8 @@ class HiddenMarkov(Likelihood):
         shape, value = self._rows(name or f"obs= of {self._title}", value)
         live = self._live(shape, mask)
         rows = self._steps(shape).bind(value, live).rows
-        rows = rows._replace(known=self._known(shape, live))
-        rows = rows._replace(live=None if live is None else jnp.asarray(live))
-        return self._term(rows, shape)
+        live = None if live is None else jnp.asarray(live)
+        return self._term(rows._replace(known=self._known(shape, live), live=live), shape)
 
     def over(self, rows: Rows) -> SequenceRows:
         """Pair the model with rows that an earlier :meth:`bind` made."""
@@ -293,7 +291,8 @@ class HiddenMarkov(Likelihood):
         if strict:
             self.refuse_repeats(name, self.convert(name, given).shape)
         self._check_encoding(name, given)
-        name += ", with its sequences laid end to end," * (len(shape) > 1)
+        if len(shape) > 1:
+            name += ", with its sequences laid end to end,"
         self._steps(shape).check(name, value, self._live(shape, mask), strict)
 
     def obstacle(self, observed: bool) -> str:
@@ -370,9 +369,7 @@ class HiddenMarkov(Likelihood):
             return chains.sample(key, term.known_chain(), term.in_blocks).reshape(-1)
         groups, size = _flat(self.measure.groups[..., 0], shape[:-1]), self.measure.truncation
         initial = self.measure.initial.reshape(-1, size)[groups // size]
-        return chains.walk(key, self.measure.group_log_weights, groups, initial, shape[-1]).reshape(
-            -1
-        )
+        return chains.walk(key, self.measure.group_log_weights, groups, initial, shape[-1]).ravel()
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         """Draw sequences. All ``num_steps`` are drawn, whatever the ``lengths``."""

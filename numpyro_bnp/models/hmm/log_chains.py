@@ -108,16 +108,18 @@ def sample_back(
 ) -> Array:
     """Draw a path, with a uniform for each step."""
 
-    def choose(state: Array, x: tuple) -> Array:
-        return invert(x[1], _mass(x[0] + chain.transitions.T[state], -1))
+    def choose(state: Array, inputs: tuple) -> Array:
+        filtered, u = inputs
+        return invert(u, _mass(filtered + chain.transitions.T[state], -1))
 
     end = invert(u[chain.last], _mass(filtered[chain.last], -1))
     return trace_back(chain, choose, end, (filtered, u), parallel)
 
 
 def best_path(chain: Chain, parallel: bool) -> Array:
-    def choose(state: Array, x: tuple) -> Array:
-        return (x[0] + chain.transitions.T[state]).argmax(-1).astype(jnp.int32)
+    def choose(state: Array, inputs: tuple) -> Array:
+        (scores,) = inputs
+        return (scores + chain.transitions.T[state]).argmax(-1).astype(jnp.int32)
 
     scores = forward(chain, parallel, jnp.max)[1]
     end = scores[chain.last].argmax().astype(jnp.int32)
@@ -145,7 +147,8 @@ def smooth(chain: Chain, parallel: bool) -> Smoothed:
     marginals *= (chain.live / floored(marginals.sum(1)))[:, None]
 
     def add(counts: Array, pairs: tuple[Array, Array], fresh: Array) -> Array:
-        return counts + (backward_matrix(pairs[0]) * (fresh[:, None] * pairs[1])[:, None]).sum(0)
+        filtered, after = pairs
+        return counts + (backward_matrix(filtered) * (fresh[:, None] * after)[:, None]).sum(0)
 
     after = jnp.roll(marginals, -1, 0) * chain.followed[:, None]
     counts = fold_rows(add, jnp.zeros((size, size)), (filtered, after), size * size)

@@ -23,8 +23,11 @@ from numpyro_bnp.ops.special import digamma, floored, inverse_digamma, log_multi
 # Float32 cannot count further, so any stays beyond these are shared out in proportion. Only the
 # unseen returns of a semi-Markov chain are so many.
 _MANY_STAYS = 2.0**24
-#: Those can even overflow. So this times ``1 + x`` stands for this times ``exp(x)``.
+#: Those returns can even overflow a float32, whose limit lies a little above this. So a number
+#: ``MOST_STAYS * exp(x)`` is stored as ``MOST_STAYS * (1 + x)``, for positive ``x``.
 MOST_STAYS = 1e30
+# A stickiness of zero counts as this in a digamma function, whose result is then not used.
+_LEAST_STICKINESS = 1e-10
 
 
 def _read_stays(counts: AtomCounts) -> tuple[AtomCounts, Array]:
@@ -62,7 +65,7 @@ class Sticky(Child):
         return super().log_weights(sample, base, None if counts is None else _read_stays(counts)[0])
 
     def least_tables(self, counts: AtomCounts) -> Array:
-        return jnp.concatenate([super().least_tables(counts), 0 * counts[..., :1]], -1)
+        return jnp.concatenate([super().least_tables(counts), jnp.zeros_like(counts[..., :1])], -1)
 
     def draw_tables(self, key: Key, base: LogWeights, counts: AtomCounts) -> Array:
         (share_key, stay_key, key), (counts, excess) = threefry.split(key, 3), _read_stays(counts)
@@ -75,6 +78,7 @@ class Sticky(Child):
         sticky = jnp.where(self.stickiness > 0, stays - seated, 0.0)[..., None]
         seated = jnp.where(self.stickiness > 0, seated, stays)[..., None]
         drawn = tables.draw_tables(key, shared, jnp.where(np.eye(counts.shape[-1]), seated, counts))
+        # So many stays open new tables at a constant rate in their log.
         later = random.poisson(threefry.fold_in(stay_key, 1), diagonal(shared) * excess)
         return jnp.concatenate([drawn + later[..., None] * np.eye(counts.shape[-1]), sticky], -1)
 
@@ -84,7 +88,7 @@ class Sticky(Child):
         It is the count of sticky draws at which :meth:`log_prob_seating` has the same derivative in
         ``stickiness`` as the log probability of ``counts``.
         """
-        c, kappa = self.parameters(base), jnp.maximum(self.stickiness, 1e-10)
+        c, kappa = self.parameters(base), jnp.maximum(self.stickiness, _LEAST_STICKINESS)
         slopes = tables.expected_tables(c, counts) / c
         sticky = inverse_digamma(digamma(kappa) + diagonal(slopes)) - kappa
         sticky = jnp.where(self.stickiness > 0, jnp.clip(sticky, 0.0, diagonal(counts)), 0.0)

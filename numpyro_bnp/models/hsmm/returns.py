@@ -22,23 +22,28 @@ from numpyro_bnp.ops.draws import log_gamma
 from numpyro_bnp.ops.keys import Keys
 
 # More returns than this are drawn from a normal law, since JAX's Poisson sampler loses accuracy.
+# The skewness that this ignores is at most 0.01.
 _MANY_RETURNS = 1e4
+# The log of the factor beyond MOST_STAYS is capped here, so that its code still fits in a float32.
+_MOST_LOG_EXCESS = 1e6
 
 
 def draw_returns(key: Key, changes: AtomCounts, log_odds: Array, in_logs: bool = False) -> Array:
     """For each state, the sum of a geometric number of returns for each of its ``changes``.
 
     :param log_odds: those of a return against a change.
-    :param in_logs: whether to encode a number beyond ``MOST_STAYS``, and not to cap it there.
+    :param in_logs: whether to store a number beyond ``MOST_STAYS`` by its log, as described there.
+        Otherwise it is capped.
     """
     (gamma_key, poisson_key, normal_key), total = threefry.split(key, 3), changes.sum(-1)
-    log_rates = jnp.where(
-        total > 0, log_gamma(gamma_key, jnp.maximum(total, 1)) + log_odds, -jnp.inf
-    )
+    # A sum of geometric variables is Poisson, at a rate that is a gamma variable times the odds.
+    log_gammas = log_gamma(gamma_key, jnp.maximum(total, 1))
+    log_rates = jnp.where(total > 0, log_gammas + log_odds, -jnp.inf)
     rates = jnp.minimum(jnp.exp(log_rates), MOST_STAYS)
     few = random.poisson(poisson_key, jnp.minimum(rates, _MANY_RETURNS))
     many = jnp.round(rates + jnp.sqrt(rates) * random.normal(normal_key, rates.shape))
-    many *= 1 + in_logs * jnp.clip(log_rates - math.log(MOST_STAYS), 0, 1e6)
+    if in_logs:
+        many *= 1 + jnp.clip(log_rates - math.log(MOST_STAYS), 0, _MOST_LOG_EXCESS)
     return jnp.where(rates < _MANY_RETURNS, few, many)
 
 
@@ -83,6 +88,5 @@ class RedrawReturns(Move):
         prior, others = prior_of_changes(clusters, term)
         stays, leaves = log_gamma(keys(), jnp.stack([linalg.diagonal(prior), others]))
         returns = draw_returns(keys(), term.changes(drawn.labels), stays - leaves, in_logs=True)
-        return partition._replace(
-            labels=partition.labels | {self.site: drawn._replace(returns=returns)}
-        ), {}
+        labels = partition.labels | {self.site: drawn._replace(returns=returns)}
+        return partition._replace(labels=labels), {}

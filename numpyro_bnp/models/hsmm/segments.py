@@ -25,13 +25,19 @@ from numpyro_bnp.ops.special import IMPOSSIBLE
 T = TypeVar("T")
 ByStep = Annotated[Array, "steps states"]
 
-# A gradient stores the filter only at every this many steps, and recomputes those between.
+# A gradient stores the filter only at every this many steps, and recomputes those between. That
+# divides its memory by as much, for one more pass.
 _BLOCK_STEPS = 64
+# In a sum, a log term is raised to this far below the largest. It still adds nothing, but its
+# exponential is not a subnormal float32, which would be slow.
+_LEAST_LOG_TERM = -80.0
+# What a path chooses at a step: a segment's state, its age, or both for the last segment.
+_STATE, _AGE, _STATE_AND_AGE = _CHOICES = range(3)
 
 
 def _log_sum(x: Array, axis: int = 0) -> Array:
     peak = lax.stop_gradient(x.max(axis, keepdims=True))
-    return jnp.log(jnp.exp(jnp.maximum(x - peak, -80.0)).sum(axis)) + peak.squeeze(axis)
+    return jnp.log(jnp.exp(jnp.maximum(x - peak, _LEAST_LOG_TERM)).sum(axis)) + peak.squeeze(axis)
 
 
 class _FilteredAges(NamedTuple):
@@ -48,7 +54,12 @@ class _FilteredAges(NamedTuple):
 def _forward(
     chain: Chain, table: DurationTable, total: Callable[..., Array], scored: bool
 ) -> _FilteredAges:
-    """The masses of the ages lie in a ring, where each new segment replaces the oldest.
+    """Filter one sequence.
+
+    The masses of the recent segments lie in a *ring*, with a slot for each age but the last. A mass
+    keeps its slot as it ages, and the table of durations turns against the ring. Each step moves
+    the oldest slot's mass to the last age, and puts the segments that begin there. The masses leave
+    out the probability of their duration, which is applied as they end.
 
     :param total: sums over the paths, or takes the best.
     :param scored: whether ``levels`` and ``predicted`` must be exact, which doubles the work.
@@ -57,6 +68,7 @@ def _forward(
     span = min(table.ends.shape[1] - 1, steps)
 
     def by_state(weights: Array) -> Callable[[Scalar, Array, PerAtom], PerAtom]:
+        """A function that totals each state's masses, with these log weights for their ages."""
         twice = jnp.tile(weights[:, span - 1 :: -1], 2)
 
         def weigh(slot: Scalar, ring: Array, oldest: PerAtom) -> PerAtom:
@@ -75,6 +87,8 @@ def _forward(
             predicted = reaching(slot, ring, oldest)
             level = total(predicted + emission, 0)
         else:
+            # Any level that keeps the masses in range will do, so this guesses the likeliest
+            # state's.
             predicted = jnp.maximum(entries, exits)
             level = (predicted + emission).max()
             level = jnp.where(level > IMPOSSIBLE / 2, level, emission.max())
@@ -82,9 +96,8 @@ def _forward(
         ring, oldest = ring + emission[:, None], oldest + emission
         exits = ending(slot, ring, oldest)
         following = total(exits[:, None] + chain.transitions, 0)
-        return ((slot + 1) % span, ring, oldest, following, exits), _FilteredAges(
-            level, predicted, entries, exits, oldest, emission
-        )
+        filtered = _FilteredAges(level, predicted, entries, exits, oldest, emission)
+        return ((slot + 1) % span, ring, oldest, following, exits), filtered
 
     length = min(_BLOCK_STEPS, steps)
     blocks = jnp.pad(chain.emissions, [(0, -steps % length), (0, 0)]).reshape(-1, length, size)
@@ -102,46 +115,45 @@ def _trace_back(
 ) -> tuple[Array, Scalar]:
     """Pick the segments from the last to the first. Also returns the log sum over all paths.
 
-    :param choose: ``choose(step, 0, logits)`` picks a state, with 1 an age, and with 2 both.
+    :param choose: ``choose(step, what, logits)`` picks an index. ``what`` tells apart the three
+        choices that one step may need.
     """
     steps, size = filtered.exits.shape
     ends, reaches = (x[:, : steps + 1] for x in table[:2])
     span = ends.shape[1] - 1
     entries = jnp.pad(filtered.entries.T, [(0, 0), (span - 1, 0)], constant_values=IMPOSSIBLE)
     emissions = jnp.pad(filtered.emissions.T, [(0, 0), (span - 1, 0)])
+    # The step before one at the last age was either one short of that age, or at it already.
     overtime = jnp.full(span + 1, 2 * IMPOSSIBLE).at[-2].set(0.0).at[-1].set(table.stays)
 
     def masses(t: Scalar, state: Scalar) -> Array:
+        """The log mass of each age of a state at a step, without the law of its duration."""
         begun, seen = (
             lax.dynamic_slice(x, (state, t), (1, span))[0, ::-1] for x in (entries, emissions)
         )
         return jnp.append(begun + jnp.cumsum(seen), filtered.oldest[t, state])
 
     def step(carry: tuple[Scalar, Scalar, Array, Array]) -> tuple[Scalar, Scalar, Array, Array]:
+        # ``closing`` weighs each age by what came next. ``marks`` has the state where each segment
+        # begins, and -1 elsewhere.
         t, state, closing, marks = carry
-        age = choose(t, 1, masses(t, state) + closing)
+        age = choose(t, _AGE, masses(t, state) + closing)
         # At the last age, step back once, and ask again whether the segment had reached it.
         old, first = age == span, jnp.where(age == span, t, t - age)
-        before = choose(
-            first - 1, 0, at(filtered.exits, first - 1) + at(chain.transitions, state, 1)
-        )
+        logits = at(filtered.exits, first - 1) + at(chain.transitions, state, 1)
+        before = choose(first - 1, _STATE, logits)
         closing = jnp.where(old, overtime, at(ends, before))
-        return (
-            first - 1,
-            jnp.where(old, state, before),
-            closing,
-            put(marks, jnp.maximum(first, 0), state),
-        )
+        marks = put(marks, jnp.maximum(first, 0), state)
+        return first - 1, jnp.where(old, state, before), closing, marks
 
     last, states = chain.last.astype(jnp.int32), jnp.arange(size, dtype=jnp.int32)
     final = jax.vmap(partial(masses, last))(states) + reaches
-    state = choose(last, 2, final.ravel()) // (span + 1)
+    state = choose(last, _STATE_AND_AGE, final.ravel()) // (span + 1)
     start = last, state, reaches[state], jnp.full(steps, -1, jnp.int32)
     marks = lax.while_loop(lambda carry: carry[0] >= 0, step, start)[3]
     path = marks[lax.cummax(jnp.where(marks >= 0, np.arange(steps), 0))]
-    return path, jnp.where(
-        chain.live[0], (filtered.levels * chain.live).sum() + _log_sum(final.ravel()), 0.0
-    )
+    log_total = (filtered.levels * chain.live).sum() + _log_sum(final.ravel())
+    return path, jnp.where(chain.live[0], log_total, 0.0)
 
 
 class SemiChain(NamedTuple):
@@ -160,7 +172,7 @@ class SemiChain(NamedTuple):
         return for_each(fn, self.chain, *args)
 
     def _filter(self) -> _FilteredAges:
-        return self._each(lambda chain: _forward(chain, self.table, _log_sum, True))
+        return self._each(lambda chain: _forward(chain, self.table, _log_sum, scored=True))
 
     @jax.jit
     def log_prob_steps(self) -> Annotated[Array, "sequences steps"]:
@@ -178,9 +190,8 @@ class SemiChain(NamedTuple):
         """The probability of a state is the slope of the log density in its emission."""
 
         def log_prob(emissions: Array) -> Scalar:
-            return (
-                self._replace(chain=self.chain._replace(emissions=emissions)).log_prob_steps().sum()
-            )
+            chain = self.chain._replace(emissions=emissions)
+            return SemiChain(chain, self.table).log_prob_steps().sum()
 
         slopes = jnp.maximum(jax.grad(log_prob)(self.chain.emissions), 0.0)
         return jnp.where(self.chain.live[..., None], slopes / slopes.sum(-1, keepdims=True), 0.0)
@@ -193,18 +204,19 @@ class SemiChain(NamedTuple):
             def choose(t: Scalar, which: int, logits: Array) -> Scalar:
                 return invert(u[t, which], jnp.exp(logits - logits.max()))
 
-            filtered = _forward(chain, self.table, _log_sum, False)
+            filtered = _forward(chain, self.table, _log_sum, scored=False)
             return _trace_back(chain, self.table, filtered, choose)
 
-        return self._each(one, open_uniform(key, (*self.chain.live.shape, 3)))
+        return self._each(one, open_uniform(key, (*self.chain.live.shape, len(_CHOICES))))
 
     @jax.jit
     def best_paths(self) -> Array:
+        def choose(t: Scalar, which: int, logits: Array) -> Scalar:
+            return logits.argmax().astype(jnp.int32)
+
         def one(chain: Chain) -> Array:
-            filtered = _forward(chain, self.table, jnp.max, False)
-            return _trace_back(
-                chain, self.table, filtered, lambda t, _, x: x.argmax().astype(jnp.int32)
-            )[0]
+            filtered = _forward(chain, self.table, jnp.max, scored=False)
+            return _trace_back(chain, self.table, filtered, choose)[0]
 
         return self._each(one)
 
@@ -229,10 +241,8 @@ def walk(
 
     :param transitions: as for ``hmm.chains.walk``, as is ``groups``.
     """
-    rows, hazards = (
-        leaving(transitions).reshape(-1, transitions.shape[-1]),
-        table.ends - table.reaches,
-    )
+    rows = leaving(transitions).reshape(-1, transitions.shape[-1])
+    hazards = table.ends - table.reaches
 
     def step(carry: tuple[Array, Array], u: Array) -> tuple[tuple[Array, Array], Array]:
         states, ages = carry

@@ -16,8 +16,11 @@ from numpyro_bnp.ops.sticks import tail_sums
 
 ByAge = Annotated[Array, "states ages"]
 
-
+# A sum of probabilities below this is near the end of a float32's range, and has lost some terms.
 _UNDERFLOW = 1e-35
+# A law is evaluated at least this far beyond the limit, and half as far again as the limit. That
+# bears on the accuracy of the mass of its tail, whose remainder is only estimated.
+_LEAST_BEYOND = 32
 
 
 def ages_of(paths: Annotated[Array, "sequences steps"]) -> Annotated[Array, "sequences steps"]:
@@ -35,16 +38,11 @@ class Spells(NamedTuple):
     @classmethod
     def of(cls, paths: Array, live: Array, num_states: int, num_ages: int) -> Self:
         ages, followed = ages_of(paths), jnp.roll(live, -1, 1).at[:, -1].set(False)
-        kinds = (
-            followed & (paths != jnp.roll(paths, -1, 1)),
-            live & ~followed,
-            live & (ages >= num_ages),
-        )
+        ended = followed & (paths != jnp.roll(paths, -1, 1))
+        censored, overtime = live & ~followed, live & (ages >= num_ages)
+        kinds = jnp.stack([ended, censored, overtime], -1).astype(jnp.int32)
         counts = jnp.zeros((num_states, num_ages, 3), jnp.int32)
-        counts = counts.at[paths, jnp.minimum(ages, num_ages - 1)].add(
-            jnp.stack(kinds, -1).astype(jnp.int32)
-        )
-        counts = counts.astype(float)
+        counts = counts.at[paths, jnp.minimum(ages, num_ages - 1)].add(kinds).astype(float)
         return cls(counts[..., 0], counts[..., 1], counts[:, -1, 2])
 
 
@@ -57,11 +55,9 @@ class DurationTable(NamedTuple):
 
     @classmethod
     def of(cls, log_probs: Annotated[Array, "states values"], max_duration: int) -> Self:
-        """:param log_probs: of the durations from 1 up to well beyond ``max_duration``."""
-        lumped, hazard = (
-            whole_numbers.with_tail(log_probs, max_duration + 1),
-            1 / (max_duration + 1),
-        )
+        """The table of a law, given its log probabilities of 1, 2, ..., :meth:`span` steps."""
+        lumped = whole_numbers.with_tail(log_probs, max_duration + 1)
+        hazard = 1 / (max_duration + 1)
         # Where the sum underflows, its first term stands for it.
         sums = tail_sums(jnp.exp(lumped))
         reaches = jnp.where(sums > _UNDERFLOW, jnp.log(jnp.maximum(sums, _UNDERFLOW)), lumped)
@@ -70,7 +66,7 @@ class DurationTable(NamedTuple):
     @staticmethod
     def span(max_duration: int) -> int:
         """How many durations a table is made from."""
-        return max_duration + max(max_duration // 2, 32)
+        return max_duration + max(max_duration // 2, _LEAST_BEYOND)
 
     def log_prob(self, spells: Spells) -> PerAtom:
         parts = spells.ended * self.ends + spells.censored * self.reaches

@@ -158,20 +158,17 @@ class NestedMixture(Likelihood):
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         group_key, key = threefry.split(key)
-        picks = self.outer.sample_labels(
-            group_key, jnp.zeros((*sample_shape, self.num_groups), int)
-        )
-        mixture = self.mixture
-        picked = self.measure.replace(index=picks[..., self.group])
-        return InnerMixture(
-            self._title, picked, mixture.kernel, covariates=mixture.covariates
-        ).sample(key)
+        owners = jnp.zeros((*sample_shape, self.num_groups), int)
+        picks = self.outer.sample_labels(group_key, owners)
+        return self._rows_of(picks[..., self.group]).sample(key)
+
+    def _rows_of(self, picks: Array | np.ndarray) -> InnerMixture:
+        """The law of the rows, if each draws from the inner measure that ``picks`` gives it."""
+        measure, plain = self.measure.replace(index=picks), self.mixture
+        return InnerMixture(self._title, measure, plain.kernel, covariates=plain.covariates)
 
     @property
     def mean(self) -> Array:
-        every = self.measure.replace(index=np.arange(self.outer.truncation)[:, None])
-        means = InnerMixture(
-            self._title, every, self.mixture.kernel, covariates=self.mixture.covariates
-        ).mean
+        means = self._rows_of(np.arange(self.outer.truncation)[:, None]).mean
         mean = einsum("k,k...->...", self.outer.weights, means)
         return jnp.broadcast_to(mean, self.event_shape)

@@ -1,6 +1,7 @@
 """A move of whole owners between the inner measures of a nested mixture."""
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import jax
@@ -22,7 +23,8 @@ from numpyro_bnp.ops.draws import categorical, open_uniform
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import log_split_ways
 
-#: How many owners, picked at random, have their label redrawn in a sweep.
+#: How many owners, picked at random, have their label redrawn in a sweep. They take turns, and each
+#: turn scores every inner measure. It bears only on speed: the others still get the blocked draw.
 OFFERS = 16
 
 
@@ -57,26 +59,27 @@ def regroup(
     cells = owner_labels.at[picked].set(size + jnp.arange(count, dtype=owner_labels.dtype))
     summaries = _summarize_cells(term, labels, cells, size + count)
     process = hierarchy.levels[inner.name].process
-    parent_log_weights = (
-        (hierarchy.parent_log_weights(inner.name, hierarchy.log_weights),) if inner.parent else ()
-    )
-    family = None if inner.parent else take_rows(inner.flat_family, slice(inner.truncation))
+    log_prob_counts, family = process.log_prob_counts, None
+    if inner.parent:  # the inner measures share their atoms, so only their counts differ
+        base = hierarchy.parent_log_weights(inner.name, hierarchy.log_weights)
+        log_prob_counts = partial(log_prob_counts, base)
+    else:
+        family = take_rows(inner.flat_family, slice(inner.truncation))
 
+    # A summary is a pair of counts and statistics.
     def join(a: tuple, b: tuple) -> tuple:
         return a[0] + b[0], None if family is None else family.merge(a[1], b[1])
 
     def score(clusters: tuple) -> Array:
-        log_prob = process.log_prob_counts(*parent_log_weights, clusters[0])
+        log_prob = log_prob_counts(clusters[0])
         if family is None:
             return log_prob
         return log_prob + jax.vmap(family.log_marginal)(clusters[1]).sum(1)
 
     def choose(_: None, turn: Array, without: tuple, joined: tuple) -> tuple[None, Array]:
-        # The scores are probabilities of counts. The second line turns them into those of labels.
-        gains, own = score(joined) - score(without), summaries[0][size + turn]
-        gains += log_split_ways(without[0].sum(1), own.sum()) - log_split_ways(without[0], own).sum(
-            1
-        )
+        gains, others, own = score(joined) - score(without), without[0], summaries[0][size + turn]
+        # The scores are probabilities of counts. This turns them into those of labels.
+        gains += log_split_ways(others.sum(1), own.sum()) - log_split_ways(others, own).sum(1)
         return None, categorical(u[turn], (gains + term.outer.group_log_weights)[:, None])[0]
 
     u = open_uniform(key, (count, 1))

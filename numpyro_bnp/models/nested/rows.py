@@ -49,11 +49,10 @@ class NestedRows(MixtureRows):
     def _joint(self, chunk: Rows, law: Family | None) -> Array:
         """The log joint density of each row and label, shaped (inner measures, atoms, rows)."""
         size, flat = self.measure.truncation, self.measure.flat_atoms
-        log_likelihoods = (
-            self._log_likelihoods_of(flat, chunk)
-            if law is None
-            else law.expected_log_likelihood(chunk)
-        )
+        if law is None:
+            log_likelihoods = self._log_likelihoods_of(flat, chunk)
+        else:
+            log_likelihoods = law.expected_log_likelihood(chunk)
         log_likelihoods = self.restrict(chunk, log_likelihoods.reshape(-1, size, chunk.size))
         return log_likelihoods + self.measure.group_log_weights[..., None]
 
@@ -63,22 +62,18 @@ class NestedRows(MixtureRows):
 
     def group_logits(self, law: Family | None = None) -> Annotated[Array, "owners measures"]:
         """The log joint density of each owner's rows and its label, the rows' labels summed out."""
-
-        shared = self.measure.num_pools == 1
+        shared, log_weights = self.measure.num_pools == 1, self.measure.group_log_weights
 
         def step(chunk: Rows) -> Array:
             if shared:
-                sums = log_matmul(
-                    self.log_likelihood(chunk, law).T, self.measure.group_log_weights.T
-                )
+                sums = log_matmul(self.log_likelihood(chunk, law).T, log_weights.T)
             else:
                 sums = logsumexp(self._joint(chunk, law), 1).T
             return jnp.where(self.active(chunk)[:, None], sums, 0.0)
 
         by_row = map_rows(step, self.rows, self.width if shared else self._joint_width)
-        logits = (
-            jax.ops.segment_sum(by_row, self.owner, self.num_groups) + self.outer.group_log_weights
-        )
+        by_owner = jax.ops.segment_sum(by_row, self.owner, self.num_groups)
+        logits = by_owner + self.outer.group_log_weights
         if self.known_groups is None:
             return logits
         known = self.known_groups[:, None]

@@ -34,6 +34,10 @@ from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import matmul
 
+# A smaller probability of a label is set to zero. It changes no sum, and its products with the data
+# could be subnormal numbers, which are slow.
+_NEGLIGIBLE_WEIGHT = 1e-20
+
 
 def groups_of(site: str) -> str:
     """The name under which the labels of a site's owners are kept, beside those of its rows."""
@@ -69,7 +73,7 @@ class NestedTerm(NestedRows, MixtureTerm):
         def step(total: Summary, chunk: Rows, fresh: Array) -> Summary:
             weights = jnp.nan_to_num(jax.nn.softmax(frozen._joint(chunk, law), 1))
             weights *= shares[chunk.owner].T[:, None] * (fresh & frozen.active(chunk))
-            weights = jnp.where(weights < 1e-20, 0.0, weights)  # subnormal numbers are slow
+            weights = jnp.where(weights < _NEGLIGIBLE_WEIGHT, 0.0, weights)
             counts = total.counts + weights.sum(-1)
             if family is None or law is None:
                 return Summary(counts, None)

@@ -55,9 +55,8 @@ class GammaMeasure(Measure):
         """
         membership = check_membership("restrict: membership", membership, self.num_regions)
         kept = jnp.asarray(membership)[..., self.regions]
-        return self.replace(
-            group_log_weights=jnp.where(kept, self.log_weights, -jnp.inf), index=None
-        )
+        log_weights = jnp.where(kept, self.log_weights, -jnp.inf)
+        return self.replace(group_log_weights=log_weights, index=None)
 
     def normalize(self) -> Measure:
         """Divide by the total mass. That gives a Dirichlet process."""

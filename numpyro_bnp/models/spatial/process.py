@@ -40,8 +40,11 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import categorical, log_gamma, open_uniform
 from numpyro_bnp.ops.special import safe_log
 
-# The number of Metropolis steps on the scale of u in each sweep.
+# These bear only on how fast u mixes. A sweep makes this many Metropolis steps on its scale, which
+# cost little beside the rest. A step's width is log-uniform over this range of its log, from 0.08
+# to 4.5, as the best width depends on how many clusters cross the region's border.
 _RESCALINGS = 4
+_LEAST_LOG_WIDTH, _MOST_LOG_WIDTH = -2.5, 1.5
 
 
 class Auxiliary(NamedTuple):
@@ -116,10 +119,11 @@ class SpatialNormalizedGammaProcess(Augmented[Auxiliary, Relaxation]):
             )
         if not checks.is_traced(self.membership):
             usable = True if checks.is_traced(self.masses) else np.asarray(self.masses) > 0
-            for index in np.flatnonzero(~(np.asarray(self.membership) & usable).any(1)):
+            covered = (np.asarray(self.membership) & usable).any(1)
+            if not covered.all():
                 raise ValueError(
-                    f"{owner}: index {index} is in no region of positive mass. Add a region that "
-                    "holds it to membership, or remove its row."
+                    f"{owner}: index {covered.argmin()} is in no region of positive mass. Add a "
+                    "region that holds it to membership, or remove its row."
                 )
         super().__init__(base)
 
@@ -171,7 +175,8 @@ class SpatialNormalizedGammaProcess(Augmented[Auxiliary, Relaxation]):
         if kind == "widest":
             scores = jnp.where(lost <= lost.min(1, keepdims=True), widths, -jnp.inf)
         elif kind == "narrowest":
-            widths = jnp.where(lost < rows.sum(0)[:, None] - 0.5, widths, jnp.inf)
+            holds_a_row = lost < rows.sum(0)[:, None] - 0.5
+            widths = jnp.where(holds_a_row, widths, jnp.inf)
             scores = jnp.where(widths <= widths.min(1, keepdims=True), -lost, -jnp.inf)
         else:
             scores = relaxed.log_probs
@@ -182,6 +187,7 @@ class SpatialNormalizedGammaProcess(Augmented[Auxiliary, Relaxation]):
         return jax.nn.softplus(ops.log_sums(self.membership.T, log_u))
 
     def possible_counts(self, counts: AtomCounts, auxiliary: Auxiliary) -> AtomCounts:
+        """The counts, without any rows that lie outside the region that their atom now has."""
         return self.within(counts, auxiliary.regions)
 
     def renumber_auxiliary(self, auxiliary: Auxiliary, order: Order) -> Auxiliary:
@@ -228,7 +234,8 @@ class SpatialNormalizedGammaProcess(Augmented[Auxiliary, Relaxation]):
         """
         membership, u = jnp.asarray(self.membership), open_uniform(key, (4, _RESCALINGS))
         blocks = membership.T[categorical(u[0], safe_log(self.masses)[:, None])]
-        shifts = (2 * u[1] - 1) * jnp.exp(4 * u[2] - 2.5)
+        widths = jnp.exp(_LEAST_LOG_WIDTH + (_MOST_LOG_WIDTH - _LEAST_LOG_WIDTH) * u[2])
+        shifts = (2 * u[1] - 1) * widths
 
         def step(log_u: Annotated[Array, "indices"], x: tuple) -> tuple[Array, None]:
             block, shift, accept = x
@@ -289,12 +296,9 @@ class SpatialNormalizedGammaProcess(Augmented[Auxiliary, Relaxation]):
         self, key: Key, counts: AtomCounts, auxiliary: Auxiliary, which: PerAtom
     ) -> Auxiliary:
         """Draw the regions of the atoms that ``which`` marks from their conditionals."""
-        drawn = random.categorical(
-            threefry.unrolled(key), self._log_factors(counts, auxiliary.log_u)[1]
-        )
-        return auxiliary._replace(
-            regions=jnp.where(which, drawn.astype(jnp.int32), auxiliary.regions)
-        )
+        logits = self._log_factors(counts, auxiliary.log_u)[1]
+        drawn = random.categorical(threefry.unrolled(key), logits).astype(jnp.int32)
+        return auxiliary._replace(regions=jnp.where(which, drawn, auxiliary.regions))
 
     @classmethod
     def moves(cls, root: str, structure: Structure, options: Options) -> Sequence[Move]:

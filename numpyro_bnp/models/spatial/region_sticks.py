@@ -1,6 +1,6 @@
 """The latent site of a gamma process over regions."""
 
-from typing import Annotated, TypeAlias, cast
+from typing import Annotated, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +29,16 @@ def regions_in_turn(num_regions: int, size: int) -> np.ndarray:
     return np.arange(size, dtype=np.int32) % num_regions
 
 
-class _HasLayout:
-    """The measure's name and its numbers of regions and of atoms, as a static pytree."""
+class _RegionLayout(NamedTuple):
+    name: str  #: of the measure, for errors
+    num_regions: int
+    num_atoms: int
 
-    def __init__(self, layout: tuple[str, int, int]) -> None:
+
+class _HasLayout:
+    """A constraint or a transform that depends only on a layout, which is static."""
+
+    def __init__(self, layout: _RegionLayout) -> None:
         self.layout = layout
 
     def tree_flatten(self) -> tuple:
@@ -70,20 +76,20 @@ class _FixRegions(_HasLayout, Transform):
         return _Support(self.layout)
 
     def __call__(self, x: Array) -> Array:
-        regions = regions_in_turn(*self.layout[1:])
+        regions = regions_in_turn(self.layout.num_regions, self.layout.num_atoms)
         return jnp.concatenate([x, jnp.broadcast_to(regions, x.shape[:-1] + regions.shape)], -1)
 
     def _inverse(self, y: Array) -> Array:
-        return y[..., : -self.layout[2]]
+        return y[..., : -self.layout.num_atoms]
 
     def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
         return jnp.zeros(x.shape[:-1])
 
     def forward_shape(self, shape: Shape) -> Shape:
-        return (*shape[:-1], shape[-1] + self.layout[2])
+        return (*shape[:-1], shape[-1] + self.layout.num_atoms)
 
     def inverse_shape(self, shape: Shape) -> Shape:
-        return (*shape[:-1], shape[-1] - self.layout[2])
+        return (*shape[:-1], shape[-1] - self.layout.num_atoms)
 
 
 @biject_to.register(_Support)
@@ -114,7 +120,7 @@ class RegionSticks(UnknownShapes, Distribution):
     pytree_aux_fields = ("layout",)
 
     def __init__(self, name: str, masses: Annotated[Array, "regions"], size: int) -> None:
-        self.masses, self.layout = masses, (name, len(masses), size)
+        self.masses, self.layout = masses, _RegionLayout(name, len(masses), size)
         super().__init__((), (2 * (len(masses) + size),), validate_args=False)
 
     @property
@@ -140,11 +146,9 @@ class RegionSticks(UnknownShapes, Distribution):
 
     def _draw(self, key: Key) -> Array:
         pair_key, key = threefry.split(key)
-        parts = (
-            self._pairs.sample(pair_key).ravel(),
-            random.normal(threefry.unrolled(key), self.layout[2:]),
-        )
-        return fix_regions(self.support)(jnp.concatenate(parts))
+        pairs = self._pairs.sample(pair_key).ravel()
+        normals = random.normal(threefry.unrolled(key), (self.layout.num_atoms,))
+        return fix_regions(self.support)(jnp.concatenate([pairs, normals]))
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         draw = jax.jit(type(self)._draw)
@@ -204,11 +208,10 @@ class UnorderedSticks(RegionSticks):
         sizes, logits, log_rates = self.evidence or (jnp.zeros(size), None, jnp.zeros(num_regions))
         chance, sticks = open_uniform(key, (2, size))
         occupied, concentrations = chance < sizes, jnp.exp(law.log_concentration)
-        regions = (
-            jnp.zeros(size, int)
-            if logits is None
-            else random.categorical(threefry.unrolled(region_key), logits)
-        )
+        if logits is None:  # no atom is occupied, so ``spend`` gives them all their regions
+            regions = jnp.zeros(size, int)
+        else:
+            regions = random.categorical(threefry.unrolled(region_key), logits)
         gammas = log_gamma(gamma_key, jnp.concatenate([jnp.maximum(sizes, 1.0), concentrations]))
         log_masses, rest = gammas[:size] - log_rates[regions], gammas[size:] - log_rates
         in_region = occupied & (regions == jnp.arange(num_regions)[:, None])

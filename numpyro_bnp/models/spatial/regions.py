@@ -15,8 +15,13 @@ from numpyro_bnp.core.types import Input
 from numpyro_bnp.ops.linalg import matmul
 
 # A random half-width is integrated over this many geometrically spaced bins. They reach up to
-# windows that are this multiple of the span of the times.
+# windows that are this multiple of the span of the times, by when nearly all of a window's mass is
+# on the run of all the times. Both bear on the accuracy of the masses.
 _BINS, _FURTHEST = 512, 1e3
+# Above this quantile, differences of a float32 CDF keep few digits, so bins use the density.
+_UPPER_TAIL = 0.999
+# A run whose overlap is a smaller share of the window owes it to rounding, and is dropped.
+_LEAST_OVERLAP = 1e-9
 
 
 class Regions(NamedTuple):
@@ -58,7 +63,7 @@ class _Runs:
         """
         slack = length - self.spans
         overlap = np.minimum(slack, self.before) - np.maximum(slack - self.after, 0)
-        return np.where(overlap > 1e-9 * length, overlap / length, 0.0)
+        return np.where(overlap > _LEAST_OVERLAP * length, overlap / length, 0.0)
 
     def membership(self, kept: np.ndarray | slice = slice(None)) -> np.ndarray:
         return (self.first[kept] <= self.times[:, None]) & (self.times[:, None] <= self.last[kept])
@@ -122,11 +127,10 @@ def lifetimes(times: Input, half_width: Distribution) -> Regions:
     edges = np.unique(np.r_[knots, grid].astype(np.float32)).astype(float) / 2
     middles = np.sqrt(edges[1:] * edges[:-1])
     cdf = jnp.clip(half_width.cdf(edges), 0.0, 1.0)
-    # In the upper tail, rounding loses differences of the CDF, so bins there use the density.
     inside = half_width.support(middles)
     points = jnp.where(inside, middles, half_width.support.feasible_like(middles))
     tail = jnp.where(inside, jnp.exp(half_width.log_prob(points)) * np.diff(edges), 0.0)
-    bins = jnp.where(cdf[:-1] > 0.999, tail, jnp.maximum(jnp.diff(cdf), 0.0))
+    bins = jnp.where(cdf[:-1] > _UPPER_TAIL, tail, jnp.maximum(jnp.diff(cdf), 0.0))
     probs = jnp.concatenate([cdf[:1], bins, 1 - cdf[-1:]])
     masses_by_bin = np.array([runs.masses(2 * x) for x in (edges[0] / 2, *middles, 2 * edges[-1])])
     return Regions(matmul(probs / probs.sum(), masses_by_bin), runs.membership())

@@ -86,9 +86,8 @@ class ChineseRestaurantFranchise(Distribution):
         return draws.reshape(self.shape(sample_shape))
 
     def log_prob(self, value: Input) -> Array:
-        return self._log_prob(
-            jnp.asarray(inputs.as_array("ChineseRestaurantFranchise: a value", value))
-        )
+        value = inputs.as_array("ChineseRestaurantFranchise: a value", value)
+        return self._log_prob(jnp.asarray(value))
 
     @validate_sample
     def _log_prob(
@@ -105,13 +104,12 @@ class ChineseRestaurantFranchise(Distribution):
         def one(value: Array, gamma: Array, alpha: Array, discount: Array) -> Array:
             tables, dishes = value.astype(int)
             table_sizes = jnp.bincount(tables, length=size)
+            # A table's founder is its first customer.
             founder = jnp.full(size, size - 1).at[tables].min(jnp.arange(size))
             dish_tables = jnp.zeros(size, int).at[dishes[founder]].add(table_sizes > 0)
-            seating = jnp.where(
-                table_sizes > 0, jnp.log(alpha) + gammaln(jnp.maximum(table_sizes, 1.0)), 0
-            )
-            seating -= log_rising(alpha, group_sizes)
-            # Everyone at a table must share the restaurant and the dish of its first customer.
+            by_table = jnp.log(alpha) + gammaln(jnp.maximum(table_sizes, 1.0))
+            seating = jnp.where(table_sizes > 0, by_table, 0) - log_rising(alpha, group_sizes)
+            # Everyone at a table must share the restaurant and the dish of its founder.
             agree = (group == group[founder[tables]]) & (dishes == dishes[founder[tables]])
             log_prob = seating.sum() + log_prob_sizes(gamma, discount, dish_tables)
             return jnp.where(agree.all() & self.support(value), log_prob, -jnp.inf)

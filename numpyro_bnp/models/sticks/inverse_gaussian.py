@@ -21,6 +21,10 @@ from numpyro_bnp.models.sticks import stable_tilt as ops
 from numpyro_bnp.models.sticks.urn import Urn
 from numpyro_bnp.ops import sticks
 
+# Near this concentration its exponential overflows a float64. Beyond it, an upper bound stands for
+# the mean mass that a truncation leaves out, and is within 0.2% of it.
+_MOST_EXPONENT = 600
+
 
 class _TiltedSticks(Distribution):
     """The logits of the sticks, which depend on one another, given ``counts``."""
@@ -29,13 +33,13 @@ class _TiltedSticks(Distribution):
         "concentration": constraints.positive,
         "counts": constraints.independent(constraints.nonnegative, 1),
     }
-    pytree_aux_fields = ("prior",)
+    pytree_aux_fields = ("is_prior",)
     support = constraints.real_vector
 
     def __init__(self, concentration: Array, counts: AtomCounts) -> None:
         self.concentration, self.counts = concentration, counts
         # With no counts the normalising constant is 1, so log_prob can skip its integral.
-        self.prior = isinstance(counts, np.ndarray) and not counts.any()
+        self.is_prior = isinstance(counts, np.ndarray) and not counts.any()
         super().__init__(counts.shape[:-1], (counts.shape[-1] - 1,), validate_args=False)
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
@@ -47,9 +51,9 @@ class _TiltedSticks(Distribution):
         a, b = sticks.posterior(*ops.stable_sticks(self.counts.shape[-1]), self.counts)
         log_prob = LogitBeta(a, b, 0.0).log_prob(value).sum(-1)
         log_prob += ops.log_tilt_sticks(self.concentration, value)
-        return log_prob - (
-            0 if self.prior else ops.log_tilt_counts(self.concentration, self.counts)
-        )
+        if self.is_prior:
+            return log_prob
+        return log_prob - ops.log_tilt_counts(self.concentration, self.counts)
 
 
 class NormalizedInverseGaussianProcess(Urn):
@@ -102,8 +106,9 @@ class NormalizedInverseGaussianProcess(Urn):
 
     def expected_remainders(self, size: int) -> np.ndarray:
         a, k = np.asarray(self.concentration, float)[..., None], np.arange(1, size + 1)
-        small = np.minimum(a, 600)  # where exp overflows, the upper bound is within 0.2%
-        return np.where(a < 600, 1 - k * np.exp(small) * expn(k + 2, small), (a + 2) / (a + k + 2))
+        small = np.minimum(a, _MOST_EXPONENT)
+        exact, bound = 1 - k * np.exp(small) * expn(k + 2, small), (a + 2) / (a + k + 2)
+        return np.where(a < _MOST_EXPONENT, exact, bound)
 
     def _proposal(self, sizes: PerAtom) -> tuple[np.ndarray, Array]:
         """The beta parameters of the Pitman-Yor sticks from which new orders are proposed."""

@@ -17,11 +17,22 @@ from jax.scipy.special import digamma, gammaln
 
 from numpyro_bnp.ops.special import stirling_error
 
+# The trapezoid rule's step and its number of nodes. They bear on accuracy: the error falls
+# exponentially as the step shrinks, and the integrand is negligible beyond the last node.
+_STEP, _NUM_NODES = 0.1, 48
+# How fast the hyperbola bends to the left, where the integrand decays. Any moderate bend gives the
+# same integral.
+_BEND = 0.4
 # The upper half of the hyperbola, relative to the saddle point and in units of its width, and the
-# trapezoid rule's weights. The lower half gives the complex conjugate.
-_NODES = np.arange(48) / 10
-_PATH = 1j * np.sinh(_NODES) - 0.4 * (np.cosh(_NODES) - 1)
-_WEIGHTS = (1j * np.cosh(_NODES) - 0.4 * np.sinh(_NODES)) * np.where(_NODES, 0.1, 0.05) / np.pi
+# rule's weights. The lower half gives the complex conjugate, and shares the first node.
+_NODES = _STEP * np.arange(_NUM_NODES)
+_PATH = 1j * np.sinh(_NODES) - _BEND * (np.cosh(_NODES) - 1)
+_SLOPES = 1j * np.cosh(_NODES) - _BEND * np.sinh(_NODES)
+_WEIGHTS = _SLOPES * np.where(_NODES > 0, _STEP, _STEP / 2) / np.pi
+# The saddle point is sought by bisection on its log, within this distance of this start. That spans
+# 3e-4 to 2e17, and these halvings reach the precision of a float32. The integral is the same
+# through any point near it.
+_FIRST_LOG_SADDLE, _LOG_SADDLE_REACH, _HALVINGS = 16.0, 24.0, 24
 # For a saddle point beyond this, the Gaussian approximation of the integrand is exact to rounding,
 # whereas float32 would lose the complex phases along the path.
 _GAUSSIAN_BEYOND = 1e6
@@ -75,10 +86,12 @@ class GammaProduct(NamedTuple):
         def halve(i: Array, log_s: Array) -> Array:
             s = jnp.exp(log_s)
             slope = digamma(s) + law.tilted(s)._derivative(digamma, lambda z: -1 / z)
-            return log_s + jnp.where(slope > log_c, -12.0, 12.0) * 0.5**i
+            step = _LOG_SADDLE_REACH / 2 * 0.5**i
+            return log_s + jnp.where(slope > log_c, -step, step)
 
         shape = jnp.broadcast_shapes(log_c.shape, *(z.shape[:-1] for z in law))
-        return jnp.exp(lax.fori_loop(0, 24, halve, jnp.full(shape, 16.0, float)))
+        start = jnp.full(shape, _FIRST_LOG_SADDLE, float)
+        return jnp.exp(lax.fori_loop(0, _HALVINGS, halve, start))
 
     @jax.jit
     def log_laplace(self, log_c: Array) -> Array:

@@ -38,10 +38,10 @@ def log_prob_num_blocks(
     k = jnp.arange(most + 1.0)
 
     def seat(log_probs: Array, i: Array) -> tuple[Array, None]:
+        # Impossible numbers of blocks have no mass, so any chance will do for them.
         opens = jnp.where((k >= 1) & (k <= i), (a + d * k) / (a + i), 0.5)
         moved = jnp.roll(log_probs + jnp.log(opens), 1, -1)
         return jnp.logaddexp(log_probs + jnp.log1p(-opens), jnp.where(k > 0, moved, -jnp.inf)), None
 
-    # Adding 0 * (a + d) broadcasts to the batch shape.
-    first = jnp.where(k == 1, 0.0, -jnp.inf) + 0 * (a + d)
+    first = jnp.where(k == 1, 0.0, -jnp.inf) + jnp.zeros_like(a + d)
     return lax.scan(seat, first, jnp.arange(1.0, num_draws))[0]

@@ -105,9 +105,8 @@ def log_inverse_gaussian(key: Key, a: Array) -> Array:
     roots, and a uniform draw picks one.
     """
     normal_key, root_key = threefry.split(key)
-    spread = 2 * jnp.arcsinh(
-        random.normal(threefry.unrolled(normal_key), a.shape) * lax.rsqrt(4 * a)
-    )
+    normal = random.normal(threefry.unrolled(normal_key), a.shape)
+    spread = 2 * jnp.arcsinh(normal * lax.rsqrt(4 * a))
     smaller = open_uniform(root_key, a.shape) < jax.nn.sigmoid(spread)
     return jnp.log(a) + jnp.where(smaller, -spread, spread)
 
@@ -121,11 +120,11 @@ def seat_customers(key: Key, concentration: Array, size: int) -> Array:
     total_key, step_key, seat_key = threefry.split(key, 3)
     a = jnp.asarray(concentration, float)
     twice_x = jnp.exp(2 * jnp.log(a) - log_inverse_gaussian(total_key, a))
-    steps, u = (
-        jnp.cumsum(random.normal(threefry.unrolled(step_key), (size,)) ** 2),
-        open_uniform(seat_key, (size,)),
-    )
-    picks = jnp.searchsorted(steps, twice_x * u / (1 - u)).astype(jnp.int32)
+    # A squared normal is twice a Gamma(1/2) variable. A uniform ``u`` picks the first atom after
+    # which the mass that is left, X / (X + S[k]), is below 1 - u.
+    twice_s = jnp.cumsum(random.normal(threefry.unrolled(step_key), (size,)) ** 2)
+    u = open_uniform(seat_key, (size,))
+    picks = jnp.searchsorted(twice_s, twice_x * u / (1 - u)).astype(jnp.int32)
 
     def seat(tables: Array, pick: Array) -> tuple[Array, Array]:
         return tables + (pick >= tables), jnp.minimum(pick, tables)

@@ -73,9 +73,8 @@ class StickBreakingProcess(BetaSticks):
         a = inputs.positive("StickBreakingProcess: concentration1", concentration1)
         b = inputs.positive("StickBreakingProcess: concentration0", concentration0)
         what = "StickBreakingProcess: parameters"
-        zeros = np.zeros(
-            checks.broadcast(what, concentration1=a.shape, concentration0=b.shape) or 1
-        )
+        shape = checks.broadcast(what, concentration1=a.shape, concentration0=b.shape)
+        zeros = np.zeros(shape or 1)  # scalars get an axis of one stick, which stands for them all
         self.concentration1, self.concentration0 = a + zeros, b + zeros
         super().__init__(base)
 

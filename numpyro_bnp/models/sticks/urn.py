@@ -18,6 +18,10 @@ from numpyro_bnp.core.types import Input, Key, PyTree, Scalar
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.tables import seat_franchise
 
+# The law of the number of clusters costs in proportion to the largest number that is considered. So
+# that starts here, and grows by this factor until the rest is below rounding. Speed only.
+_FIRST_MOST_CLUSTERS, _GROWTH = 64, 4
+
 
 def _urn_levels(levels: Sequence[tuple[Input, Input]], size: int) -> list[tuple[Array, Array]]:
     """Check the levels of an urn. Return, for each level, every draw's concentration and group."""
@@ -56,17 +60,16 @@ class Urn(Process, ABC):
 
     def prob_num_clusters(self, num_draws: int) -> np.ndarray:
         """The probabilities of 0, 1, ..., ``num_draws`` clusters, from concrete parameters."""
-        # The cost grows with the largest number of clusters considered, so raise that number only
-        # until the probability beyond it is negligible.
-        most = 64
+        most = _FIRST_MOST_CLUSTERS
         with jax.enable_x64():
             exact = jax.tree.map(lambda x: np.asarray(x, float), self.replace(base=None))
             while True:
                 probs = np.exp(exact.log_prob_num_clusters(num_draws, min(most, num_draws)))
-                covered = probs.sum(-1).min() > 0.9 and probs[..., -1].max() < 1e-16
+                past_the_peak = probs.sum(-1).min() > 0.9
+                covered = past_the_peak and probs[..., -1].max() < np.finfo(float).eps / 2
                 if covered or most >= num_draws:
                     break
-                most *= 4
+                most *= _GROWTH
         return np.pad(probs, [(0, 0)] * (probs.ndim - 1) + [(0, max(num_draws - most, 0))])
 
     def expected_num_clusters(self, num_draws: int) -> np.ndarray:
@@ -122,9 +125,8 @@ class Urn(Process, ABC):
             return distribution.sample(site_key)
 
         levels = _urn_levels(levels, num_draws)
-        labels = seat_franchise(
-            seat_key, partial(self.seat, num_draws=num_draws), num_draws, levels
-        )[0]
+        seat_root = partial(self.seat, num_draws=num_draws)
+        labels = seat_franchise(seat_key, seat_root, num_draws, levels)[0]
         atoms = draw_atoms("urn", self.base, sample, (), num_draws)
         return labels, jax.tree.map(lambda x: x[labels], atoms)
 
@@ -138,7 +140,10 @@ class GibbsTypeUrn(Urn, ABC):
 
     @abstractmethod
     def urn_weights(self, num_draws: Scalar, truncation: int) -> tuple[Scalar, Array]:
-        """The discount, and the last draw's log weight for a new cluster beside 0, 1, ... others.
+        """The weights by which one of ``num_draws`` draws chooses, given all the others.
 
-        The process is unbatched here, and there is an entry for up to ``truncation`` others.
+        The process is unbatched here.
+
+        :return: the discount, and the log weight of opening a new cluster when the other draws form
+            0, 1, ..., ``truncation`` clusters.
         """

@@ -1,6 +1,5 @@
 """Stick-breaking distributions on the simplex."""
 
-import warnings
 from typing import Annotated, Any
 
 import jax
@@ -21,6 +20,11 @@ from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.core.types import Input, Key, Shape
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.special import betaln, floored
+from numpyro_bnp.runtime import notices
+
+# A prior is warned of if its last log weight underflows this many standard deviations below its
+# mean, which a chain of some ten thousand draws can reach. It decides only the warning.
+_DEVIATIONS = 4
 
 
 def _weights(logits: Annotated[Array, "*batch sticks"]) -> Annotated[Array, "*batch atoms"]:
@@ -60,10 +64,9 @@ class _SticksTransform(ParameterFreeTransform):
 @biject_to.register(_UnderflowingSimplex)
 def _to_simplex(constraint: StickSimplex) -> _SticksTransform:
     if isinstance(constraint, _UnderflowingSimplex):
-        warnings.warn(
+        notices.warn(
             "These stick-breaking weights can underflow, which biases gradient-based inference. "
-            "Wrap the model in numpyro.handlers.reparam(config={site: StickBreakingReparam()}).",
-            stacklevel=2,
+            "Wrap the model in numpyro.handlers.reparam(config={site: StickBreakingReparam()})."
         )
     return _SticksTransform()
 
@@ -81,8 +84,7 @@ class _StickWeights(UnknownShapes, Distribution):
         if not checks.is_traced((a, b)):
             a, b = np.asarray(a, float), np.asarray(b, float)
             mean, variance = digamma(b) - digamma(a + b), polygamma(1, b) - polygamma(1, a + b)
-            # The last log weight, at four standard deviations below its mean.
-            lowest = mean.sum(-1) - 4 * np.sqrt(variance.sum(-1))
+            lowest = mean.sum(-1) - _DEVIATIONS * np.sqrt(variance.sum(-1))
             if np.any(lowest < np.log(np.finfo(jnp.result_type(float)).tiny)):
                 return _UnderflowingSimplex()
         return StickSimplex()

@@ -1,7 +1,9 @@
 """Topic models: documents as bags of words.
 
 - ``likelihood.py`` has the distribution ``BagOfWords``, and ``term.py`` the term that engines run.
+  ``rows.py`` has the arithmetic that the term shares with its moves.
 - ``tallies.py`` loops over a sparse corpus, to draw or to average each token's topic.
 - ``expectation.py`` has the variational pass, and ``start.py`` the first topics of both engines.
 - ``pruning.py`` seeds topics and removes spare ones. ``proposals.py`` says when a fit does so.
+- ``split_merge.py`` has the Gibbs move, and ``answers/`` what follows from a fit.
 """

@@ -53,12 +53,11 @@ def expect_documents(term: DocumentRows, means: Means) -> Expectation:
     name = term.measure.name
     if local := hierarchy.levels[name].local:
         child, parent_log_weights = local_prior(hierarchy, term, log_weights)
+        # While topics form, a large concentration would make the documents, and so them, alike.
         ceiling = jnp.where(means.forming, pruning.FIRST_CONCENTRATION, jnp.inf)
         capped = Child(jnp.minimum(child.concentration, ceiling))
-        prior, iterations = (
-            capped.parameters(parent_log_weights),
-            pruning.local_iterations(term.rows.corpus),
-        )
+        prior = capped.parameters(parent_log_weights)
+        iterations = pruning.local_iterations(term.rows.corpus)
     else:
         measure = term.measure.replace(group_log_weights=log_weights[name])
         prior, iterations = jnp.exp(measure.log_weights_of(term.rows.group)), 0
@@ -70,9 +69,8 @@ def expect_documents(term: DocumentRows, means: Means) -> Expectation:
         tables = lax.stop_gradient(capped.expected_tables(parent_log_weights, tallies.documents))
         summary = _local_summary(hierarchy, term, tallies.documents, tables)
         if hierarchy.levels[name].process.batch_shape:  # each has its own concentration
-            total += slope_only(
-                child.log_prob_tables(tables.sum(1), tallies.documents.sum(1)).sum()
-            )
+            log_prob = child.log_prob_tables(tables.sum(1), tallies.documents.sum(1))
+            total += slope_only(log_prob.sum())
     else:
         summary = Summary(term.group_counts(tallies.documents), None)
         total += slope_only(weighted_logs(summary.counts, log_weights[name]).sum())
@@ -87,7 +85,6 @@ def first_summary(hierarchy: Hierarchy, term: DocumentRows) -> Summary:
     counts = jnp.repeat(lengths[:, None] / size, size, 1)
     if not hierarchy.levels[term.measure.name].local:
         return Summary(term.group_counts(counts), None)
-    tables = (
-        pruning.FIRST_CONCENTRATION * jnp.log1p(counts * size / pruning.FIRST_CONCENTRATION) / size
-    )
+    share = pruning.FIRST_CONCENTRATION / size
+    tables = share * jnp.log1p(counts / share)  # about the mean number in a Chinese restaurant
     return _local_summary(hierarchy, term, counts, tables)

@@ -16,6 +16,9 @@ from numpyro_bnp.models.topics.rows import Documents
 from numpyro_bnp.models.topics.term import DocumentTerm
 from numpyro_bnp.ops.linalg import einsum
 
+# How far from 1 a given topic may sum. It allows for rounding in float32 over a large vocabulary.
+_SUM_TOLERANCE = 1e-3
+
 
 class _WordCounts(constraints.ParameterFreeConstraint):
     is_discrete = True
@@ -83,7 +86,8 @@ class BagOfWords(Likelihood):
             )
         if measure.family is None and not checks.is_traced(probs):
             name, total = f"{self._title}: the sum of a topic", np.sum(np.asarray(probs), -1)
-            checks.require(name, total, lambda t: abs(t - 1) < 1e-3, "1", "Normalise the atoms.")
+            cure = "Normalise the atoms."
+            checks.require(name, total, lambda t: abs(t - 1) < _SUM_TOLERANCE, "1", cure)
         if total_count is not None:
             total_count = inputs.as_array(f"{self._title}: total_count", total_count)
             checks.whole(f"{self._title}: total_count", total_count)

@@ -24,9 +24,11 @@ from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.tables import expected_tables
 
-# The documents in a minibatch of the short fit that starts a chain.
+# These shape the short fit that starts a chain, so they bear only on the length of its warm-up.
+# A minibatch has this many documents, or more if they are short.
 _BATCH = 128
-# The topics are pruned after each of these minibatches. The last also ends the fit.
+# The topics are pruned after each of these minibatches: soon after they take shape, while spare
+# ones are many, and then more rarely. The last also ends the fit.
 _STAGES = 16, 24, 48, 96
 
 
@@ -41,12 +43,12 @@ def _fit_topics(key: Key, corpus: Counts, smoothing: Array, count: int) -> tuple
     def prior(tables: Array, rows: int) -> Array:
         return jnp.broadcast_to(pruning.FIRST_CONCENTRATION * tables / tables.sum(), (rows, size))
 
+    # A state holds the running counts of the words and of the tables.
     def step(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         some = corpus[pruning.enough_documents(threefry.fold_in(key, i), corpus, _BATCH)]
         start, probs = prior(state[1], len(some)), pruning.mean_topics(smoothing, state[0])
-        by_document, words = expected_tallies(some, probs, start, pruning.local_iterations(corpus))[
-            0
-        ]
+        iterations = pruning.local_iterations(corpus)
+        by_document, words = expected_tallies(some, probs, start, iterations)[0]
         rate, scale = pruning.step_size(i), len(corpus) / len(some)
         words, tables = devices.total((words, expected_tables(start, by_document).sum(0)))
         return (
@@ -87,6 +89,7 @@ def start_chain(keys: Keys, clusters: Clusters, known: Known) -> Start:
         weights = jnp.exp(measure.log_weights_of(term.rows.group))
         weights *= 1.0 if hierarchy.root in known.weights else shares
         prior = pruning.FIRST_CONCENTRATION * weights / weights.sum(1, keepdims=True)
+        # This pass is made only once, so it can afford twice the updates of a step.
         tallies = expected_tallies(corpus, probs, prior, 2 * pruning.local_iterations(corpus))[0]
         own[name] += term.group_counts(tallies.documents)
         words += tallies.words

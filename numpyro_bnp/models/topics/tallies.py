@@ -21,10 +21,13 @@ from numpyro_bnp.ops.draws import invert_unrolled, open_uniform
 from numpyro_bnp.ops.special import floored
 from numpyro_bnp.runtime import policy
 
-# Documents are cut into segments of at most this many entries, so that little padding is needed.
+# These bear only on speed. Documents are cut into segments of at most this many entries, so that
+# little padding is needed.
 _SEGMENT_ENTRIES = 32
-# The segments in a window on an accelerator, which needs far more than a CPU to keep it busy.
-_ACCELERATOR_SEGMENTS = 8192
+# The segments in a window. On a CPU they are few, so that the window's rows of the topics stay in
+# the cache. A draw reads those rows twice, and takes fewer still. An accelerator needs far more to
+# keep it busy.
+_CPU_SEGMENTS, _CPU_SEGMENTS_IN_A_DRAW, _ACCELERATOR_SEGMENTS = 64, 32, 8192
 
 Carry = TypeVar("Carry")
 
@@ -66,7 +69,10 @@ class Window(NamedTuple):
 
 
 def fold_windows(
-    fn: Callable[[Carry, Window], Carry], start: Carry, corpus: Counts, cpu_segments: int = 64
+    fn: Callable[[Carry, Window], Carry],
+    start: Carry,
+    corpus: Counts,
+    cpu_segments: int = _CPU_SEGMENTS,
 ) -> Carry:
     """Run ``carry = fn(carry, window)`` over the corpus. It has no reverse-mode gradient.
 
@@ -74,26 +80,25 @@ def fold_windows(
     """
     corpus = jax.tree.map(jnp.asarray, corpus)
     length = min(_SEGMENT_ENTRIES, corpus.longest)
-    most = -(-corpus.longest // length)
+    most = -(-corpus.longest // length)  # the segments of the longest document
     wanted = cpu_segments if policy.current().loops_over_blocks else _ACCELERATOR_SEGMENTS
     size = min(max(most, wanted), most * len(corpus))
     places = jnp.arange(size, dtype=jnp.int32)
 
     def step(carry: tuple[Scalar, Carry]) -> tuple[Scalar, Carry]:
-        documents = carry[0] + places
+        first_document, result = carry
+        documents = first_document + places
         sizes = corpus.sizes.at[documents].get(mode="fill", fill_value=0)
         segments = -(-sizes // length)
         ends = jnp.cumsum(segments)
-        count = (ends <= size).sum(dtype=jnp.int32)
+        count = (ends <= size).sum(dtype=jnp.int32)  # the documents that fit in this window
         document_index = jnp.minimum(jnp.searchsorted(ends, places, "right"), count - 1)
-        offsets = (places - (ends - segments)[document_index])[:, None] * length + jnp.arange(
-            length
-        )
+        earlier_segments = places - (ends - segments)[document_index]  # of the same document
+        offsets = earlier_segments[:, None] * length + jnp.arange(length)
         at = corpus.starts[documents[document_index]][:, None] + offsets
         counts = jnp.where(offsets < sizes[document_index][:, None], corpus.counts[at], 0)
-        return carry[0] + count, fn(
-            carry[1], Window(documents, document_index, corpus.words[at], counts)
-        )
+        window = Window(documents, document_index, corpus.words[at], counts)
+        return first_document + count, fn(result, window)
 
     return lax.while_loop(lambda carry: carry[0] < len(corpus), step, (jnp.int32(0), start))[1]
 
@@ -111,9 +116,8 @@ def word_totals(corpus: Counts, weights: Array) -> Array:
     """``corpus.T @ weights``."""
 
     def step(totals: Array, w: Window) -> Array:
-        return totals.at[w.words].add(
-            w.counts[..., None] * weights[w.documents[w.document_index], None]
-        )
+        by_segment = weights[w.documents[w.document_index], None]
+        return totals.at[w.words].add(w.counts[..., None] * by_segment)
 
     return fold_windows(step, jnp.zeros((corpus.num_words, weights.shape[1])), corpus)
 
@@ -171,9 +175,9 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: 
     :param room: how many tokens to list. If it is not 0, it must cover them all.
     """
     size = topics.shape[1]
-    height = 2 ** ((size // 2).bit_length() // 2)
+    height = 2 ** ((size // 2).bit_length() // 2)  # a power of two near the root of the size
     width, shapes = -(-size // height), (weights.shape, topics.shape)
-    if max(len(weights), len(topics)) * height * width > 2**32:
+    if max(len(weights), len(topics)) * height * width > 2**32:  # the range of a flat index
         raise ValueError(
             f"A truncation of {size} is too large to sample the topics of {len(weights)} documents "
             f"and {len(topics)} words. Lower it, or use NaturalSVI with minibatches."
@@ -187,11 +191,14 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: 
     )
 
     def step(carry: tuple[Drawn, Scalar], w: Window) -> tuple[Drawn, Scalar]:
+        before, num_listed = carry
         segment_documents = w.documents[w.document_index]
         mine = lax.optimization_barrier(weights[segment_documents, None])
         rows = (_read(topics, w.words, j) * mine[:, :, j] for j in range(height))
         totals = reduce(jnp.add, rows).reshape(-1, width, 1)
-        ends, length = jnp.cumsum(w.counts.ravel().astype(jnp.int32)), max(w.words.size // 2, 1)
+        ends = jnp.cumsum(w.counts.ravel().astype(jnp.int32))
+        # The tokens are drawn this many at a time, which leaves little of the last round unused.
+        length = max(w.words.size // 2, 1)
         window_key = threefry.fold_in(key, w.documents[0])
 
         def draw(i: Array, drawn: Drawn) -> Drawn:
@@ -207,21 +214,20 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: 
             labels = columns + width * invert_unrolled(v, lax.optimization_barrier(mass))
             pairs, listed = zip(drawn[:2], (documents, words), strict=True), drawn.tokens
             if room:
-                places = jnp.where(real, carry[1] + tokens, room)
-                listed = listed.at[:, places].set(
-                    jnp.stack([documents, words, labels]).astype(listed.dtype), mode="drop"
-                )
+                places = jnp.where(real, num_listed + tokens, room)
+                triples = jnp.stack([documents, words, labels]).astype(listed.dtype)
+                listed = listed.at[:, places].set(triples, mode="drop")
             by_document, by_word = (
                 x.at[(rows * size + labels).astype(jnp.uint32)].add(real.astype(x.dtype))
                 for x, rows in pairs
             )
             return Drawn(by_document, by_word, listed)
 
-        return lax.fori_loop(0, -(-ends[-1] // length), draw, carry[0]), carry[1] + ends[-1]
+        return lax.fori_loop(0, -(-ends[-1] // length), draw, before), num_listed + ends[-1]
 
     blank = Drawn(*(jnp.zeros(shape, jnp.int32) for shape in (*map(math.prod, shapes), (3, room))))
-    # The rows that a short window reads are still in the cache when its tokens read their columns.
-    documents, words, tokens = fold_windows(step, (blank, jnp.int32(0)), corpus, cpu_segments=32)[0]
+    start = blank, jnp.int32(0)
+    documents, words, tokens = fold_windows(step, start, corpus, _CPU_SEGMENTS_IN_A_DRAW)[0]
     return Drawn(
         documents.reshape(shapes[0]).astype(float), words.reshape(shapes[1]).astype(float), tokens
     )
