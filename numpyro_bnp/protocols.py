@@ -19,10 +19,12 @@ from numpyro_bnp.core.proposals import Proposal, Proposer
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import Summary
 from numpyro_bnp.core.terms import Expectation, Expecting, Means, Start, Term
+from numpyro_bnp.models.mixture.attempts import Candidate, Pair, SplitMerge
 from numpyro_bnp.models.mixture.order import Reorder
 
 __all__ = [
     "Augmented",
+    "Candidate",
     "Clock",
     "Clusters",
     "Expectation",
@@ -30,12 +32,14 @@ __all__ = [
     "Likelihood",
     "Means",
     "Move",
+    "Pair",
     "Partition",
     "Predictor",
     "Proposal",
     "Proposer",
     "Reorder",
     "Rows",
+    "SplitMerge",
     "Stage",
     "Start",
     "Summary",

@@ -93,20 +93,22 @@ def chain_of(move, model, args, size, also=None):
 
     The sweep redraws all else. With ``also``, the draws of that site come second.
     """
-    kernel, program = bnp.AutoGibbs(model, init_clusters=1, verbose=False), Program(model, args)
-    plan = kernel._make_plan(program)[0]
-    (root,) = plan.moves
+    kernel = bnp.AutoGibbs(model, init_clusters=1, verbose=False)
+    problem = kernel._bind(Program(model, args))
+    gibbs = kernel._steps(problem, 0)
+    (root,) = gibbs.plan.moves
     chosen = move if isinstance(move, list) else [move]
-    counters = tuple(name for move in chosen for name in move.counters(plan.structure, root))
-    kernel.plan = plan = replace(plan, moves={root: [*map(_Unheld, chosen)]}, counters=counters)
+    counters = tuple(name for move in chosen for name in move.counters(problem.structure, root))
+    plan = replace(gibbs.plan, moves={root: [*map(_Unheld, chosen)]}, counters=counters)
+    gibbs = replace(gibbs, plan=plan, undisturbed=False)
 
     def start():
-        return kernel._start(program, plan, 0, KEY, {})[0]._replace(held={root: jnp.int32(size)})
+        return gibbs.init(KEY, problem, {})[0]._replace(held={root: jnp.int32(size)})
 
     def keep(state):
         return (state.labels["y"], state.z[also]) if also else state.labels["y"]
 
-    return _iterate(lambda _, state: kernel.sample(state, args, {}), start, size, keep)
+    return _iterate(lambda _, state: gibbs.step(state, problem)[0], start, size, keep)
 
 
 def topic_chain(model, args, documents, words, size):

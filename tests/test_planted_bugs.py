@@ -58,7 +58,7 @@ BUGS = {
         lambda right, *a: 0 * right(*a),
     ),
     "ellipses that are scored as too wide": (
-        "models.logit_sticks.regressions:Normals.standardized",
+        "models.logit_sticks.regressions:Modes.standardized",
         lambda right, *a: 0.5 * right(*a),
     ),
     "states that seldom return": (

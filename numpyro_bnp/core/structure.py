@@ -1,21 +1,40 @@
 """The graph of a model's measures: who draws from each, and who else reads it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
-
-import jax
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
 
 from numpyro_bnp.core.augmented import Augmented
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.process import Process
 from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Shape
+from numpyro_bnp.runtime import policy
 
 T = TypeVar("T")
 
 #: A factor of the density: ("site", name), ("weights", measure) or ("atoms", measure).
 Factor = tuple[str, str]
+
+
+class ReadBy(str):
+    """The obstacle that a site reads some weights or atoms, other than by drawing labels.
+
+    An *obstacle* is the reason why an update cannot be used, as the plan prints it. It is a string,
+    which is empty if there is none. Code that must know which obstacle it has tests for its class.
+    """
+
+    site: str
+    remark: str  #: why that site is not an ordinary likelihood, as a clause; or empty
+
+    def __new__(cls, site: str, remark: str = "") -> Self:
+        text = f"read by {site}, which {remark}" if remark else f"read by {site}"
+        new = super().__new__(cls, text)
+        new.site, new.remark = site, remark
+        return new
+
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return self.site, self.remark
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,8 @@ class Node:
     has_predictor: bool = False  #: whether its family has one
     #: The latent sites of a base that is a ``Hyperprior``, unless a handler has changed one.
     base_sites: tuple[str, ...] = ()
+    #: Those of its base's latent sites that mean nothing to a user.
+    coordinate_sites: frozenset[str] = frozenset()
 
     @property
     def collapsed(self) -> bool:
@@ -74,8 +95,11 @@ class Node:
         """Why a move may not change which atom holds which rows; empty if it may."""
         if not self.terms:
             return "no rows draw from it"
-        pinned = "known labels, or a child's weights, refer to its atoms by number" * self.pinned
-        return self.weights_obstacle or self.atoms_obstacle or pinned
+        if obstacle := self.weights_obstacle or self.atoms_obstacle:
+            return obstacle
+        if self.pinned:
+            return "known labels, or a child's weights, refer to its atoms by number"
+        return ""
 
 
 @dataclass(frozen=True)
@@ -98,6 +122,8 @@ class Structure:
     other_measures: dict[str, tuple[str, ...]]
     local_sites: frozenset[str]  #: the latent and recorded sites that follow from local measures
     row_sites: frozenset[str] = frozenset()  #: the observed sites whose rows are sharded
+    #: By term, its own latent and recorded sites that have an entry for each atom.
+    cluster_sites: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def roots(self) -> dict[str, Node]:
@@ -142,7 +168,19 @@ class Structure:
         """Why a move that works through the rows one by one would not pay; empty if it would."""
         if self.row_sites:
             return "the rows are sharded"
-        return "" if jax.default_backend() == "cpu" else "it would leave an accelerator idle"
+        return "" if policy.current().row_by_row_pays else "it would leave an accelerator idle"
+
+    def carrying_obstacle(self, root: str) -> str:
+        """Why atoms may not be renumbered, even if their term's ``cluster_sites`` go with them.
+
+        It is empty if they may. The caller must know that nothing but the term reads those sites.
+        """
+        node, levels = self.nodes[root], [self.nodes[name] for name in self.nodes[root].levels]
+        named = any(x.guests or (x.process.square and x.has_children) for x in levels)
+        if named or len(node.terms) != 1 or len(node.shape) > 1 or node.has_auxiliary:
+            return "it needs one site, and one vector of sticks whose atoms nothing else refers to"
+        reasons = node.atoms_obstacle, *(level.weights_obstacle for level in levels)
+        return next(filter(None, reasons), "")
 
     def types_of(self, root: str) -> list[type[Term]]:
         return [self.term_types[site] for site in self.nodes[root].terms]

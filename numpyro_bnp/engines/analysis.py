@@ -15,11 +15,12 @@ from jax import Array, random
 from numpyro.distributions.util import is_identically_one
 from numpyro.primitives import Messenger
 
+from numpyro_bnp.core.bases import coordinate_sites
 from numpyro_bnp.core.compat import eval_provenance
 from numpyro_bnp.core.likelihood import Likelihood, unwrap
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.primitives import Part
-from numpyro_bnp.core.structure import Factor, Node, Structure
+from numpyro_bnp.core.structure import Factor, Node, ReadBy, Structure
 from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Arrays, Message, PyTree
 from numpyro_bnp.engines.program import Model, Program, Run, placeholder
@@ -179,6 +180,7 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
             has_children=_has_children(run, name),
             has_predictor=family is not None and family.has_predictor(),
             base_sites=() if _part_obstacle(run, msg["base"], reserved) else (*msg["base"].sites,),
+            coordinate_sites=frozenset(coordinate_sites(name, run.base(name))),
         )
     return Structure(
         latents={name: value.shape for name, value in run.latents.items()},
@@ -194,6 +196,7 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
         num_rows={site: t.num_labels for site, t in bound.items()},
         other_measures=others,
         local_sites=frozenset(),
+        cluster_sites={site: term.cluster_sites for site, term in bound.items()},
     )
 
 
@@ -218,8 +221,7 @@ class _Readers:
         for (kind, name), read in self.reads.items():
             if (kind, name) not in harmless and not read.isdisjoint(sources):
                 if kind in ("site", "rows", "kernel"):
-                    remark = f", which {self.remarks[name]}" if self.remarks.get(name) else ""
-                    return f"read by {name}{remark}"
+                    return ReadBy(name, self.remarks.get(name, ""))
                 return f"read by the prior of {name}"
         return ""
 

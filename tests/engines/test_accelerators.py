@@ -77,11 +77,11 @@ def many_rows(y=None):
     "model, on_cpu",
     [
         (many_rows, {"CollapsedSweeps", "ShortSweeps"}),
-        (models.three_levels, {"SplitMerge"}),
+        (models.three_levels, {"ConjugateSplitMerge"}),
         (models.sticky_chain, {"Stretches"}),
         (newer.logit_sticks, {"EditSticks"}),
         (newer.semi_markov, {"SplitMergeStates"}),
-        (models.nested, {"SplitMerge"}),
+        (models.nested, {"ConjugateSplitMerge"}),
     ],
 )
 def test_moves_that_go_row_by_row_are_left_to_a_cpu(model, on_cpu, monkeypatch):

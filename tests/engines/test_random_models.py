@@ -59,7 +59,9 @@ def gibbs_sweep(model):
 
     program, settings = Program(model), bnp.AutoGibbs(model, split_merge=0)._settings
     structure = analyse(program)
-    with replaced({"models.mixture.collapsed.MOST_ROWS": 0}):  # no move may change the labels
+    with replaced(
+        {"models.mixture.choice._MOST_ROWS_COLLAPSED": 0}
+    ):  # no move may change the labels
         plan, roots = Plan.make(structure, settings), structure.roots.values()
     terms = [site for root in roots for site in root.terms]
     children = [n for root in roots for n in root.levels[:0:-1] if structure.nodes[n].collapsed]

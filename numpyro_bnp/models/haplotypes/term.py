@@ -23,9 +23,9 @@ from numpyro_bnp.core.types import Arrays, Key, LogWeights, Options, PerAtom, Pe
 from numpyro_bnp.families import Bernoulli
 from numpyro_bnp.models.haplotypes import alleles as ops
 from numpyro_bnp.models.haplotypes import pairs
+from numpyro_bnp.models.mixture.choice import choose_moves
 from numpyro_bnp.models.mixture.expectation import no_survey
 from numpyro_bnp.models.mixture.rows import Assignment
-from numpyro_bnp.models.mixture.short import ShortSweeps
 from numpyro_bnp.models.mixture.term import ExpectingRows, MixtureTerm
 from numpyro_bnp.ops.chunks import at, map_rows, take_rows
 from numpyro_bnp.ops.draws import open_uniform
@@ -248,9 +248,8 @@ class GenotypeTerm(ExpectingRows):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        # Short sweeps have been neither checked nor timed on pairs of haplotypes.
-        inherited = MixtureTerm.moves(site, structure, options)
-        return Rephase(site), *(move for move in inherited if not isinstance(move, ShortSweeps))
+        others = choose_moves(structure, structure.root_of(site), options["split_merge"])
+        return Rephase(site), *others
 
 
 class Rephase(Move):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import Annotated, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import no_statistics
 from numpyro_bnp.core.types import Key, PerAtom, PerRow, PyTree, Scalar
+from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.mixture.turns import redraw_in_turn
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact, take_rows
@@ -21,18 +22,65 @@ from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import log_rising
 
-if TYPE_CHECKING:
-    from numpyro_bnp.models.hmm.term import ChainTerm
-
+# The move is exact for any of these numbers. They set how much work it does.
 # One use of the move redraws from this many to that many stretches: as many as keep the numbers in
-# the statistics that it scores within the budget.
+# the statistics that it scores within the budget, which is about what a CPU's cache holds.
 _FEWEST, _MOST, _BUDGET = 4, 64, 2**17
-# Half of its uses also cut time at random, about this many steps apart.
+# Half of its uses also cut time at random, so that part of a long run can change its state. The
+# mean number of steps between cuts is log-uniform between these.
 _CUT_SPACINGS = 4, 256
-# A longer sequence has more stretches and a slower sweep, so a sweep uses the move more often.
+# A longer sequence has more stretches and a slower sweep, so a sweep uses the move once for this
+# many steps, up to that many times.
 _STEPS_PER_USE, _MOST_USES = 800, 6
 # If a smaller share of the stretches change their state, it is used more rarely.
 _ENOUGH_CHANGED = 0.02
+
+
+class _Offers(NamedTuple):
+    """The stretches that one use of the move redraws, in the order of their turns."""
+
+    first: Array  #: the number of the first step
+    length: Array
+    real: Array  #: false for padding, which is there if a path has few stretches
+    matrix: Array  #: the transition matrix of its sequence
+    #: The states before and after it, or -1 at the start or the end of a sequence.
+    neighbours: Annotated[Array, "turns 2"]
+    #: The turns of the stretches that hold those. A turn beyond the last is never redrawn.
+    neighbours_turns: Annotated[Array, "turns 2"]
+    at_cut: Annotated[Array, "turns 2"]  #: whether its start and its end are random cuts
+
+
+def _pick_stretches(
+    u: Array, term: SequenceRows, labels: PerRow, count: int
+) -> tuple[_Offers, PerRow]:
+    """Cut time into stretches, and pick ``count`` consecutive ones from a random start.
+
+    A stretch ends at each random cut, and wherever the state or the sequence changes.
+
+    :param u: a uniform draw for each step, and then three more.
+    :return: those stretches, and each step's turn, which is ``count`` or more if it has none.
+    """
+    steps, (u_start, u_whether, u_spacing) = term.rows.size, u[-3:]
+    shortest, longest = _CUT_SPACINGS
+    spacing = shortest * jnp.exp(u_spacing * math.log(longest / shortest))
+    cuts = (u[:steps] * spacing < 1) & (u_whether < 0.5)
+    path, opens = term.labels_in_pool(labels), jnp.arange(steps) % term.rows_per_unit == 0
+    begins = opens | cuts | (path != jnp.roll(path, 1))
+    starts, total = compact(begins)
+    offset = (u_start * total).astype(jnp.int32)
+    picked, turns = (offset + jnp.arange(count)) % total, (jnp.cumsum(begins) - 1 - offset) % total
+    first, end = starts[picked], jnp.where(picked + 1 < total, starts[picked + 1], steps)
+    edges, beside = jnp.stack([first, end], 1) % steps, jnp.stack([first - 1, end], 1) % steps
+    offers = _Offers(
+        first=first,
+        length=end - first,
+        real=(jnp.arange(count) < total) & term.labelled[first],
+        matrix=term.matrices[first // term.rows_per_unit],
+        neighbours=jnp.where(opens[edges], -1, path[beside]),
+        neighbours_turns=turns[beside],
+        at_cut=cuts[edges],
+    )
+    return offers, turns
 
 
 def _log_prob_passage(
@@ -53,7 +101,7 @@ def _log_prob_passage(
 
 
 def redraw_stretches(
-    key: Key, clusters: Clusters, term: "ChainTerm", labels: PerRow, eager: Scalar
+    key: Key, clusters: Clusters, term: SequenceRows, labels: PerRow, eager: Scalar
 ) -> tuple[PerRow, Scalar, Scalar]:
     """The new labels, and how many stretches were offered a state and how many changed it.
 
@@ -61,67 +109,49 @@ def redraw_stretches(
         early warm-up only.
     """
     size, steps, hierarchy = term.measure.truncation, term.rows.size, clusters.hierarchy
-    family, times = term.measure.flat_family, jnp.arange(term.rows.size)
+    family, name, states = term.measure.flat_family, term.measure.name, jnp.arange(size)
     numbers = sum(x.size for x in jax.tree.leaves(no_statistics(family, term.rows)))
     count = min(max(_BUDGET // numbers, _FEWEST), _MOST, steps)
-    u, (shortest, longest) = open_uniform(key, (steps + count + 3,)), _CUT_SPACINGS
-    spacing = shortest * jnp.exp(u[-1] * math.log(longest / shortest))
-    cuts = (u[:steps] * spacing < 1) & (u[-2] < 0.5)
+    u = open_uniform(key, (count + steps + 3,))
+    offers, turns = _pick_stretches(u[count:], term, labels, count)
 
-    # A stretch ends at each cut, and wherever the state or the sequence changes.
-    path = jnp.where(term.labelled, labels, -1)
-    opens = times % term.rows_per_unit == 0
-    begins = opens | cuts | (path != jnp.roll(path, 1))
-    starts, total = compact(begins)
-    offset = (u[-3] * total).astype(jnp.int32)
-    picked = (offset + jnp.arange(count)) % total
-    first, end = starts[picked], jnp.where(picked + 1 < total, starts[picked + 1], steps)
-    offered = (jnp.arange(count) < total) & term.labelled[first]
-    turns = (jnp.cumsum(begins) - 1 - offset) % total
+    # Each offered stretch is summarised by itself, and the other steps by their state.
     cells = jnp.where(turns < count, size + turns, labels)
     by_cell = Measure("", jnp.zeros(size + count), None, (), take_rows(family, 0))
     summaries = replace(term, measure=by_cell).row_statistics(cells)
-
-    name, matrices = term.measure.name, term.matrices[first // term.rows_per_unit]
     base = hierarchy.parent_log_weights(name, hierarchy.log_weights)
     prior = hierarchy.levels[name].process.parameters(base).reshape(-1, size, size)
-    initial, states = term.measure.initial.reshape(-1, size), jnp.arange(size)
-    edges = jnp.stack([first, end % steps], 1)
-    neighbours = jnp.where(opens[edges], -1, path[(edges - jnp.array([1, 0])) % steps])
-    next_turns = turns[(edges - jnp.array([1, 0])) % steps]
-    inputs = (
-        matrices,
-        end - first,
-        neighbours,
-        next_turns,
-        cuts[edges] | eager,
-        offered,
-        u[steps:-3],
-    )
+    initial = term.measure.initial.reshape(-1, size)
 
     def choose(carry: tuple, turn: Scalar, without: PyTree, joined: PyTree) -> tuple[tuple, Scalar]:
-        counts, present = carry
-        matrix, length, beside, their_turns, joinable, real, u = take_rows(inputs, turn)
-        beside = jnp.where((beside >= 0) & (their_turns < count), present[their_turns], beside)
-        (before, after), old = beside, present[turn]
+        """The carry holds the counts of the transitions, and the state of each offered stretch."""
+        (counts, present), offer = carry, take_rows(offers, turn)
+        redrawn = (offer.neighbours >= 0) & (offer.neighbours_turns < count)
+        before, after = beside = jnp.where(
+            redrawn, present[offer.neighbours_turns], offer.neighbours
+        )
 
         def transitions(state: Scalar) -> Array:
-            into, out_of = states == state, (states == after) + (length - 1.0) * (states == state)
-            return real * (jnp.outer(states == before, into) + jnp.outer(into, out_of))
+            own = states == state
+            onward = (states == after) + jnp.where(own, offer.length - 1.0, 0.0)
+            made = jnp.outer(states == before, own) + jnp.outer(own, onward)
+            return jnp.where(offer.real, made, 0.0)
 
-        others = counts[matrix] - transitions(old)
-        scores = _log_prob_passage(prior[matrix] + others, initial[matrix], before, after, length)
+        others = counts[offer.matrix] - transitions(present[turn])
+        weights = prior[offer.matrix] + others
+        scores = _log_prob_passage(weights, initial[offer.matrix], before, after, offer.length)
         scores += family.log_marginal(joined) - family.log_marginal(without)
         # Only at a cut may a stretch share its neighbour's state, and still be the same stretch.
-        barred = ((states[:, None] == beside) & ~joinable).any(1) | jnp.isnan(scores)
+        barred = ((states[:, None] == beside) & ~(offer.at_cut | eager)).any(1) | jnp.isnan(scores)
         scores = jnp.where(barred, -jnp.inf, scores)
-        new = jnp.where(real, invert(u, jnp.exp(scores - scores.max())), old)
-        return (counts.at[matrix].set(others + transitions(new)), present.at[turn].set(new)), new
+        new = jnp.where(offer.real, invert(u[turn], jnp.exp(scores - scores.max())), present[turn])
+        counts = counts.at[offer.matrix].set(others + transitions(new))
+        return (counts, present.at[turn].set(new)), new
 
-    start = term.row_counts(labels).reshape(-1, size, size), labels[first]
-    new = redraw_in_turn(family.merge, summaries, labels[first], choose, start)[1]
-    changed = (new != labels[first]).sum()
-    return jnp.where(turns < count, new[turns], labels), offered.sum(), changed
+    old = labels[offers.first]
+    start = term.row_counts(labels).reshape(-1, size, size), old
+    new = redraw_in_turn(family.merge, summaries, old, choose, start)[1]
+    return jnp.where(turns < count, new[turns], labels), offers.real.sum(), (new != old).sum()
 
 
 class Stretches(Move):
@@ -146,11 +176,8 @@ class Stretches(Move):
         node = structure.nodes[root]
         if node.terms != (self.site,) or len(node.shape) > 1 or node.shape[-1] == 1:
             return "it needs one site, and one pool of several states"
-        return (
-            super().obstacle(structure, root)
-            or node.family_obstacle
-            or structure.sequential_obstacle()
-        )
+        obstacle = super().obstacle(structure, root) or node.family_obstacle
+        return obstacle or structure.sequential_obstacle()
 
     def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
         return (f"{root}_stretch",)
@@ -159,12 +186,10 @@ class Stretches(Move):
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Tally]:
         old, counter, key = partition.labels[self.site], f"{clusters.measure.name}_stretch", keys()
-        term = cast("ChainTerm", clusters.terms[self.site].completed(old))  # type: ignore[attr-defined]
+        term = cast(SequenceRows, cast(SequenceRows, clusters.terms[self.site]).completed(old))
         most = min(max(term.rows.size / _STEPS_PER_USE, 1), _MOST_USES)
-        uses = (
-            round_at_random(keys(), most * clock.effort([counter], _ENOUGH_CHANGED))
-            * ~clock.holding
-        )
+        uses = round_at_random(keys(), most * clock.effort([counter], _ENOUGH_CHANGED))
+        uses = jnp.where(clock.holding, 0, uses)
 
         def use(i: Scalar, carry: tuple) -> tuple:
             labels, offered, changed = redraw_stretches(

@@ -25,7 +25,7 @@ from numpyro_bnp.models.hmm.stretches import Stretches
 from numpyro_bnp.models.mixture.expectation import expect_rows
 from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.models.mixture.rows import Launch, Sides
-from numpyro_bnp.models.mixture.split_merge import SplitMerge
+from numpyro_bnp.models.mixture.split_merge import ConjugateSplitMerge
 from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import finite_or_zero, slope_only
@@ -99,7 +99,7 @@ class ChainTerm(SequenceRows, MixtureTerm):
         if stretches.obstacle(structure, root):
             return super().moves(site, structure, options)
         # Stretches do most of the work of splits and merges, and cost less.
-        return stretches, Reorder(), SplitMerge(options["split_merge"], most=0.2)
+        return stretches, Reorder(), ConjugateSplitMerge(options["split_merge"], most=0.2)
 
     def expect(self, means: Means) -> Expectation:
         """The forward-backward recursion, with expected transitions as the counts."""

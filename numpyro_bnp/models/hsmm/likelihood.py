@@ -13,7 +13,7 @@ from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Input, Key, PyTree, Shape
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
-from numpyro_bnp.models.hsmm.term import LearningSegmentTerm, SegmentTerm
+from numpyro_bnp.models.hsmm.term import SegmentTerm
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 
@@ -155,9 +155,8 @@ class HiddenSemiMarkov(HiddenMarkov):
         return jax.tree_util.Partial(durations)
 
     def _term(self, rows: Rows, shape: Shape) -> SegmentTerm:
-        kind = LearningSegmentTerm if type(self.durations) is LearnedDurations else SegmentTerm
         limit = self.max_duration, self.has_open_limit
-        return kind(self.measure, self.kernel, rows, shape, self.durations, *limit)
+        return SegmentTerm(self.measure, self.kernel, rows, shape, self.durations, *limit)
 
     def given(self, labels: Input) -> Self:
         if labels is not None:

@@ -22,7 +22,7 @@ from numpyro_bnp.core.types import Arrays, Key, Options, Order, PerAtom, PerRow,
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hsmm import segments
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
-from numpyro_bnp.models.hsmm.moves import RedrawDurations, ReorderStates
+from numpyro_bnp.models.hsmm.moves import RedrawDurations
 from numpyro_bnp.models.hsmm.returns import RedrawReturns, draw_returns
 from numpyro_bnp.models.hsmm.rows import SegmentRows
 from numpyro_bnp.models.hsmm.segments import SemiChain
@@ -158,20 +158,13 @@ class SegmentTerm(SegmentRows):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        return RedrawReturns(site), Reorder()
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class LearningSegmentTerm(SegmentTerm):
-    """Its durations are ``LearnedDurations``, which its moves update and renumber."""
-
-    @classmethod
-    def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        rate = options["split_merge"]
-        return (
-            SplitMergeStates(site, rate, rate is not None or not structure.sequential_obstacle()),
-            RedrawReturns(site),
-            RedrawDurations(site),
-            ReorderStates(site),
-        )
+        latent = [name for name in structure.cluster_sites[site] if name in structure.latents]
+        if not latent:
+            return RedrawReturns(site), Reorder()
+        (durations,), rate = latent, options["split_merge"]
+        lasts = rate is not None or not structure.sequential_obstacle()
+        redraw = RedrawDurations(site, durations)
+        # If NUTS moves the durations instead, they cannot go along with their states.
+        carried = () if redraw.obstacle(structure, structure.root_of(site)) else latent
+        split_merge = SplitMergeStates(site, durations, rate, lasts)
+        return split_merge, RedrawReturns(site), redraw, Reorder(carried)

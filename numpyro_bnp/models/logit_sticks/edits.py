@@ -2,10 +2,13 @@
 
 An early stick sees the rows of all the later clusters, so an edit of the labels changes some
 sticks' regressions. Those sticks are proposed afresh, from a Student law around their new mode.
+
+Every edit takes one atom to another place in the order. A split fills the last atom, and takes it
+to a random place. A merge takes the atom that it empties to the last place. The third kind of edit
+only takes a random atom to a random place.
 """
 
-from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,31 +19,65 @@ from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.moves import Clock, Move, Tally
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Key, PerAtom, PerRow, Scalar
 from numpyro_bnp.models.logit_sticks.moves import sticks_obstacle
-from numpyro_bnp.models.logit_sticks.regressions import Coefficients, Normals, Regressions
-from numpyro_bnp.models.mixture.allocation import Queue, allocate, log_anchor_odds
-from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows
+from numpyro_bnp.models.logit_sticks.regressions import Coefficients, Modes, Regressions
+from numpyro_bnp.models.mixture import attempts
+from numpyro_bnp.models.mixture.allocation import Queue, deal
+from numpyro_bnp.models.mixture.attempts import Candidate, Pair
+from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, only_labels, with_labels
 from numpyro_bnp.ops import linalg, sticks, threefry
-from numpyro_bnp.ops.chunks import pick, select, take_rows
+from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import log_gamma, open_uniform, round_at_random
 from numpyro_bnp.ops.keys import Keys
 
-_KINDS = _SPLIT, _MERGE, _ORDER = "split", "merge", "order"
-# The degrees of freedom of a proposed stick.
+# The move is exact for any of these numbers.
+# The degrees of freedom of a proposed stick. Its tails must be heavier than the posterior's, or the
+# chain would stick wherever the posterior is the larger.
 _DEGREES = 8.0
-# By default, a sweep makes this many attempts at a split or a merge, and this many at a new order.
-_DEALINGS, _REORDERINGS = 2.0, 2
+# By default, a sweep makes about this many attempts at a split or a merge, and this many at a new
+# order. Each refits all the sticks, and so costs about as much as the rest of the sweep.
+_SPLITS_AND_MERGES, _REORDERINGS = 2.0, 2.0
+# This is added to each side's prior weight, so that no row's side is impossible.
+_LEAST_WEIGHT = 1e-4
 
 
-class _State(NamedTuple):
+class _Labelling(NamedTuple):
+    """A partition with its sticks."""
+
     partition: Partition
     coefficients: Coefficients
-    normals: Normals
+    modes: Modes  #: for the partition's labels
 
 
-def _reach(sizes: PerAtom) -> Scalar:
+class _LogisticUrn(NamedTuple):
+    """A row's prior weights, from a logistic regression of the sides so far on the features.
+
+    The posterior of its coefficients is kept normal, by assumed density filtering.
+    """
+
+    mean: Array
+    covariance: Array
+
+    def _predict(self, row: Rows) -> tuple[Array, Scalar]:
+        """The direction in which this row moves the mean, and its probability of side 1."""
+        features = row.weight_features
+        direction = linalg.matvec(self.covariance, features)
+        # The probit approximation to the mean of a sigmoid under a normal law.
+        damping = lax.rsqrt(1 + np.pi / 8 * (direction * features).sum())
+        return direction * damping, jax.nn.sigmoid(damping * (self.mean * features).sum())
+
+    def weights(self, row: Rows) -> Array:
+        p = self._predict(row)[1]
+        return jnp.stack([1 - p, p]) + _LEAST_WEIGHT
+
+    def seated(self, row: Rows, joins: Array) -> Self:
+        step, p = self._predict(row)
+        covariance = self.covariance - p * (1 - p) * linalg.outer(step, step)
+        return self._replace(mean=self.mean + (joins[1] - p) * step, covariance=covariance)
+
+
+def _num_places(sizes: PerAtom) -> Scalar:
     """How many places a cluster may be put in: those up to just after the last that is occupied."""
     return jnp.minimum((sticks.tail_sums(sizes) > 0).sum() + 1, len(sizes))
 
@@ -48,12 +85,8 @@ def _reach(sizes: PerAtom) -> Scalar:
 def _relocation(size: int, source: Scalar, target: Scalar) -> PerAtom:
     """The order that takes one atom to another place, and shifts those between."""
     places = jnp.arange(size)
-    shifted = (
-        places
-        + ((places >= source) & (places < target))
-        - 1 * ((places <= source) & (places > target))
-    )
-    return jnp.where(places == target, source, shifted)
+    earlier, later = (places >= source) & (places < target), (places <= source) & (places > target)
+    return jnp.select([places == target, earlier, later], [source, places + 1, places - 1], places)
 
 
 def _regression_sizes(sizes: PerAtom) -> Array:
@@ -61,131 +94,75 @@ def _regression_sizes(sizes: PerAtom) -> Array:
     return jnp.stack([sizes, sticks.tail_sums(sizes)]).at[:, -1].set(0)
 
 
-def _log_proposal(normals: Normals, coefficients: Coefficients) -> PerAtom:
+def _log_proposal(modes: Modes, coefficients: Coefficients) -> PerAtom:
     """The constant is left out, since both directions propose equally many sticks."""
-    squares = jnp.square(normals.standardized(coefficients)).sum(1)
-    return linalg.log_det(normals.tril) - (_DEGREES + coefficients.shape[1]) / 2 * jnp.log1p(
-        squares / _DEGREES
-    )
+    squares = jnp.square(modes.standardized(coefficients)).sum(1)
+    power = (_DEGREES + coefficients.shape[1]) / 2
+    return linalg.log_det(modes.tril) - power * jnp.log1p(squares / _DEGREES)
 
 
-def _deal(u: PerRow, term: MixtureRows, design: Array, queue: Queue) -> tuple[PerRow, Scalar]:
-    """Each place's side, and the log probability of those sides and of the anchors.
+def _divide(
+    key: Key, clusters: Clusters, design: Array, old: Partition, pair: Pair
+) -> tuple[Partition, Scalar, Scalar]:
+    """Split or merge the pair. An attempt that is neither changes nothing.
 
-    A row's prior odds come from a logistic regression of the sides so far on the features, which
-    is updated row by row, by assumed density filtering.
+    :return: the partition; the change in its log marginal likelihood; and the log probability that
+        a split deals the rows as they are when apart.
     """
-
-    def predict(urn: tuple[Array, Array], row: Rows) -> tuple[Array, Scalar]:
-        direction = linalg.matvec(urn[1], row.weight_features)
-        damping = lax.rsqrt(1 + np.pi / 8 * (direction * row.weight_features).sum())
-        return direction * damping, jax.nn.sigmoid(damping * (urn[0] * row.weight_features).sum())
-
-    def weigh(urn: tuple[Array, Array], row: Rows) -> Array:
-        p = predict(urn, row)[1]
-        return jnp.stack([1 - p, p]) + 1e-4
-
-    def seat(urn: tuple[Array, Array], row: Rows, joins: Array) -> tuple[Array, Array]:
-        step, p = predict(urn, row)
-        return urn[0] + (joins[1] - p) * step, urn[1] - p * (1 - p) * linalg.outer(step, step)
-
+    ((site, term),) = cast(dict[str, MixtureRows], clusters.terms).items()
+    labels, family, edits = (
+        old.labels[site].labels,
+        term.measure.flat_family,
+        pair.split | pair.merge,
+    )
+    u = open_uniform(key, (term.rows.size + 4,))
+    queue = Queue.of(u[-4:-2], term.dealing_order(u[-2:]), term.labels_in_pool(labels), pair)
+    queue = queue._replace(length=jnp.where(edits, queue.length, 0))
     rows = jax.tree.map(jnp.asarray, term.rows._replace(weight_features=design))
-    prior, dim = take_rows(term.measure.flat_family, 0).predictor(), design.shape[1]
-    sides, logits = allocate(u, rows, prior, queue, (jnp.zeros(dim), jnp.eye(dim)), weigh, seat)[:2]
-    real = jnp.arange(rows.size) < queue.length
-    chosen = jax.nn.log_sigmoid((2 * sides - 1) * (logits[:, 1] - logits[:, 0]))
-    moved = (real * sides).sum().astype(float)
-    return sides, jnp.where(real, chosen, 0.0)[2:].sum() - log_anchor_odds(
-        queue.length - moved, moved
-    )
+    urn = _LogisticUrn(jnp.zeros(design.shape[1]), jnp.eye(design.shape[1]))
+    dealt = deal(u, rows, take_rows(family, 0).predictor(), queue, urn)
+    drawn = {site: Assignment(queue.relabel(labels, pair.split & (dealt.sides > 0), pair))}
+    own, statistics = clusters.own_counts(drawn), clusters.statistics(drawn)
+    both = jax.tree.map(lambda *x: jnp.stack(x), old.statistics, statistics)
+    before, after = jax.vmap(family.log_marginal)(both)
+    new = old._replace(labels=drawn, own=own, statistics=statistics)
+    return new, jnp.where(edits, (after - before).sum(), 0.0), dealt.log_prob
 
 
-def _split_or_merge(
-    key: Key,
-    term: MixtureRows,
-    design: Array,
-    labels: PerRow,
-    sizes: PerAtom,
-    split: Scalar,
+def _refit(
+    keys: Keys,
+    clusters: Clusters,
+    regressions: Regressions,
+    old: _Labelling,
+    partition: Partition,
+    order: PerAtom,
     wanted: Scalar,
-) -> tuple[PerRow, Scalar, Scalar, Scalar]:
-    """A split fills the last atom, and a merge empties one, which then goes last.
+) -> tuple[_Labelling, Scalar]:
+    """Propose sticks for a ``partition`` whose atoms were put in this ``order``.
 
-    :return: the labels before the atoms move; whether it is possible; the atom that is filled or
-        emptied; and the log odds of proposing the merge over the split, but for the new place.
+    :param wanted: whether the result will be used. If not, the sticks are not fitted.
+    :return: the new labelling, and the sticks' part of the log acceptance ratio.
     """
-    u, occupied = open_uniform(key, (term.rows.size + 6,)), sizes > 0
-    first = pick(u[-1], occupied)
-    partner = pick(u[-2], occupied & (jnp.arange(len(sizes)) != first))
-    second = jnp.where(split, len(sizes) - 1, partner)
-    possible = wanted & jnp.where(split, ~occupied[-1] & (sizes[first] > 1), occupied.sum() > 1)
-    in_first, in_second = (term.labelled & (labels == k) for k in (first, second))
-    queue = Queue.of(
-        u[-3], term.dealing_order(u[-5:-3]), pick(u[-6], in_first), in_first, in_second, split
-    )
-    queue = queue._replace(length=possible * queue.length)
-    sides, log_prob = _deal(u, term, design, queue)
-    labels = labels.at[queue.targets].set(
-        jnp.where(split & (sides > 0), second, first), mode="drop"
-    )
-    return labels, possible, second, -log_prob - jnp.log(occupied.sum() + split)
+    root, labels = clusters.measure.name, Regressions.labels_of(clusters, partition)
+    # A stick keeps its coefficients if as many rows stop at it and reach it as before.
+    old_sizes = _regression_sizes(old.partition.own[root])[:, order]
+    changed = (_regression_sizes(partition.own[root]) != old_sizes).any(0)
+    modes = lax.cond(wanted, lambda: regressions.approximate(labels), lambda: old.modes)
+    normal = random.normal(threefry.unrolled(keys()), old.coefficients.shape)
+    log_chi_square = log_gamma(keys(), jnp.full((len(order), 1), _DEGREES / 2)) + np.log(2)
+    student = normal * jnp.exp((np.log(_DEGREES) - log_chi_square) / 2)
+    coefficients = jnp.where(changed[:, None], modes.shifted(student), old.coefficients[order])
 
+    def scores(labels: PerRow, coefficients: Coefficients, modes: Modes) -> Array:
+        joint = regressions.log_joint(labels, coefficients)
+        return jnp.stack([joint, _log_proposal(modes, coefficients)])
 
-def _attempt(
-    key: Key, clusters: Clusters, regressions: Regressions, old: _State, kind: Scalar, deals: bool
-) -> tuple[_State, Scalar]:
-    ((site, term),), keys = cast(dict[str, MixtureRows], clusters.terms).items(), Keys(key)
-    root, size, u = clusters.measure.name, clusters.measure.truncation, open_uniform(keys(), (3,))
-    split, merge, reorder = (kind == _KINDS.index(name) for name in (_SPLIT, _MERGE, _ORDER))
-    partition, sizes = old.partition, old.partition.own[root]
-    source, target = (u[:2] * (reach := _reach(sizes))).astype(jnp.int32)
-    possible, log_odds, log_ratio = source != target, jnp.zeros(()), jnp.zeros(())
-    if deals:
-        labels, able, second, log_odds = _split_or_merge(
-            keys(), term, regressions.design, partition.labels[site].labels, sizes, split, ~reorder
-        )
-        dealt = {site: Assignment(labels)}
-        partition = partition._replace(
-            labels=dealt, own=clusters.own_counts(dealt), statistics=clusters.statistics(dealt)
-        )
-        both = jax.tree.map(lambda *x: jnp.stack(x), old.partition.statistics, partition.statistics)
-        before, after = jax.vmap(clusters.measure.flat_family.log_marginal)(both)
-        log_ratio = jnp.where(reorder, 0.0, (after - before).sum())
-        possible, source = select(reorder, (possible, source), (able, second))
-        target = jnp.where(merge, size - 1, target)
-    order = _relocation(size, source, target)
-    partition = clusters.renumber(partition, order[None])
-    new_reach = _reach(partition.own[root])
-    possible &= split | ((source < new_reach) & (merge | (target < new_reach)))
-    log_ratio += jnp.select(
-        [split, merge],
-        [log_odds + jnp.log(reach), -log_odds - jnp.log(new_reach)],
-        2 * jnp.log(reach / new_reach),
-    )
-
-    # A stick keeps its coefficients if it has as many rows of each kind as it had.
-    changed = (_regression_sizes(partition.own[root]) != _regression_sizes(sizes)[:, order]).any(0)
-    labels = partition.labels[site].labels
-    normals = lax.cond(possible, lambda: regressions.approximate(labels), lambda: old.normals)
-    noise = random.normal(threefry.unrolled(keys()), old.coefficients.shape)
-    stretch = (
-        jnp.exp(-log_gamma(keys(), jnp.full((size, 1), _DEGREES / 2)) / 2) * (_DEGREES / 2) ** 0.5
-    )
-    coefficients = jnp.where(
-        changed[:, None], normals.shifted(noise * stretch), old.coefficients[order]
-    )
-    new = _State(partition, coefficients, normals)
-
-    def scores(labels: PerRow, coefficients: Coefficients, normals: Normals) -> Array:
-        return jnp.stack(
-            [regressions.log_joint(labels, coefficients), _log_proposal(normals, coefficients)]
-        )
-
-    parts = [(x.partition.labels[site].labels, x.coefficients, x.normals) for x in (old, new)]
-    before, after = jax.vmap(scores)(*jax.tree.map(lambda *x: jnp.stack(x), *parts))
+    previous = Regressions.labels_of(clusters, old.partition), old.coefficients, old.modes
+    both = jax.tree.map(lambda *x: jnp.stack(x), previous, (labels, coefficients, modes))
+    before, after = jax.vmap(scores)(*both)
     joint, proposal = after - before[:, order]
-    accepted = possible & (jnp.log(u[2]) < log_ratio + (joint - changed * proposal).sum())
-    return select(accepted, new, old), accepted
+    log_ratio = (joint - jnp.where(changed, proposal, 0.0)).sum()
+    return _Labelling(partition, coefficients, modes), log_ratio
 
 
 class EditSticks(Move):
@@ -201,7 +178,9 @@ class EditSticks(Move):
     missed = True
 
     def __init__(self, rate: float | None, deals: bool) -> None:
-        self.rate, self.deals = _DEALINGS if rate is None else rate, deals and rate != 0
+        self.rate, self.deals = _SPLITS_AND_MERGES if rate is None else rate, deals and rate != 0
+        if not self.deals:
+            self.rate = 0.0
         self.name = "split-merge" if self.deals else "reordering"
 
     def obstacle(self, structure: Structure, root: str) -> str:
@@ -211,34 +190,58 @@ class EditSticks(Move):
         return sticks_obstacle(structure, root) or node.atoms_obstacle
 
     def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return tuple(f"{root}_{kind}" for kind in _KINDS)
+        return _counters(root)
+
+    def _attempt(
+        self, key: Key, clusters: Clusters, regressions: Regressions, old: _Labelling
+    ) -> tuple[_Labelling, Scalar, Scalar]:
+        keys, root, last = Keys(key), clusters.measure.name, clusters.measure.truncation - 1
+        u, sizes = open_uniform(keys(), (2 + attempts.NUM_UNIFORMS,)), old.partition.own[root]
+
+        def propose(pair: Pair) -> Candidate:
+            partition, gain, log_dealing = old.partition, jnp.zeros(()), jnp.zeros(())
+            if self.deals:
+                partition, gain, log_dealing = _divide(
+                    keys(), clusters, regressions.design, partition, pair
+                )
+            edits, places = pair.split | pair.merge, _num_places(sizes)
+            source, target = (u[:2] * places).astype(jnp.int32)
+            source = jnp.where(edits, pair.second, source)
+            target = jnp.where(pair.merge, last, target)
+            order = _relocation(last + 1, source, target)
+            partition = clusters.renumber(partition, order[None])
+            # The reverse edit picks among the new places, and must be able to pick these.
+            new_places = _num_places(partition.own[root])
+            reversible = (source < new_places) & (pair.merge | (target < new_places))
+            valid = pair.split | (reversible & (pair.merge | (source != target)))
+            new, log_ratio = _refit(keys, clusters, regressions, old, partition, order, valid)
+            log_ratio += jnp.where(edits, gain, 2 * jnp.log(places / new_places))
+            log_odds = jnp.log(jnp.where(pair.split, places, new_places)) - log_dealing
+            return Candidate(lambda: new, log_odds, log_ratio, valid)
+
+        neither = _REORDERINGS / (self.rate + _REORDERINGS)
+        return attempts.attempt(
+            u[2:], old, sizes[None], propose, vacant=jnp.int32(last), neither=neither
+        )
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Tally]:
-        ((site, drawn),), root, key = partition.labels.items(), clusters.measure.name, keys()
-        term = cast(MixtureRows, clusters.terms[site]).completed(drawn)
-        plain = replace(clusters, terms={site: cast(Term, term)})
-        regressions, name = Regressions.of(plain), f"{root}_sticks"
-        dealings = round_at_random(keys(), self.rate * self.deals)
-
-        def attempt(j: Scalar, carry: tuple[_State, Array]) -> tuple[_State, Array]:
-            kind_key, attempt_key = threefry.split(threefry.fold_in(key, j))
-            kind = jnp.where(j < dealings, open_uniform(kind_key) < 0.5, _KINDS.index(_ORDER))
-            state, accepted = _attempt(attempt_key, plain, regressions, carry[0], kind, self.deals)
-            return state, carry[1] + (np.arange(3) == kind)[:, None] * jnp.stack([1, accepted])
-
+        root, (plain, start) = clusters.measure.name, only_labels(clusters, partition)
+        regressions, site = Regressions.of(plain), f"{root}_sticks"
         noise = random.normal(threefry.unrolled(keys()), regressions.prior_mean.shape)
-        start = _State(
-            partition._replace(labels={site: Assignment(drawn.labels)}),
-            regressions.whiten(partition.sites[name], noise),
-            regressions.approximate(drawn.labels),
+        coefficients = regressions.whiten(partition.sites[site], noise)
+        modes = regressions.approximate(Regressions.labels_of(plain, start))
+        new, tally = attempts.repeat(
+            keys(),
+            round_at_random(keys(), self.rate + _REORDERINGS),
+            lambda key, old: self._attempt(key, plain, regressions, old),
+            _Labelling(start, coefficients, modes),
+            _counters(root),
         )
-        state, counts = lax.fori_loop(
-            0, dealings + _REORDERINGS, attempt, (start, jnp.zeros((3, 2), int))
-        )
-        new = state.partition
-        labels = {site: drawn._replace(labels=new.labels[site].labels)}
-        sites = new.sites | {name: regressions.site(state.coefficients)}
-        tally: Tally = {f"{root}_{kind}": tuple(counts[i]) for i, kind in enumerate(_KINDS)}
-        return new._replace(labels=labels, sites=sites), tally
+        sites = new.partition.sites | {site: regressions.site(new.coefficients)}
+        return with_labels(partition, new.partition._replace(sites=sites)), tally
+
+
+def _counters(root: str) -> tuple[str, ...]:
+    return f"{root}_split", f"{root}_merge", f"{root}_order"

@@ -11,7 +11,7 @@ from jax import Array, random
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.compat import eval_provenance
 from numpyro_bnp.core.moves import Clock, Move, Tally
-from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.core.structure import ReadBy, Structure
 from numpyro_bnp.core.types import PerAtom, PyTree
 from numpyro_bnp.models.logit_sticks.regressions import Regressions
 from numpyro_bnp.models.mixture.rows import MixtureRows
@@ -20,21 +20,22 @@ from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.slice import slice_step
 
 # The ellipses are this many times as wide as Laplace's approximation, which is too narrow on the
-# side where the rows are separated.
+# side where the rows are separated. Any width is exact.
 _WIDENING = 1.2
 
 
 def sticks_obstacle(structure: Structure, root: str) -> str:
     """Why the sticks are not plain logistic regressions given the labels; empty if they are."""
     node, site = structure.nodes[root], f"{root}_sticks"
-    if node.weights_obstacle not in {f"read by {term}" for term in node.terms}:
-        return node.weights_obstacle or "no rows draw from it"
-    others = set(structure.factors_of([site])) - {
-        ("site", site),
-        ("weights", root),
-        ("atoms", root),
-    }
-    return f"{min(others)[1]} reads its sticks" if others else ""
+    if not node.terms:
+        return "no rows draw from it"
+    # Its own mixtures always read the sticks, at their rows' features. Any other obstacle stands.
+    obstacle = node.weights_obstacle
+    if not (isinstance(obstacle, ReadBy) and obstacle.site in node.terms):
+        return obstacle or "no mixture gives it features"
+    own = {("site", site), ("weights", root), ("atoms", root)}
+    readers = set(structure.factors_of([site])) - own
+    return ReadBy(min(readers)[1]) if readers else ""
 
 
 def _require_only_weights_read(clusters: Clusters, site: str, value: Array) -> None:
@@ -79,20 +80,17 @@ class RedrawSticks(Move):
         site, regressions = f"{clusters.measure.name}_sticks", Regressions.of(clusters)
         _require_only_weights_read(clusters, site, partition.sites[site])
         labels = Regressions.labels_of(clusters, partition)
-        normals = regressions.approximate(labels)
-        noise = random.normal(threefry.unrolled(keys()), normals.mean.shape)
+        modes = regressions.approximate(labels)
+        noise = random.normal(threefry.unrolled(keys()), modes.mean.shape)
         present = regressions.whiten(partition.sites[site], noise[-1])
-        axes = present - normals.mean, normals.shifted(_WIDENING * noise) - normals.mean
+        axes = present - modes.mean, modes.shifted(_WIDENING * noise) - modes.mean
 
         def at(angles: PerAtom) -> Array:
-            return (
-                normals.mean
-                + jnp.cos(angles)[:, None] * axes[0]
-                + jnp.sin(angles)[:, None] * axes[1]
-            )
+            column = angles[:, None]
+            return modes.mean + jnp.cos(column) * axes[0] + jnp.sin(column) * axes[1]
 
         def log_excess(angles: PerAtom) -> PerAtom:
-            squares = jnp.square(normals.standardized(at(angles)) / _WIDENING).sum(1)
+            squares = jnp.square(modes.standardized(at(angles)) / _WIDENING).sum(1)
             return regressions.log_joint(labels, at(angles)) + squares / 2
 
         angles = slice_step(keys(), log_excess, jnp.zeros(len(present)), 2 * np.pi)

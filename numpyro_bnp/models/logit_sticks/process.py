@@ -18,7 +18,7 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import AtomCounts, Input, Key, LogWeights, Options, PyTree, Shape
 from numpyro_bnp.models.logit_sticks.edits import EditSticks
 from numpyro_bnp.models.logit_sticks.moves import RedrawSticks
-from numpyro_bnp.models.mixture.split_merge import can_deal_in_turn
+from numpyro_bnp.models.mixture.choice import can_deal_in_turn
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.linalg import matmul
 

@@ -18,12 +18,13 @@ from numpyro_bnp.ops import devices, linalg
 from numpyro_bnp.ops.chunks import fold_rows
 
 # Newton's method ends once no stick gains more than about this many nats, or after this many steps.
+# Its result only shapes proposals, so stopping early costs acceptance and not exactness.
 _SETTLED, _MOST_STEPS = 0.02, 25
 
 Coefficients = Annotated[Array, "atoms features"]
 
 
-class Normals(NamedTuple):
+class Modes(NamedTuple):
     """A normal approximation to each stick's posterior. It depends on the labels alone."""
 
     mean: Coefficients
@@ -37,19 +38,18 @@ class Normals(NamedTuple):
 
 
 class Regressions(NamedTuple):
+    """The rows' features and the sticks' prior: all that stays fixed while the labels move."""
+
     design: Annotated[Array, "rows features"]  #: the features, times the prior's Cholesky factor
     active: PerRow
     prior_mean: Annotated[Array, "features"]
     scale_tril: Array
-    size: int
+    size: int  #: the number of atoms
 
     @classmethod
     def of(cls, clusters: Clusters) -> Self:
         """The rows of all the terms, end to end."""
-        terms, prior = (
-            cast(list[MixtureRows], [*clusters.terms.values()]),
-            clusters.process.arrays(),
-        )
+        terms, prior = cast(list[MixtureRows], clusters.terms.values()), clusters.process.arrays()
         tril = jnp.asarray(prior["scale_tril"])
         features = jnp.concatenate([term.rows.weight_features for term in terms])
         active = jnp.concatenate([term.labelled for term in terms])
@@ -71,9 +71,8 @@ class Regressions(NamedTuple):
     def _signs(self, labels: PerRow, counted: PerRow) -> Annotated[Array, "atoms rows"]:
         """1 where a row stops at a stick, -1 where it passes, and 0 where it does not reach it."""
         atoms = np.arange(self.size)[:, None]
-        return jnp.where(
-            counted & (atoms < self.size - 1), (labels == atoms) - 1.0 * (labels > atoms), 0.0
-        )
+        reaches = counted & (labels >= atoms) & (atoms < self.size - 1)
+        return jnp.where(reaches, jnp.where(labels == atoms, 1.0, -1.0), 0.0)
 
     def log_joint(self, labels: PerRow, coefficients: Coefficients) -> PerAtom:
         """For each stick, the log of its prior times the probability of its rows' choices."""
@@ -87,36 +86,38 @@ class Regressions(NamedTuple):
         fit = devices.total(fold_rows(add, jnp.zeros(self.size), rows, self.size))
         return fit - jnp.square(coefficients - self.prior_mean).sum(1) / 2
 
-    def approximate(self, labels: PerRow) -> Normals:
-        """Laplace's approximation, by Newton's method from zero."""
+    def _derivatives(self, labels: PerRow, coefficients: Coefficients) -> tuple[Array, Array]:
+        """For each stick, the gradient of :meth:`log_joint` and minus its Hessian."""
         dim = self.design.shape[1]
 
-        def step(carry: tuple[Array, Normals, Array]) -> tuple[Array, Normals, Array]:
-            i, (mean, _), _ = carry
+        def add(total: tuple, chunk: tuple[Array, PerRow, PerRow], fresh: PerRow) -> tuple:
+            x, signs = chunk[0], self._signs(chunk[1], chunk[2] & fresh)
+            missed = jax.nn.sigmoid(-signs * linalg.matmul(coefficients, x.T))
+            variances = jnp.abs(signs) * missed * (1 - missed)
+            curvature = linalg.matmul(variances, linalg.outer(x, x).reshape(len(x), -1))
+            return total[0] + linalg.matmul(signs * missed, x), total[1] + curvature
 
-            def add(
-                total: tuple[Array, Array], chunk: tuple[Array, PerRow, PerRow], fresh: PerRow
-            ) -> tuple[Array, Array]:
-                x, signs = chunk[0], self._signs(chunk[1], chunk[2] & fresh)
-                missed = jax.nn.sigmoid(-signs * linalg.matmul(mean, x.T))
-                variances, squares = (
-                    jnp.abs(signs) * missed * (1 - missed),
-                    linalg.outer(x, x).reshape(len(x), -1),
-                )
-                return total[0] + linalg.matmul(signs * missed, x), total[1] + linalg.matmul(
-                    variances, squares
-                )
+        blank = jnp.zeros_like(coefficients), jnp.zeros((self.size, dim * dim))
+        rows = self.design, labels, self.active
+        slope, curvature = devices.total(fold_rows(add, blank, rows, self.size + dim * dim))
+        return slope + self.prior_mean - coefficients, curvature.reshape(-1, dim, dim) + np.eye(dim)
 
-            blank = jnp.zeros_like(mean), jnp.zeros((self.size, dim * dim))
-            slope, curvature = devices.total(
-                fold_rows(add, blank, (self.design, labels, self.active), self.size + dim * dim)
-            )
-            tril = linalg.cholesky(curvature.reshape(-1, dim, dim) + np.eye(dim))
+    def approximate(self, labels: PerRow) -> Modes:
+        """Laplace's approximation, by Newton's method from zero."""
+
+        def step(carry: tuple[Array, Modes, Array]) -> tuple[Array, Modes, Array]:
+            count, (mean, _), _ = carry
+            slope, precision = self._derivatives(labels, mean)
+            tril = linalg.cholesky(precision)
             inverse = linalg.inverse_tril(tril)
-            standard = linalg.matvec(inverse, slope + self.prior_mean - mean)
+            standard = linalg.matvec(inverse, slope)
             mean += linalg.matvec(linalg.transpose(inverse), standard)
-            return i + 1, Normals(mean, tril), jnp.square(standard).sum(1).max() / 2
+            return count + 1, Modes(mean, tril), jnp.square(standard).sum(1).max() / 2
 
-        blank = Normals(jnp.zeros((self.size, dim)), jnp.zeros((self.size, dim, dim)))
-        start = jnp.int32(0), blank, jnp.full((), jnp.inf)
-        return lax.while_loop(lambda c: (c[0] < _MOST_STEPS) & (c[2] > _SETTLED), step, start)[1]
+        def unsettled(carry: tuple[Array, Modes, Array]) -> Array:
+            count, _, gain = carry
+            return (count < _MOST_STEPS) & (gain > _SETTLED)
+
+        dim = self.design.shape[1]
+        blank = Modes(jnp.zeros((self.size, dim)), jnp.zeros((self.size, dim, dim)))
+        return lax.while_loop(unsettled, step, (jnp.int32(0), blank, jnp.full((), jnp.inf)))[1]

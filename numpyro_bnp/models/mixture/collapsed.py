@@ -1,24 +1,25 @@
 """Collapsed sweeps and sequential split-merge, for one mixture over a Gibbs-type urn.
 
-``seating.py`` moves the partition under the urn. The clusters then get a fresh order,
-and a Metropolis-Hastings test makes the whole exact for the truncated prior.
+``seating.py`` moves the partition under the urn. The clusters then get a fresh order, and a
+Metropolis-Hastings test makes the whole exact for the truncated prior.
 """
 
+from functools import partial
 from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.moves import Clock, Move, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import AtomCounts, Key, Order, Scalar
+from numpyro_bnp.models.mixture import attempts
 from numpyro_bnp.models.mixture.order import draw_orders, log_ratios, swap_last
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.mixture.seating import Restaurant, Seating
-from numpyro_bnp.models.mixture.split_merge import EARLY_ATTEMPTS
 from numpyro_bnp.models.sticks.urn import GibbsTypeUrn
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import select, take_rows
@@ -26,14 +27,18 @@ from numpyro_bnp.ops.draws import open_uniform, round_at_random
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import gammaln, log_rising
 
-#: With more rows than this, drawing all the labels at once does more in the same time.
-MOST_ROWS = 40_000
-# At full effort, a sweep has this many rounds of attempts, each between two passes over the rows.
-_ROUNDS, _ATTEMPTS = 2, 8
-# The passes visit this many rows between them, or all the rows if those are more. With fewer visits
-# than rows to a pass, the attempts are cut in proportion, but to no fewer than this in a sweep.
-_VISITS, _FEWEST_ATTEMPTS = 1600, 1.0
-# The shares of visits that move a row, and of attempts that succeed, which deserve full effort.
+# These set how much work a sweep does, and none bears on exactness.
+# A sweep has this many passes over the rows, with a round of attempts between each and the next.
+_PASSES = 3
+# At full effort the passes visit this many rows between them, or all the rows if those are more.
+# On fewer rows, the rest of the sweep would cost more than the visits.
+_VISITS = 1600
+# At full effort a sweep makes this many attempts. Each deals the rows of up to two clusters, so
+# they are cut in proportion once a pass no longer visits every row, but to no fewer than the
+# second.
+_MOST_ATTEMPTS, _FEWEST_ATTEMPTS = 8, 1.0
+# The shares of visits that move a row, and of attempts that succeed, which deserve full effort. The
+# second is the smaller because one success moves many rows.
 _ENOUGH_MOVED, _ENOUGH_ACCEPTED = 0.02, 0.002
 
 
@@ -61,6 +66,20 @@ def _order(
     return order, lax.cond(old[-1] + new[-1] > 0, test, lambda: jnp.array(True))
 
 
+def _set_up(
+    clusters: Clusters, partition: Partition, term: MixtureRows
+) -> tuple[Restaurant, Seating]:
+    """The prior and the partition, in the forms that ``seating.py`` works on."""
+    (drawn,), sizes = partition.labels.values(), partition.own[clusters.measure.name]
+    family, process = clusters.measure.flat_family, cast(GibbsTypeUrn, clusters.process)
+    posteriors = family.posterior(partition.statistics)
+    predictors = jax.vmap(type(family).predictor, out_axes=-1)(posteriors)
+    prior, rows = take_rows(family, 0).predictor(), jax.tree.map(jnp.asarray, term.rows)
+    urn = process.urn_weights(sizes.sum(), clusters.measure.truncation)
+    restaurant = Restaurant(rows, term.labelled, prior, *map(jnp.asarray, urn))
+    return restaurant, Seating(drawn.labels, sizes, predictors)
+
+
 class CollapsedSweeps(Move):
     """Redraws labels one at a time, and tries splits and merges, with all else integrated out.
 
@@ -73,7 +92,9 @@ class CollapsedSweeps(Move):
     """
 
     def __init__(self, rate: float | None) -> None:
-        self.rate, self.name = rate, "reordering, collapsed sweeps" + ", split-merge" * (rate != 0)
+        self.rate, self.name = rate, "reordering, collapsed sweeps"
+        if rate != 0:
+            self.name += ", split-merge"
 
     def obstacle(self, structure: Structure, root: str) -> str:
         node = structure.nodes[root]
@@ -85,8 +106,8 @@ class CollapsedSweeps(Move):
             return "its process has no Gibbs-type urn"
         if not node.has_predictor:
             return "its family has no predictor"
-        if not (1 < structure.num_rows[node.terms[0]] <= MOST_ROWS and node.shape[-1] > 1):
-            return f"it needs several atoms, and from 2 to {MOST_ROWS} rows"
+        if structure.num_rows[node.terms[0]] < 2 or node.shape[-1] < 2:
+            return "it needs two rows and two atoms"
         return structure.sequential_obstacle()
 
     def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
@@ -94,13 +115,32 @@ class CollapsedSweeps(Move):
 
     def _effort(self, key: Key, root: str, size: int, clock: Clock) -> tuple[Scalar, Scalar]:
         """How many rows each pass visits, and how many attempts each round makes."""
-        most = min(size, max(_VISITS, size) // (_ROUNDS + 1))
+        most = min(size, max(_VISITS, size) // _PASSES)
         visits = jnp.ceil(most * clock.effort([f"{root}_row"], _ENOUGH_MOVED)).astype(jnp.int32)
-        tuned = clock.effort([f"{root}_split", f"{root}_merge"], _ENOUGH_ACCEPTED)
-        full = max(_ATTEMPTS * min(_VISITS / (_ROUNDS + 1) / size, 1), _FEWEST_ATTEMPTS)
-        rate = full * tuned if self.rate is None else self.rate
-        rate = jnp.where(clock.early, jnp.maximum(rate, EARLY_ATTEMPTS), rate)
-        return visits, round_at_random(key, rate / _ROUNDS)
+        full = max(_MOST_ATTEMPTS * min(_VISITS / _PASSES / size, 1), _FEWEST_ATTEMPTS)
+        tuned = full * clock.effort([f"{root}_split", f"{root}_merge"], _ENOUGH_ACCEPTED)
+        rate = attempts.attempt_rate(self.rate, tuned, clock)
+        return visits, round_at_random(key, rate / (_PASSES - 1))
+
+    def _reseat(
+        self, keys: Keys, root: str, restaurant: Restaurant, seating: Seating, clock: Clock
+    ) -> tuple[Seating, Tally]:
+        """Alternate passes and attempts. It begins and ends with a pass, and so is reversible."""
+        (visits, count), key = self._effort(keys(), root, restaurant.rows.size, clock), keys()
+        counters, row_counter = (f"{root}_split", f"{root}_merge"), f"{root}_row"
+        attempt = partial(restaurant.split_merge, earliness=clock.earliness)
+        nothing: Tally = dict.fromkeys((*counters, row_counter), (jnp.int32(0), jnp.int32(0)))
+
+        def attempts_then_pass(i: Scalar, carry: tuple[Seating, Tally]) -> tuple[Seating, Tally]:
+            (seating, total), tally = carry, nothing
+            visit_key, attempt_key = threefry.split(threefry.fold_in(key, i))
+            if self.rate != 0:
+                wanted = jnp.where(i > 0, count, 0)
+                seating, tally = attempts.repeat(attempt_key, wanted, attempt, seating, counters)
+            seating, moved = restaurant.visit(visit_key, seating, visits)
+            return seating, jax.tree.map(jnp.add, total, tally | {row_counter: (visits, moved)})
+
+        return lax.fori_loop(0, _PASSES, attempts_then_pass, (seating, nothing))
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
@@ -111,40 +151,12 @@ class CollapsedSweeps(Move):
         partition = clusters.renumber(partition, swap)
         ((site, drawn),), root = partition.labels.items(), clusters.measure.name
         term = cast(MixtureRows, clusters.terms[site]).completed(drawn)
-        family, process = clusters.measure.flat_family, cast(GibbsTypeUrn, clusters.process)
-        predictors = jax.vmap(type(family).predictor, out_axes=-1)(
-            family.posterior(partition.statistics)
-        )
-        prior, rows = take_rows(family, 0).predictor(), jax.tree.map(jnp.asarray, term.rows)
-        urn = process.urn_weights(partition.own[root].sum(), clusters.measure.truncation)
-        restaurant = Restaurant(rows, term.labelled, prior, *map(jnp.asarray, urn))
-        (visits, attempts), key = self._effort(keys(), root, rows.size, clock), keys()
-
-        def round_of_both(i: Scalar, carry: tuple[Seating, Array]) -> tuple[Seating, Array]:
-            visit_key, attempt_key = threefry.split(threefry.fold_in(key, i))
-
-            def attempt(j: Scalar, carry: tuple[Seating, Array]) -> tuple[Seating, Array]:
-                seating, split, accepted = restaurant.split_merge(
-                    threefry.fold_in(attempt_key, j), carry[0], clock.earliness
-                )
-                tried = jnp.arange(3) == ~split
-                return seating, carry[1] + tried[:, None] * jnp.stack([1, accepted])
-
-            # The first round makes no attempts, so the whole reads the same in both directions.
-            if self.rate != 0:
-                carry = lax.fori_loop(0, (i > 0) * attempts, attempt, carry)
-            seating, moved = restaurant.visit(visit_key, carry[0], visits)
-            return seating, carry[1] + (np.arange(3) == 2)[:, None] * jnp.stack([visits, moved])
-
-        start = Seating(drawn.labels, partition.own[root], predictors), jnp.zeros((3, 2), int)
-        seating, counts = lax.fori_loop(0, _ROUNDS + 1, round_of_both, start)
-        order, accepted = _order(keys(), clusters, restaurant, partition.own[root], seating.sizes)
-        new = term.renumber_rows(seating.labels, order), seating.sizes[order[0]]
-        labels, sizes = select(accepted, new, (drawn.labels, partition.own[root]))
+        restaurant, old = _set_up(clusters, partition, term)
+        new, tally = self._reseat(keys, root, restaurant, old, clock)
+        order, accepted = _order(keys(), clusters, restaurant, old.sizes, new.sizes)
+        ordered = term.renumber_rows(new.labels, order), new.sizes[order[0]]
+        labels, sizes = select(accepted, ordered, (old.labels, old.sizes))
         moved = {site: drawn._replace(labels=labels)}
-        partition = partition._replace(
-            labels=moved, own={root: sizes}, statistics=clusters.statistics(moved)
-        )
-        kinds = "split", "merge", "row"
-        tally: Tally = {f"{root}_{k}": tuple(counts[i]) for i, k in enumerate(kinds)}
+        statistics = clusters.statistics(moved)
+        partition = partition._replace(labels=moved, own={root: sizes}, statistics=statistics)
         return partition, tally | {f"{root}_order": (1, accepted)}

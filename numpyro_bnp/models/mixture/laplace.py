@@ -7,11 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_bnp.ops.chunks import select
+from numpyro_bnp.core.types import PyTree
+from numpyro_bnp.ops.chunks import select, take_rows
 from numpyro_bnp.ops.linalg import matvec
 
-# In units of the prior's spread: the least curvature that is trusted, and the longest step.
+# The fits only make proposals, so none of these bears on exactness.
+# In units of the prior's spread: the least curvature that is trusted, and the longest step. They
+# keep a fit from being much wider than the prior, and from leaving it in one step.
 _LEAST_CURVATURE, _LONGEST_STEP = 0.25, 1.5
+# The step of a finite difference, in conditional standard deviations. A much smaller one would lose
+# the difference to rounding in float32.
 _NUDGE = 0.02
 
 
@@ -24,15 +29,17 @@ class Expansion(NamedTuple):
 
 
 def expand(
-    fn: Callable[[Array], tuple[Array, Array]], x: Array, nudges: Array
-) -> tuple[Expansion, Array]:
+    fn: Callable[[Array], tuple[Array, PyTree]], x: Array, nudges: Array
+) -> tuple[Expansion, PyTree]:
     """The expansion of the first result of ``fn`` about ``x``, and its second result.
 
     The Hessian is a difference of gradients, since a kernel need not have second derivatives.
     """
     points = x + jnp.eye(len(x) + 1, len(x), -1) * nudges
     (values, others), slopes = jax.vmap(jax.value_and_grad(fn, has_aux=True))(points)
-    return Expansion(values[0], slopes[0], (slopes[1:] - slopes[0]) / nudges[:, None]), others[0]
+    return Expansion(values[0], slopes[0], (slopes[1:] - slopes[0]) / nudges[:, None]), take_rows(
+        others, 0
+    )
 
 
 class Laplace(NamedTuple):

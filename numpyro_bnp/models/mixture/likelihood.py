@@ -120,6 +120,8 @@ class Mixture(Likelihood):
         event_shape, self._support, has_params = kernels.signature(self._kernel, atom, row)
         if has_params:
             self.kernel = kernels.with_params(jax.tree_util.Partial(self._kernel), atom, row)
+        if self.kernel is not None:
+            self.kernel = kernels.OfOneAtom.of(self.kernel, atom, row)
         compat.set_shapes(self, (), event_shape)
         shapes = {"measure": measure.batch_shape}
         for i, leaf in enumerate(jax.tree.leaves(self.covariates)):

@@ -4,6 +4,8 @@ Stick breaking favours large clusters early, so the numbering of the clusters is
 and draws of single labels change it slowly.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,12 +13,13 @@ from jax import Array, lax
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.moves import Clock, Move, Tally
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import AtomCounts, Key, Order
+from numpyro_bnp.core.types import AtomCounts, Key, Order, Scalar
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.keys import Keys
 
-# This fraction of proposals swaps two atoms. The rest draw a whole new order.
+# This share of proposals swaps two atoms, and the rest draw a whole new order. Any share is exact.
+# It is small because swaps are needed only where the proposal of a whole order fits badly.
 _SWAP_PROBABILITY = 0.1
 
 
@@ -38,6 +41,22 @@ def log_ratios(clusters: Clusters, old: AtomCounts, new: AtomCounts) -> tuple[Ar
     before, after = jax.vmap(scores)(jnp.stack([old, new]))
     prior, proposal = after - before
     return prior, proposal
+
+
+def fresh_order(
+    key: Key, clusters: Clusters, old: Partition, new: Partition, pool: Scalar
+) -> tuple[Order, Scalar]:
+    """Propose an order for the clusters of one pool, which a move has changed from ``old``.
+
+    :return: the order of every pool, and the part of the move's log acceptance ratio that comes
+        from this proposal and from the prior of the root's counts.
+    """
+    measure, counts = clusters.measure, clusters.root_counts(new)
+    stay = (jnp.arange(measure.num_pools) != pool)[:, None]
+    order = jnp.where(stay, jnp.arange(measure.truncation), draw_orders(key, clusters, counts))
+    moved = clusters.permute_counts(counts, order)
+    prior, proposal = log_ratios(clusters, clusters.root_counts(old), moved)
+    return order, (prior - proposal)[pool]
 
 
 def _swapped(size: int, i: Array, j: Array | int) -> Order:
@@ -90,9 +109,21 @@ class Reorder(Move):
     counts and the density of the proposal. Swaps of labels are due to
     :cite:t:`papaspiliopoulos2008`. Proposing a whole order at once is this package's own extension
     of them.
+
+    :param carried: latent sites with an entry for each atom, which then move with the atoms.
+        Only the term may read them, and another move must claim them. By default there are none.
     """
 
     name = "reordering"
+    carried: Sequence[str] = ()
+
+    def __init__(self, carried: Sequence[str] = ()) -> None:
+        self.carried = carried
+
+    def obstacle(self, structure: Structure, root: str) -> str:
+        if self.carried:
+            return structure.carrying_obstacle(root)
+        return super().obstacle(structure, root)
 
     def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
         return (f"{root}_order",)
@@ -110,4 +141,5 @@ class Reorder(Move):
             accepted &= clock.in_warm_up
             order = jnp.where(accepted[:, None], order, jnp.arange(order.shape[1]))
         tally: Tally = {f"{clusters.measure.name}_order": (len(accepted), accepted.sum())}
-        return clusters.renumber(partition, order), tally
+        sites = partition.sites | {name: partition.sites[name][order[0]] for name in self.carried}
+        return clusters.renumber(partition._replace(sites=sites), order), tally

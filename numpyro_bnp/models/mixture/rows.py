@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,12 @@ from jax import Array, lax, random
 from jax.scipy.special import logsumexp
 
 from numpyro_bnp.core import censoring, kernels
+from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import Summary, no_statistics
+from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import (
     Arrays,
     AtomCounts,
@@ -35,6 +37,7 @@ from numpyro_bnp.ops.draws import categorical, open_uniform, tour
 from numpyro_bnp.ops.gaps import fold_incomplete
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import MAX_UNROLLED
+from numpyro_bnp.runtime import policy
 
 
 class Assignment(NamedTuple):
@@ -110,6 +113,11 @@ class MixtureRows:
         """The rows whose labels count."""
         return self.active(self.rows)
 
+    def labels_in_pool(self, labels: PerRow, pool: Scalar | int = 0) -> PerRow:
+        """The labels, with -1 for rows whose labels do not count or that lie in another pool."""
+        pools = self.measure.slots(self.rows.group, 0) // self.measure.truncation
+        return jnp.where(self.labelled & (pools == pool), labels, -1)
+
     def shaped(self, labels: PerRow) -> Array:
         """Labels as users see them."""
         return labels.reshape(self.shape)
@@ -120,7 +128,7 @@ class MixtureRows:
         features = self.rows.value.size // self.rows.size
         extra = sum(x.size // self.rows.size for x in jax.tree.leaves(self.rows.covariates))
         # A CPU takes the rows with gaps a few at a time, and an accelerator all at once.
-        by_block = self.rows.missing is None or jax.default_backend() == "cpu"
+        by_block = self.rows.missing is None or policy.current().loops_over_blocks
         return (features + extra) * (1 if by_block else features)
 
     @property
@@ -364,3 +372,19 @@ class MixtureRows:
         :param odds: computes each row's log odds for side 1 under the launch.
         """
         return None
+
+
+def only_labels(clusters: Clusters, partition: Partition) -> tuple[Clusters, Partition]:
+    """Fix all that the terms drew but their rows' labels, which leaves plain mixtures."""
+    terms = {
+        site: cast(Term, cast(MixtureRows, term).completed(partition.labels[site]))
+        for site, term in clusters.terms.items()
+    }
+    labels = {site: Assignment(drawn.labels) for site, drawn in partition.labels.items()}
+    return replace(clusters, terms=terms), partition._replace(labels=labels)
+
+
+def with_labels(old: Partition, new: Partition) -> Partition:
+    """The partition ``new``, with all that :func:`only_labels` took out of ``old`` put back."""
+    labels = {site: x._replace(labels=new.labels[site].labels) for site, x in old.labels.items()}
+    return new._replace(labels=labels)

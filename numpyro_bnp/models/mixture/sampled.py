@@ -27,7 +27,8 @@ from numpyro_bnp.ops.chunks import map_rows, take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import matmul
 
-# About what the chains of a sampler need for each number in the data.
+# About what the chains of a sampler need for each number in the data. It only decides whether
+# weights so large that their copies would not fit in memory are refused.
 _BYTES_FOR_A_NUMBER = 256
 
 
@@ -50,9 +51,9 @@ class SampledRows(MixtureRows, Term[Assignment]):
     @property
     def num_labels(self) -> int:
         weight = self.rows.weight
-        return (
-            super().num_labels if weight is None or checks.is_traced(weight) else int(weight.sum())
-        )
+        if weight is None or checks.is_traced(weight):
+            return super().num_labels
+        return int(weight.sum())
 
     def with_copies(self, name: str) -> Self:
         if (weight := self.rows.weight) is None:
@@ -92,9 +93,9 @@ class SampledRows(MixtureRows, Term[Assignment]):
 
     def log_prob_given(self, labels: Assignment, collapsed: bool) -> Array:
         given = jnp.zeros(()) if collapsed else self.completed(labels).log_prob_rows(labels.labels)
-        return (
-            given if self.rows.weight_features is None else given + self._reweighting(labels.labels)
-        )
+        if self.rows.weight_features is None:
+            return given
+        return given + self._reweighting(labels.labels)
 
     def _reweighting(self, labels: Array) -> Array:
         """The log of each label's weight at its row's features, over the measure's own weight."""
@@ -103,7 +104,8 @@ class SampledRows(MixtureRows, Term[Assignment]):
             ratios = self.measure.log_weights_at(pair[0]) - self.measure.group_log_weights
             return jnp.take_along_axis(ratios, pair[1][:, None], 1)[:, 0]
 
-        return self.labelled * map_rows(step, (self.rows.weight_features, labels), self.width)
+        log_ratios = map_rows(step, (self.rows.weight_features, labels), self.width)
+        return jnp.where(self.labelled, log_ratios, 0.0)
 
     def renumber(self, labels: Assignment, order: Order) -> Assignment:
         return labels._replace(labels=self.completed(labels).renumber_rows(labels.labels, order))

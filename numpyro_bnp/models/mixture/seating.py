@@ -1,11 +1,12 @@
 """Updates of a partition under a Gibbs-type urn, which work through the rows one at a time.
 
 The weights and the atoms are integrated out, and the numbers of the clusters mean nothing. Each
-update is reversible, as ``collapsed.py`` needs.
+update is reversible, as ``collapsed.py`` needs. The loops index with ``at`` and ``put``, and have
+optimisation barriers, so that a CPU compiles each as one kernel.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +15,48 @@ from jax import Array, lax
 from numpyro_bnp.core.predictor import Predictor, scores
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Key, PerAtom, PerRow, PyTree, Scalar
+from numpyro_bnp.models.mixture import attempts
 from numpyro_bnp.models.mixture.allocation import (
     Queue,
-    allocate,
-    eager_margin,
+    deal,
+    first_anchor,
     log_anchor_odds,
-    partner_probs,
+    partners_of_anchor,
 )
-from numpyro_bnp.ops.chunks import at, pick, put, select
+from numpyro_bnp.models.mixture.attempts import Candidate, Pair
+from numpyro_bnp.ops.chunks import at, put, select
 from numpyro_bnp.ops.draws import invert, open_uniform, tour
 from numpyro_bnp.ops.linalg import loop_matmul
 
+# Log odds are capped at this, so that their sum cannot overflow in float32. A row then stays
+# against such odds with a chance of 1e-26, where the exact chance is smaller still.
+_MOST_LOG_ODDS = 60.0
+
 
 class Seating(NamedTuple):
+    """A partition, with what is needed to score one more row under each cluster."""
+
     labels: PerRow
     sizes: PerAtom
     #: One for each slot, along the last axis. That of an empty slot is the prior's.
     predictors: Predictor
 
 
-def _bounded_exp(log_odds: Array) -> Array:
-    """Odds that cannot overflow. A row stays against the bound with a chance of 1e-26."""
-    return jnp.exp(jnp.minimum(log_odds, 60.0))
+class _PairUrn(NamedTuple):
+    """The urn's own weights for the two sides of a split, and for their union."""
+
+    sizes: Annotated[Array, "3"]
+    discount: Scalar
+
+    def weights(self, row: Rows) -> Array:
+        return jnp.where(self.sizes > 0, self.sizes - self.discount, 1.0)
+
+    def seated(self, row: Rows, joins: Array) -> Self:
+        return self._replace(sizes=self.sizes + joins)
+
+
+def _capped_exp(log_odds: Array) -> Array:
+    return jnp.exp(jnp.minimum(log_odds, _MOST_LOG_ODDS))
 
 
 @dataclass
@@ -51,124 +72,125 @@ class Restaurant:
     def __post_init__(self) -> None:
         self.prior_scores = jax.vmap(lambda row: self.prior.score(row, jnp.zeros(()))[0])(self.rows)
 
+    def _offer(
+        self, seating: Seating, openings: Array, full: Scalar, number: Scalar, u: Scalar
+    ) -> tuple[Scalar, PerAtom, Scalar]:
+        """Decide by the uniform draw ``u`` whether the row of this ``number`` leaves its cluster.
+
+        :param openings: the log weight of a new cluster, if the row is now alone and if it is not.
+        :param full: whether every slot has a cluster, so that none can be opened.
+        :return: that decision, and the row's weights for each other cluster and for a new one.
+            They are relative to its predictive density where it is.
+        """
+        row, active, old = at((self.rows, self.active, seating.labels), number)
+        own = lax.optimization_barrier((jnp.arange(len(seating.sizes)) == old).astype(float))
+        logits, near = scores(seating.predictors, row, own)
+        size, own_score, can_leave = at((seating.sizes, logits, near), old)
+        prior_score, alone = at(self.prior_scores, number), size == 1
+        staying = jnp.where(alone, 1.0, size - 1 - self.discount)
+        baseline = jnp.where(alone, prior_score + openings[0], own_score)
+        joining = (seating.sizes - self.discount) * _capped_exp(logits - baseline)
+        allowed = near & (seating.sizes > 0) & (own == 0)
+        joining = lax.optimization_barrier(jnp.where(allowed, joining, 0.0))
+        opening = jnp.where(alone | full, 0.0, _capped_exp(prior_score + openings[1] - baseline))
+        total = staying + opening + loop_matmul(joining, jnp.ones_like(joining))
+        return (u * total > staying) & active & (alone | can_leave), joining, opening
+
+    def _moved(self, seating: Seating, number: Scalar, old: Scalar, new: Scalar) -> Seating:
+        """The seating once a row has gone from the slot ``old`` to ``new``, which may be equal."""
+        row, change = at(self.rows, number), (old != new).astype(float)
+
+        def update(i: Scalar, slots: tuple[PerAtom, Predictor]) -> tuple[PerAtom, Predictor]:
+            slot, step = jnp.where(i == 0, old, new), jnp.where(i == 0, -change, change)
+            size, predictor = lax.optimization_barrier(at(slots, slot, -1))
+            predictor = select(size + step == 0, self.prior, predictor.updated(row, step))
+            return put(slots, slot, lax.optimization_barrier((size + step, predictor)))
+
+        slots = lax.fori_loop(0, 2, update, (seating.sizes, seating.predictors))
+        return Seating(put(seating.labels, number, new), *slots)
+
     def visit(self, key: Key, seating: Seating, count: Scalar) -> tuple[Seating, Scalar]:
         """Redraw the labels of ``count`` rows in turn, at most all, each given the others'.
 
         This is algorithm 3 of Neal (2000). It also returns how many rows changed their cluster.
         """
-        u, v = open_uniform(key, (2, self.rows.size + 2))
-        order = tour(u[-2:], self.rows.size)
-
-        def weigh(
-            seating: Seating, opens: Array, full: Scalar, t: Scalar
-        ) -> tuple[Scalar, PerAtom, Scalar]:
-            """Whether the row of turn ``t`` leaves, and its odds of each cluster and a new one."""
-            row, active, old = at((self.rows, self.active, seating.labels), i := at(order, t))
-            own = lax.optimization_barrier((jnp.arange(len(seating.sizes)) == old).astype(float))
-            logits, near = scores(seating.predictors, row, own)
-            (size, score, free), fresh = (
-                at((seating.sizes, logits, near), old),
-                at(self.prior_scores, i),
-            )
-            alone = size == 1
-            weight = jnp.where(alone, 1.0, size - 1 - self.discount)
-            stay = jnp.where(alone, fresh + opens[0], score)
-            odds = (seating.sizes - self.discount) * _bounded_exp(logits - stay)
-            odds = lax.optimization_barrier(
-                jnp.where(near & (seating.sizes > 0) & (own == 0), odds, 0.0)
-            )
-            new = jnp.where(alone | full, 0.0, _bounded_exp(fresh + opens[1] - stay))
-            leaves = at(u, t) * (weight + new + loop_matmul(odds, jnp.ones_like(odds))) > weight
-            return leaves & active & (alone | free), odds, new
+        u_leave, u_choose = open_uniform(key, (2, self.rows.size + 2))
+        order = tour(u_leave[-2:], self.rows.size)
 
         def move_one(carry: tuple[Scalar, Seating, Scalar]) -> tuple[Scalar, Seating, Scalar]:
             """Most rows stay, so an inner loop that changes nothing looks for one that leaves."""
-            t, seating, moved = carry
-            (labels, sizes, predictors), occupied = seating, (seating.sizes > 0).sum()
-            opens = lax.dynamic_slice_in_dim(self.log_openings, occupied - 1, 2)
-            full = occupied == len(sizes)
-            t, leaves, odds, opening = lax.while_loop(
-                lambda c: (c[0] < count) & ~c[1],
-                lambda c: (c[0] + 1, *weigh(seating, opens, full, c[0])),
-                (t, jnp.array(False), jnp.zeros_like(sizes), jnp.zeros(())),
-            )
-            odds = jnp.where(sizes > 0, odds, opening / (len(sizes) - occupied))
-            old = at(labels, i := at(order, t - 1))
-            new = jnp.where(leaves, invert(at(v, t - 1), odds), old)
-            row, change = at(self.rows, i), (old != new).astype(float)
-
-            def update(j: Scalar, slots: tuple[PerAtom, Predictor]) -> tuple[PerAtom, Predictor]:
-                slot, step = jnp.where(j == 0, old, new), jnp.where(j == 0, -change, change)
-                size, predictor = lax.optimization_barrier(at(slots, slot, -1))
-                predictor = select(size + step == 0, self.prior, predictor.updated(row, step))
-                return put(slots, slot, lax.optimization_barrier((size + step, predictor)))
-
-            labels = put(labels, i, new)
-            return (
-                t,
-                Seating(labels, *lax.fori_loop(0, 2, update, (sizes, predictors))),
-                moved + (old != new),
+            turn, seating, num_moved = carry
+            occupied = (seating.sizes > 0).sum()
+            vacancies = len(seating.sizes) - occupied
+            openings, full = (
+                lax.dynamic_slice_in_dim(self.log_openings, occupied - 1, 2),
+                vacancies == 0,
             )
 
-        return lax.while_loop(
-            lambda c: c[0] < count, move_one, (jnp.int32(0), seating, jnp.int32(0))
-        )[1:]
+            def offer(found: tuple) -> tuple:
+                number, u = at((order, u_leave), found[0])
+                return found[0] + 1, *self._offer(seating, openings, full, number, u)
+
+            start = turn, jnp.array(False), jnp.zeros_like(seating.sizes), jnp.zeros(())
+            turn, leaves, joining, opening = lax.while_loop(
+                lambda found: (found[0] < count) & ~found[1], offer, start
+            )
+            number, u = at((order, u_choose), turn - 1)
+            weights = jnp.where(seating.sizes > 0, joining, opening / vacancies)
+            old = at(seating.labels, number)
+            new = jnp.where(leaves, invert(u, weights), old)
+            return turn, self._moved(seating, number, old, new), num_moved + (old != new)
+
+        start = jnp.int32(0), seating, jnp.int32(0)
+        return lax.while_loop(lambda carry: carry[0] < count, move_one, start)[1:]
 
     def _partner_probs(self, seating: Seating, first: Scalar, anchor: Scalar) -> PerAtom:
-        nearness = scores(seating.predictors, at(self.rows, anchor))[0]
-        return partner_probs(nearness, seating.sizes, first)
+        log_densities = scores(seating.predictors, at(self.rows, anchor))[0]
+        return partners_of_anchor(log_densities, seating.sizes, first)
 
     def split_merge(
-        self, key: Key, seating: Seating, eager: Scalar
+        self, key: Key, seating: Seating, earliness: Scalar
     ) -> tuple[Seating, Scalar, Scalar]:
         """Try one split or merge, by the sequential allocation of Dahl and Newcomb (2022).
 
-        They pick two rows, called anchors, uniformly. Here the clusters are picked first, and then
-        an anchor in each, so that small clusters get as many attempts as large ones.
+        They pick the two anchors uniformly. Here the clusters are picked first, and then an anchor
+        in each, so that small clusters get as many attempts as large ones.
 
-        :return: the seating, whether a split was tried, and whether the attempt was accepted.
+        :return: the results of :func:`attempts.attempt`.
         """
-        (labels, sizes, _), u = seating, open_uniform(key, (self.rows.size + 8,))
-        split, occupied, first = u[-1] < 0.5, (sizes > 0).sum(), pick(u[-2], sizes > 0)
-        anchor = pick(u[-3], in_first := self.active & (labels == first))
-        partner = invert(u[-4], self._partner_probs(seating, first, anchor))
-        second = jnp.where(split, jnp.argmin(sizes), partner).astype(jnp.int32)
-        possible = jnp.where(split, (occupied < len(sizes)) & (sizes[first] > 1), occupied > 1)
-        queue = Queue.of(
-            u[-5],
-            tour(u[-7:-5], self.rows.size),
-            anchor,
-            in_first,
-            self.active & (labels == second),
-            split,
-        )
-        queue, merged = queue._replace(length=possible * queue.length), occupied - ~split
+        size, labels = self.rows.size, jnp.where(self.active, seating.labels, -1)
+        u = open_uniform(key, (size + 4 + attempts.NUM_UNIFORMS,))
+        u_rows, u_anchors, u_order, u_attempt = jnp.split(u, [size, size + 2, size + 4])
 
-        def weigh(sizes: Array, row: Rows) -> Array:
-            return jnp.where(sizes > 0, sizes - self.discount, 1.0)
+        def partners(pool: Scalar, first: Scalar) -> PerAtom:
+            return self._partner_probs(seating, first, first_anchor(u_anchors[0], labels, first))
 
-        sides, logits, three, totals = allocate(
-            u, self.rows, self.prior, queue, jnp.zeros(3), weigh, lambda n, _, joins: n + joins
-        )
-        # The posterior odds of the split, over the probability of dealing it, is a product by row.
-        places, (one, other, union) = jnp.arange(self.rows.size), logits.T
-        gains = jnp.where(places > 1, jnp.logaddexp(one, other), other) - union
-        log_odds = jnp.where((places > 0) & (places < queue.length), gains, 0.0).sum()
-        log_odds += at(self.log_openings, merged)
-
-        def seat(a: PyTree, b: PyTree) -> tuple[PerAtom, Predictor]:
-            return put(put(seating[1:], first, a), second, b)
-
-        a, b, whole = (at((totals, three), i, -1) for i in range(3))
-        apart = Seating(labels, *seat(a, b))
-        chances = self._partner_probs(apart, first, anchor)[second] * merged / (merged + 1)
-        log_odds += jnp.log(chances) + log_anchor_odds(a[0], b[0]) - eager_margin(eager, whole[0])
-        accepted = possible & (jnp.log(u[-8]) < jnp.where(split, log_odds, -log_odds))
-
-        def take() -> Seating:
-            new = labels.at[queue.targets].set(
-                jnp.where(split & (sides > 0), second, first), mode="drop"
+        def propose(pair: Pair) -> Candidate:
+            queue = Queue.of(u_anchors, tour(u_order, size), labels, pair)
+            dealt = deal(
+                u_rows, self.rows, self.prior, queue, _PairUrn(jnp.zeros(3), self.discount)
             )
-            return Seating(new, *seat(*select(split, (a, b), (whole, (0 * b[0], self.prior)))))
+            # The posterior odds of the split, over the probability of dealing it, is a product over
+            # the rows after the first anchor. The second anchor has no choice of side.
+            one, other, both = dealt.logits.T
+            gains = jnp.where(queue.free, jnp.logaddexp(one, other), other) - both
+            log_odds = jnp.where(queue.real, gains, 0.0)[1:].sum()
+            log_odds += at(self.log_openings, (seating.sizes > 0).sum() - pair.merge)
+            sizes = dealt.urn.sizes
+            log_odds += log_anchor_odds(*sizes[:2]) - attempts.early_margin(earliness, sizes[2])
+            first, second, union = (at((sizes, dealt.predictors), i, -1) for i in range(3))
 
-        return lax.cond(accepted, take, lambda: seating), split, accepted
+            def seat(labels: PerRow, first: PyTree, second: PyTree) -> Seating:
+                slots = put((seating.sizes, seating.predictors), pair.first, first)
+                return Seating(labels, *put(slots, pair.second, second))
+
+            def make() -> Seating:
+                new = queue.relabel(seating.labels, pair.split & (dealt.sides > 0), pair)
+                empty = jnp.zeros(()), self.prior
+                return seat(new, *select(pair.split, (first, second), (union, empty)))
+
+            apart = seat(labels, first, second)
+            partner_probs = self._partner_probs(apart, pair.first, queue.numbers[0])
+            return Candidate(make, log_odds, partner_prob=partner_probs[pair.second])
+
+        return attempts.attempt(u_attempt, seating, seating.sizes[None], propose, partners=partners)

@@ -7,7 +7,7 @@ sweeps of the posterior given that event.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -18,26 +18,26 @@ from numpyro.distributions import Distribution
 
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.hierarchy import Hierarchy
+from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.moves import Clock, Move, Tally
+from numpyro_bnp.core.row_terms import RowTerm
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import Arrays, AtomCounts, Scalar
-from numpyro_bnp.models.mixture.rows import MixtureRows
+from numpyro_bnp.models.mixture.sampled import SampledRows
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.keys import Keys
 
-if TYPE_CHECKING:
-    from numpyro_bnp.models.mixture.term import MixtureTerm
-
-# With fewer rows than this, leaving atoms out saves little.
-_LEAST_ROWS = 2000
-# They get their full effort if at least this share of the labels changes in each.
+# They get their full effort if at least this share of the labels changes in each. Fewer changes
+# mean that the clusters hardly overlap, and ordinary sweeps suffice. Speed only.
 _ENOUGH_CHANGED = 0.1
 
 
 def num_atoms(truncation: int) -> int:
-    """How many atoms a short sweep has. The last stands for all the later ones, and stays empty."""
+    """How many atoms a short sweep has. The last stands for all the later ones, and stays empty.
+
+    Any number is exact. Too many waste work, and with too few the later atoms are seldom all empty.
+    """
     return max(16, 2 * truncation // 5)
 
 
@@ -64,7 +64,7 @@ def short_sweep(keys: Keys, clusters: Clusters, partition: Partition, size: int)
     sample = _sampler(keys)
     atoms = family.atoms(sample, family.posterior(partition.statistics))
 
-    def cut(level: Any) -> Any:
+    def cut(level: Level) -> Level:
         blank = jnp.zeros((*level.measure.group_log_weights.shape[:-1], size))
         return level._replace(measure=level.measure.replace(group_log_weights=blank, pools=atoms))
 
@@ -84,7 +84,7 @@ def short_sweep(keys: Keys, clusters: Clusters, partition: Partition, size: int)
     }
     terms, labels = {}, {}
     for site, drawn in partition.labels.items():
-        term = cast("MixtureTerm", clusters.terms[site])
+        term = cast(SampledRows, clusters.terms[site])
         term = terms[site] = replace(term, measure=measures[term.measure.name])
         labels[site] = term.redraw_rows(keys, drawn)
 
@@ -109,7 +109,7 @@ class ShortSweeps(Move):
 
     name = "short sweeps"
 
-    def __init__(self, most: int = 16) -> None:
+    def __init__(self, most: int) -> None:
         self.most = most
 
     def obstacle(self, structure: Structure, root: str) -> str:
@@ -118,13 +118,13 @@ class ShortSweeps(Move):
             return obstacle
         if len(node.shape) > 1 or any(structure.nodes[n].process.square for n in node.levels):
             return "it has several weight vectors at its root, or transitions"
-        if not all(issubclass(kind, MixtureRows) for kind in structure.types_of(root)):
-            return "some of its rows are not those of a mixture"
+        kinds = structure.types_of(root)
+        if not all(issubclass(kind, SampledRows) and issubclass(kind, RowTerm) for kind in kinds):
+            return "some of its labels are not drawn as a mixture's are"
         if not all(structure.nodes[name].process.dirichlet_child for name in node.levels[1:]):
             return "a child's weights are not Dirichlet"
-        few = sum(structure.num_rows[site] for site in node.terms) < _LEAST_ROWS
-        if few or num_atoms(node.shape[-1]) >= node.shape[-1] or node.has_auxiliary:
-            return "it has few rows or few atoms, or auxiliary variables"
+        if num_atoms(node.shape[-1]) >= node.shape[-1] or node.has_auxiliary:
+            return "it has few atoms, or auxiliary variables"
         return structure.sequential_obstacle()
 
     def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
@@ -136,8 +136,8 @@ class ShortSweeps(Move):
         root, truncation, key = clusters.measure.name, clusters.measure.truncation, keys()
         size, counter = num_atoms(truncation), f"{root}_short"
         fits = ~clusters.hierarchy.sizes(partition.own)[0, size - 1 :].any() & ~clock.holding
-        count = fits * (self.most * clock.effort([counter], _ENOUGH_CHANGED) - 1).round()
-        count = count.astype(jnp.int32)
+        wanted = (self.most * clock.effort([counter], _ENOUGH_CHANGED) - 1).round()
+        count = jnp.where(fits, wanted, 0).astype(jnp.int32)
 
         def sweep(i: Scalar, carry: tuple[Partition, Scalar]) -> tuple[Partition, Scalar]:
             new = short_sweep(Keys(threefry.fold_in(key, i)), clusters, carry[0], size)
@@ -157,6 +157,6 @@ class ShortSweeps(Move):
             jax.tree.map(lambda old, new: old.at[..., :size].set(new), *pair)
             for pair in ((partition.own, new.own), (partition.tables, new.tables))
         )
-        rows = sum(cast(MixtureRows, term).rows.size for term in clusters.terms.values())
-        tally: Tally = {counter: ((count > 0) * rows, changed)}
+        rows = sum(term.rows.size for term in clusters.terms.values())
+        tally: Tally = {counter: (jnp.where(count > 0, rows, 0), changed)}
         return new._replace(own=own, tables=tables, statistics=statistics), tally

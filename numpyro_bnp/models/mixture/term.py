@@ -18,20 +18,19 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.terms import Expectation, Expecting, Means, Start
 from numpyro_bnp.core.types import Arrays, Options, Scalar
 from numpyro_bnp.models.mixture import seeds
-from numpyro_bnp.models.mixture.collapsed import CollapsedSweeps
+from numpyro_bnp.models.mixture.choice import choose_moves
 from numpyro_bnp.models.mixture.expectation import expect_rows
-from numpyro_bnp.models.mixture.jumps import Jumps
-from numpyro_bnp.models.mixture.order import Reorder
 from numpyro_bnp.models.mixture.proposals import ClusterEdits
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.sampled import SampledRows
-from numpyro_bnp.models.mixture.short import ShortSweeps
-from numpyro_bnp.models.mixture.split_merge import SplitMerge, can_deal_in_turn
 from numpyro_bnp.ops.keys import Keys
 
 # A variational fit starts atoms that have no closed form by maximising the density of at most this
-# many rows under their starting labels.
+# many rows under their starting labels. That is dozens for each atom, and bears only on the start.
 _SEEDED_ROWS = 4096
+# Beyond this many features, conditioning on the rest of a row with gaps costs about this many
+# times as much as scoring a whole row. Speed only.
+_FEW_FEATURES, _COST_OF_GAPS = 4, 4
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +46,8 @@ class ExpectingRows(SampledRows, Expecting[Assignment]):
     def row_cost(self) -> int:
         """Conditioning on the rest of a row takes a factorisation for each atom."""
         imputes = self.measure.family is not None and self.measure.family.imputes
-        return 4 if imputes and self.rows.missing is not None and self.depth > 4 else 1
+        costly = imputes and self.rows.missing is not None and self.depth > _FEW_FEATURES
+        return _COST_OF_GAPS if costly else 1
 
     def take_units(self, units: Array) -> Self:
         if self.rows_per_unit == 1 and not self.run_lengths:
@@ -90,15 +90,5 @@ class MixtureTerm(ExpectingRows, RowTerm[Assignment]):
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
-        rate, root = options["split_merge"], structure.root_of(site)
-        if structure.nodes[root].family_obstacle:
-            return Reorder(), Jumps(rate)
-        collapsed = CollapsedSweeps(rate)
-        if structure.term_types[site] is MixtureTerm and not collapsed.obstacle(structure, root):
-            return collapsed, ShortSweeps(8)
-        in_turn, short = can_deal_in_turn(structure, root), ShortSweeps()
-        # An attempt costs about as much as a sweep, and short sweeps make a sweep far longer.
-        most = 1
-        if in_turn:
-            most = 2 if short.obstacle(structure, root) else 6
-        return Reorder(), SplitMerge(rate, in_turn, most), short
+        plain = structure.term_types[site] is MixtureTerm
+        return choose_moves(structure, structure.root_of(site), options["split_merge"], plain)

@@ -18,7 +18,7 @@ from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import AtomCounts, Key, Order, PerAtom, PyTree, Scalar
 from numpyro_bnp.models.mixture.order import Reorder
-from numpyro_bnp.models.mixture.split_merge import SplitMerge, split_merge
+from numpyro_bnp.models.mixture.split_merge import ConjugateSplitMerge, split_merge
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.keys import Keys
 
@@ -82,7 +82,7 @@ def assign_regions(
     return new, jnp.arange(len(regions))[None], jnp.where(allowed, changes.sum(), -jnp.inf)
 
 
-class RegionSplitMerge(SplitMerge):
+class RegionSplitMerge(ConjugateSplitMerge):
     """Split or merge clusters, within one region or across regions.
 
     These are the first and third Metropolis-Hastings moves of Rao and Teh (2009). The rows are
@@ -105,11 +105,11 @@ class RegionSplitMerge(SplitMerge):
         key, coin_key = threefry.split(key)
         across = random.uniform(threefry.unrolled(coin_key)) < self.share_across
         arrange = partial(assign_regions, clusters, across)
-        new, split, accepted = split_merge(
+        new, kind, accepted = split_merge(
             key, clusters, partition, clock.earliness, arrange, by_group=True
         )
         # The second result is an index into self.kinds.
-        return new, 2 * across + ~split, accepted
+        return new, jnp.where(across, 2 + kind, kind), accepted
 
 
 class DrawRegions(Move):

@@ -1,7 +1,7 @@
 """Splits and merges of topics, with the tokens taken as the rows of a mixture."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, cast
+from typing import ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +13,24 @@ from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import Key, PerRow
 from numpyro_bnp.models.mixture.rows import Assignment
-from numpyro_bnp.models.mixture.split_merge import SplitMerge
-from numpyro_bnp.models.mixture.term import MixtureTerm
+from numpyro_bnp.models.mixture.sampled import SampledRows
+from numpyro_bnp.models.mixture.split_merge import ConjugateSplitMerge
+from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.models.topics.tallies import Drawn
 from numpyro_bnp.ops.draws import open_uniform, tour
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.runtime import notices
 
-if TYPE_CHECKING:
-    from numpyro_bnp.models.topics.term import DocumentTerm
-
-#: A sweep lists the tokens of a corpus up to this size.
+#: A sweep lists the tokens of a corpus up to this size, as split-merge needs. Dealing more one by
+#: one would take too long. Speed only.
 MOST_TOKENS = 2_000_000
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Tokens(MixtureTerm):
+class _Tokens(SampledRows):
+    """The tokens of a corpus as the rows of a mixture, each in the group of its document."""
+
     keeps_numbers: ClassVar[bool] = True
 
     def dealing_order(self, u: Array) -> PerRow:
@@ -40,11 +42,12 @@ def _shuffle(key: Key, drawn: Drawn) -> tuple[PerRow, PerRow]:
     """Each token's place once the documents are in a random order, and which are not padding."""
     lengths, places = drawn.documents.astype(jnp.int32).sum(1), jnp.arange(drawn.tokens.shape[1])
     order, real = tour(open_uniform(key, (2,)), len(lengths)), places < lengths.sum()
+    # A document's tokens all move as far as its last one does.
     shifts = (-jnp.cumsum(lengths)).at[order].add(jnp.cumsum(lengths[order]))
-    return places + real * shifts[drawn.tokens[0]], real
+    return jnp.where(real, places + shifts[drawn.tokens[0]], places), real
 
 
-class TopicSplitMerge(SplitMerge):
+class TopicSplitMerge(ConjugateSplitMerge):
     """Splits one topic in two or merges two, by dealing their tokens out in turn.
 
     It is the split-merge of Wang and Blei (2012), with tokens in place of tables, so that a split
@@ -60,22 +63,24 @@ class TopicSplitMerge(SplitMerge):
             return "it needs one corpus, and one vector of sticks at its root"
         if not 1 < structure.num_rows[node.terms[0]] <= MOST_TOKENS:
             return f"it needs a corpus that is not traced, of at most {MOST_TOKENS:,} tokens"
-        own = "" if node.has_predictor else "its family has no predictor"
+        if obstacle := node.renumbering_obstacle or node.family_obstacle:
+            return obstacle
         return (
-            node.renumbering_obstacle
-            or node.family_obstacle
-            or own
-            or structure.sequential_obstacle()
+            structure.sequential_obstacle() if node.has_predictor else "its family has no predictor"
         )
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Tally]:
         ((site, drawn),) = partition.labels.items()
-        if not drawn.tokens.size:  # a corpus that was traced after the plan has no list of tokens
-            nothing = jnp.zeros((), jnp.int32)
-            return partition, {f"{clusters.measure.name}_{k}": (nothing,) * 2 for k in self.kinds}
-        term = cast("DocumentTerm", clusters.terms[site])
+        if not drawn.tokens.size:
+            notices.warn(
+                f"The split-merge move of site {site!r} is skipped, although the plan lists it. "
+                "Its corpus is a traced array, as under jit_model_args=True, so the tokens cannot "
+                "be listed. Pass numpyro_bnp.as_counts(corpus) instead."
+            )
+            return partition, {}
+        term = cast(DocumentRows, clusters.terms[site])
         places, real = _shuffle(keys(), drawn)
         documents, words, labels = jnp.zeros_like(drawn.tokens).at[:, places].set(drawn.tokens)
         rows = Rows(words, active=real, group=jnp.asarray(term.rows.group)[documents])
@@ -83,12 +88,7 @@ class TopicSplitMerge(SplitMerge):
         start = partition._replace(labels={site: Assignment(labels)})
         new, tally = super().__call__(keys, tokens, start, clock)
         labels = new.labels[site].labels
-        counts = (
-            jnp.zeros(drawn.documents.shape, jnp.int32)
-            .at[documents, labels]
-            .add(real.astype(jnp.int32))
-        )
-        drawn = Drawn(
-            counts.astype(float), new.statistics["counts"].T, drawn.tokens.at[2].set(labels[places])
-        )
+        counts = jnp.zeros(drawn.documents.shape, jnp.int32)
+        counts = counts.at[documents, labels].add(real.astype(jnp.int32)).astype(float)
+        drawn = Drawn(counts, new.statistics["counts"].T, drawn.tokens.at[2].set(labels[places]))
         return new._replace(labels={site: drawn}), tally

@@ -87,7 +87,7 @@ def test_short_sweeps():
     prior = franchise_prior(4, 1.0, 0.2, [(3.0, hierarchies.GROUP)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(short, "num_atoms", lambda truncation: 3)
-        labels = moves.chain_of(short.ShortSweeps(), hierarchies.two_levels, (Y,), 10_000)
+        labels = moves.chain_of(short.ShortSweeps(16), hierarchies.two_levels, (Y,), 10_000)
     assert_partitions(labels, exact_partitions(5, 2, prior, normal_marginal)[0])
 
 

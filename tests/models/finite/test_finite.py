@@ -32,7 +32,7 @@ from scipy.special import gammaln, logsumexp
 
 import numpyro_bnp as bnp
 from numpyro_bnp.models.mixture.collapsed import CollapsedSweeps
-from numpyro_bnp.models.mixture.split_merge import SplitMerge
+from numpyro_bnp.models.mixture.split_merge import ConjugateSplitMerge
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 Y, SIZE, RATE, SHARE = np.array([-2.1, -1.3, 0.2, 1.9, 2.6]), 4, 1.5, 0.7
@@ -75,7 +75,9 @@ def test_gibbs_matches_enumeration():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("move", [CollapsedSweeps(2.0), SplitMerge(2.0)], ids=["urn", "launch"])
+@pytest.mark.parametrize(
+    "move", [CollapsedSweeps(2.0), ConjugateSplitMerge(2.0)], ids=["urn", "launch"]
+)
 def test_each_move_alone_matches_enumeration(move):
     assert_partitions(moves.chain_of(move, model_of(PROCESS, SIZE), (Y,), 30_000), exact()[0])
 

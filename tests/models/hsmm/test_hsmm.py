@@ -118,7 +118,7 @@ def test_gibbs_matches_enumeration():
 def test_split_merge_alone_matches_enumeration():
     """By itself it enters some partitions only once in 2,000 sweeps, so the chain is long."""
     labels = moves.chain_of(
-        [SplitMergeStates("y", 3.0), RedrawReturns("y")],
+        [SplitMergeStates("y", "D_raw_durations", 3.0), RedrawReturns("y")],
         model,
         (Y, bnp.negative_binomial_durations, 2.0),
         100_000,
