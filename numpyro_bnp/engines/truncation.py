@@ -1,18 +1,18 @@
 """Whether a measure has too few atoms for the data, and what every engine does if it has."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated
 
-import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from numpyro_bnp.core import limits
 from numpyro_bnp.core.primitives import WithTruncations
 from numpyro_bnp.core.types import Arrays
-from numpyro_bnp.engines.program import Model, Program, Run, placeholder
+from numpyro_bnp.engines.program import Model, Program, Run
+from numpyro_bnp.runtime import notices
 
 #: A truncation is too small, or "binds", if its last atom holds a row with a higher probability.
 TOLERATED = 0.05
@@ -32,7 +32,7 @@ class TruncationWarning(UserWarning):
     leaves open, up to 800.
 
     It is also given if the segments of a :class:`~numpyro_bnp.HiddenSemiMarkov` site outlast its
-    ``max_duration`` with such a probability.
+    ``max_duration`` with such a probability. ``fit`` first raises one that the model leaves open.
     """
 
 
@@ -64,35 +64,55 @@ def with_raised(program: Program, sizes: Mapping[str, int]) -> Program:
     return replace(program, model=WithTruncations(bare, raised_in(model) | dict(sizes)))
 
 
-def _usable_atoms(program: Program) -> dict[str, int]:
-    """By measure, how many of its atoms can have weight."""
-    sizes = {}
+def _size(program: Program, name: str) -> int:
+    """How many of a measure's atoms can have weight, or the value of another limit."""
 
-    def survey() -> None:
-        run = program.run(draw=placeholder)
-        for name, message in run.messages.items():
-            sizes[name] = message["process"].usable_atoms(run.measure(name).truncation)
+    def read(run: Run) -> int:
+        if name in run.messages:
+            return run.messages[name]["process"].usable_atoms(run.measure(name).truncation)
+        return max(run.term(site).limits.get(name, 0) for site in run.likelihoods)
 
-    jax.eval_shape(survey)
-    return sizes
+    return program.survey(read)
 
 
 def raised(program: Program, binding: Mapping[str, ArrayLike]) -> dict[str, int]:
-    """Twice the truncation of each measure that needs it, and for which the model allows it.
+    """Twice each truncation or other limit that binds, if the model leaves it open.
 
     :param binding: by measure, the probability that its last atom holds a row, or whether it does
         in each draw.
     """
     tight = [name for name, x in binding.items() if np.mean(np.asarray(x)) > RAISED_ABOVE]
-    sizes, found = _usable_atoms(program) if tight else {}, {}
-    for name in (name for name in tight if 2 * sizes[name] <= _MOST_ATOMS):
+    found = {}
+    for name in tight:
+        size = _size(program, name)
+        if 2 * size > _MOST_ATOMS and not limits.is_limit(name):
+            continue
         try:
-            size = _usable_atoms(with_raised(program, {name: 2 * sizes[name]}))[name]
+            larger = _size(with_raised(program, {name: 2 * size}), name)
         except (ValueError, TypeError):  # other arrays of the model have the present size
             continue
-        if size > sizes[name]:
-            found[name] = size
+        if larger > size:
+            found[name] = larger
     return found
+
+
+def describe_raised(name: str, size: int) -> str:
+    if limits.is_limit(name):
+        return f"The limit {limits.describe(name)} was raised to {size}."
+    return f"The truncation of measure {name!r} was raised to {size}."
+
+
+def describe_binding(name: str, probability: float) -> str:
+    """What is wrong if this truncation or other limit binds, and its cure."""
+    if limits.is_limit(name):
+        return (
+            f"The limit {limits.describe(name)} binds: the data reach beyond it with probability "
+            f"{probability:.2f}, and the model does not hold that far. Raise that argument."
+        )
+    return (
+        f"The truncation of measure {name!r} binds: its last atom is occupied with probability "
+        f"{probability:.2f}. Raise truncation= in measure({name!r}, ...)."
+    )
 
 
 def warn_if_truncated(occupied: Mapping[str, ArrayLike]) -> None:
@@ -103,9 +123,4 @@ def warn_if_truncated(occupied: Mapping[str, ArrayLike]) -> None:
     """
     for name, draws in occupied.items():
         if (share := np.mean(np.asarray(draws))) > TOLERATED:
-            warnings.warn(
-                f"The truncation of measure {name!r} binds: its last atom is occupied with "
-                f"probability {share:.2f}. Raise truncation= in measure({name!r}, ...).",
-                TruncationWarning,
-                stacklevel=3,
-            )
+            notices.warn(describe_binding(name, share), TruncationWarning)

@@ -14,7 +14,6 @@ from numpyro.infer import NUTS
 from scipy.special import betaln
 
 import numpyro_bnp as bnp
-from numpyro_bnp.engines.program import Program
 from numpyro_bnp.models.haplotypes import pairs
 from numpyro_bnp.models.haplotypes.answers.phasing import _join, _summarize
 from numpyro_bnp.posterior.blocks import sample_blocks
@@ -205,12 +204,11 @@ def test_a_short_block_has_the_posterior_of_its_own_markers():
 
 def test_only_a_chain_that_nothing_disturbs_skips_the_table_of_all_pairs(monkeypatch):
     kernel, args = bnp.AutoGibbs(model_of(), split_merge=0), (PEOPLE, np.isnan(PEOPLE))
-    state = jax.eval_shape(lambda: kernel.init(KEY, 10, None, args, {}))
+    state = kernel.init(KEY, 10, None, args, {})
     monkeypatch.setattr("numpyro_bnp.models.haplotypes.alleles.draw_pairs", None)
-    monkeypatch.setattr(kernel, "_fitted", (Program(kernel.model, args), None))
 
     def sweep(driven, args):
-        kernel._driven = driven
+        kernel._collected = driven
         jax.eval_shape(lambda state: kernel.sample(state, args, {}), state)
 
     sweep(True, args)
