@@ -1,7 +1,7 @@
 """The protocol of a base whose own parameters are learned."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,6 +22,11 @@ class Hyperprior(Parametric, ABC):
     #: The suffixes of its latent sites that are only coordinates, and mean nothing to a user. A
     #: fit's summary leaves them out.
     coordinate_sites: tuple[str, ...] = ()
+    #: The base that the same call of ``from_data`` made in version 0.1.0, if it differs.
+    earlier_default: Any = None
+
+    def _children(self) -> tuple[str, ...]:
+        return *super()._children(), "earlier_default"
 
     @abstractmethod
     def family(self, sample: Sample) -> Family:

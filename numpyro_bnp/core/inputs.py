@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.core import checks
-from numpyro_bnp.core.frames import encode_like
+from numpyro_bnp.core.encoding import encode_new_rows
 from numpyro_bnp.core.table import Table
 from numpyro_bnp.core.types import Input, PyTree, Shape
 
@@ -218,7 +218,7 @@ def like(name: str, new: Input, fitted: Input, new_groups: bool = False) -> Inpu
             key: like(f"{name}[{key!r}]", x, fitted.get(key), new_groups) for key, x in new.items()
         }
     if isinstance(fitted, Table) and new is not None:
-        return encode_like(new, fitted.schema)
+        return encode_new_rows(new, fitted)
     if isinstance(new, Table):
         return new
     if hasattr(new, "columns") and hasattr(fitted, "columns"):

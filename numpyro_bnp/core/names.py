@@ -15,7 +15,7 @@ import numpy as np
 import numpyro
 
 from numpyro_bnp.core import checks, compat, inputs
-from numpyro_bnp.core.frames import as_frame, encode_like
+from numpyro_bnp.core.encoding import as_frame, encode_like
 from numpyro_bnp.core.table import CATEGORY, Column, Schema, Table
 from numpyro_bnp.core.types import Input
 

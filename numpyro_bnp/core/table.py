@@ -16,7 +16,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 NUMBER, COUNT, CATEGORY = "number", "count", "category"
+# So many levels fit on one printed line.
 _MOST_LEVELS_SHOWN = 6
+# Cells within this share of a column's origin are in its own units. A column is centred only if its
+# spread is under a tenth of that share, so encoded cells never come so near.
+_NEAR_ORIGIN = 0.01
 
 
 class Column(NamedTuple):
@@ -73,7 +77,7 @@ def require_centred(name: str, schema: Schema, values: np.ndarray) -> None:
     """
     for column, cells in zip(schema, values.reshape(-1, len(schema)).T, strict=True):
         if column.origin and len(cells := cells[~np.isnan(cells)]):
-            if np.median(np.abs(cells - column.origin)) < 0.01 * abs(column.origin):
+            if np.median(np.abs(cells - column.origin)) < _NEAR_ORIGIN * abs(column.origin):
                 raise ValueError(
                     f"Column {column.name!r} of {name} is not encoded as the table of the base "
                     "was. Pass as_table(rows, like=table)."
@@ -85,6 +89,17 @@ class RowNames:
     """A data frame's index. All compare equal, so that it never decides what JAX compiles."""
 
     index: Any = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class EarlierReading:
+    """The columns that version 0.1.0 read in another way, for the fits that were stored with it.
+
+    All compare equal, as :class:`RowNames` do.
+    """
+
+    values: np.ndarray = field(compare=False)
+    schema: Schema = field(compare=False)
 
 
 class Table(Parametric):
@@ -103,6 +118,7 @@ class Table(Parametric):
     """
 
     event_dims = {"values": 1}
+    _earlier: EarlierReading | None = None
 
     def __init__(self, values: Array | np.ndarray, schema: Schema, index: Any = None) -> None:
         self.values, self.schema, self.row_names = values, schema, RowNames(index)
@@ -134,18 +150,45 @@ class Table(Parametric):
         values = (jnp.asarray(self.values) if isinstance(rows, Array) else self.values)[rows]
         index = self._index()
         keeps = index is not None and isinstance(values, np.ndarray) and values.ndim == 2
-        return self.replace(values=values, row_names=RowNames(index[rows] if keeps else None))
+        table = self.replace(values=values, row_names=RowNames(index[rows] if keeps else None))
+        if self._earlier is None:
+            return table
+        if not self.earlier_columns or checks.is_traced(rows):
+            return table.replace(_earlier=None)
+        rows = np.asarray(rows) if isinstance(rows, Array) else rows
+        return table.with_earlier_reading(Table(self._earlier.values[rows], self._earlier.schema))
 
     def _index(self) -> Any:
         """The names of the rows, unless a transformation has changed how many there are."""
         index = self.row_names.index
         return index if index is not None and (len(index),) == self.shape[:-1] else None
 
+    def with_earlier_reading(self, columns: "Table") -> Self:
+        """The same table, which keeps these other readings of some of its columns."""
+        return self.replace(_earlier=EarlierReading(np.asarray(columns.values), columns.schema))
+
+    @property
+    def earlier_columns(self) -> Schema:
+        """Those with an earlier reading, unless a transformation has changed the rows."""
+        if self._earlier is None or self._earlier.values.shape[:-1] != self.shape[:-1]:
+            return ()
+        return () if checks.is_traced(self.values) else self._earlier.schema
+
+    def as_read_earlier(self) -> Self:
+        """The table in which each column that has an earlier reading takes it."""
+        if self._earlier is None or not self.earlier_columns:
+            return self
+        values, schema = np.array(self.values), list(self.schema)
+        for i, column in enumerate(self._earlier.schema):
+            place = self.columns.index(column.name)
+            values[..., place], schema[place] = self._earlier.values[..., i], column
+        return self.replace(values=values, schema=tuple(schema), _earlier=None)
+
     def as_numbers(self, name: str) -> Any:
         """The columns in their own units, for a family that takes only numbers."""
-        for column in (column for column in self.schema if column.kind == CATEGORY):
+        if categories := [column.name for column in self.schema if column.kind == CATEGORY]:
             raise ValueError(
-                f"{name} has the categories {column.name!r}, but must hold only numbers. Use the "
+                f"{name} has the categories {categories[0]!r}, but must hold only numbers. Use the "
                 "base families.Columns, or leave that column out."
             )
         return self.uncentred().values
@@ -184,11 +227,11 @@ class Table(Parametric):
 
     def __repr__(self) -> str:
         names = [str(name) for name in self.columns]
-        gaps = np.zeros(len(names), int)
+        width, gaps = max(map(len, names)), np.zeros(len(names), int)
         if isinstance(self.values, np.ndarray):
             gaps = np.isnan(self.values).reshape(-1, len(names)).sum(0)
         lines = (
-            f"  {name:<{max(map(len, names))}}  {column}" + f" ({count:,} missing)" * bool(count)
+            f"  {name:<{width}}  {column}" + (f" ({count:,} missing)" if count else "")
             for name, column, count in zip(names, self.schema, gaps, strict=True)
         )
         rows = " x ".join(f"{size:,}" for size in self.shape[:-1]) or "1"

@@ -6,9 +6,10 @@ from typing import Any, Self
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks, precision
+from numpyro_bnp.core import checks, migrations, precision
+from numpyro_bnp.core.encoding import as_frame, encode_like
 from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.frames import as_frame, as_table, encode_like
+from numpyro_bnp.core.frames import as_table
 from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.product import Block
 from numpyro_bnp.core.table import CATEGORY, COUNT, NUMBER, Column, Schema, Table
@@ -22,7 +23,8 @@ from numpyro_bnp.families.normal import DiagonalNormal
 from numpyro_bnp.families.poisson import Poisson
 from numpyro_bnp.families.product import ProductFamily
 
-# By default, up to this many columns of numbers share a full covariance.
+# By default, up to this many columns of numbers share a full covariance. Its cost grows as the cube
+# of their number, and float32 is tested up to here.
 _MOST_CORRELATED = 100
 
 
@@ -70,8 +72,8 @@ class Columns(ProductFamily):
             if not isinstance(family, Family | Hyperprior) or isinstance(family, Columns):
                 raise ValueError(f"Columns: {key!r} needs one conjugate family, not {family!r}.")
             own = key if isinstance(key, tuple) else (key,)
-            for name in (name for name in own if [*names, *own].count(name) > 1):
-                raise ValueError(f"Columns: {name!r} is given twice. Give each column one family.")
+            if twice := [name for name in own if [*names, *own].count(name) > 1]:
+                raise ValueError(f"Columns: {twice[0]!r} is given twice. Give it one family.")
             title, places = "_".join(map(str, own)), range(len(names), len(names) + len(own))
             blocks.append(Block(title.replace("/", "."), tuple(places), own is not key))
             names += own
@@ -129,10 +131,10 @@ class Columns(ProductFamily):
             for name, own in places.items()
         )
         blocks = tuple(Block(name, tuple(own), False) for name, own in places.items())
-        new = object.__new__(cls)
-        return new.replace(
+        base = object.__new__(cls).replace(
             blocks=blocks, parts=tuple(parts), names=(*table.columns,), schema=schema
         )
+        return migrations.with_earlier_columns(base, table, covariance=covariance)
 
     def as_table(self, name: str, value: Input) -> Table | None:
         if isinstance(value, np.ndarray | Array):  # it is encoded already
@@ -146,10 +148,18 @@ class Columns(ProductFamily):
             self._require_columns(name, list(frame.columns))
             value = encode_like(frame, tuple(map(_declared, frame.items())))
         self._require_columns(name, value.columns)
+        if all(map(self._was_written_for, value.earlier_columns)):
+            value = value.as_read_earlier()
         order = [value.columns.index(column) for column in self.names]
         schema = tuple(value.schema[j] for j in order)
         self._require_levels(schema)
         return value.replace(values=value.values[..., np.array(order)], schema=schema).uncentred()
+
+    def _was_written_for(self, column: Column) -> bool:
+        """Whether the user gave this column a family with just its number of levels, or none."""
+        place = self.names.index(column.name)
+        part = next(part for block, part in self._items() if place in block.places)
+        return (_num_levels(part) or 0) == len(column.levels)
 
     def _require_columns(self, name: str, columns: list[Hashable]) -> None:
         if odd := [x for x in (*columns, *self.names) if (x in self.names) != (x in columns)]:

@@ -69,7 +69,7 @@ class ProductFamily(Family, Hyperprior):
     # As a pytree.
 
     def _children(self) -> tuple[str, ...]:
-        return ("parts",)
+        return "parts", "earlier_default"
 
     def arrays(self) -> Arrays:
         return {n: x for b, part in self._items() for n, x in _prefixed(b, part.arrays()).items()}
@@ -79,7 +79,8 @@ class ProductFamily(Family, Hyperprior):
         return np.broadcast_shapes(*(part.batch_shape for part in self.parts))
 
     def expand(self, batch_shape: Shape, trailing: Shape = ()) -> Self:
-        return self.replace(parts=tuple(part.expand(batch_shape, trailing) for part in self.parts))
+        parts = tuple(part.expand(batch_shape, trailing) for part in self.parts)
+        return self.replace(parts=parts, earlier_default=None)
 
     # As a hyperprior.
 
@@ -93,7 +94,7 @@ class ProductFamily(Family, Hyperprior):
             part.family(_sampler(block, sample)) if isinstance(part, Hyperprior) else part
             for block, part in self._items()
         )
-        return self.replace(parts=tuple(parts))
+        return self.replace(parts=tuple(parts), earlier_default=None)
 
     def _learners(self, values: Arrays, statistics: PyTree) -> Iterator[tuple[Block, Any, tuple]]:
         for block, part in self._items():

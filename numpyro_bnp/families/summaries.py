@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_bnp.core import checks, inputs, precision
-from numpyro_bnp.core.frames import chance_of_no_ties
+from numpyro_bnp.core.column_types import chance_of_no_ties
 from numpyro_bnp.core.types import Input
 
 #: A cluster's typical standard deviation before the data are seen, as a fraction of the data's.

@@ -84,7 +84,7 @@ class Stored(NamedTuple):
 
     def program(self, program: Program) -> Program:
         """The user's program with the defaults that this fit was made with."""
-        model = AsStored(program.model, self.fingerprint.densities)
+        model = AsStored(program.model, self.draws.sites)
         return dataclasses.replace(program, model=model)
 
     def write(self, path: PathLike) -> None:

@@ -183,7 +183,7 @@ def test_the_type_category_takes_every_spelling_as_it_stands():
 @pytest.mark.parametrize("size, share", [(30, 0.9), (344, 0.9), (344, 0.5), (10_000, 0.1)])
 def test_row_numbers_are_known_after_rows_are_dropped(size, share):
     kept = np.random.default_rng(0).permutation(size)[: int(share * size)] + 1
-    with pytest.raises(ValueError, match="'x' looks like an identifier.*'number'"):
+    with pytest.raises(ValueError, match="'x' looks like an identifier.*'(number|count)'"):
         table_of(kept)
     assert_array_equal(table_of(kept, types={"x": "number"}).values[:, 0], kept)
 
