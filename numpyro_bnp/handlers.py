@@ -20,7 +20,10 @@ from numpyro_bnp.priors import MAX_LEVEL, first_level
 __all__ = ["fix", "instantiate", "truncate"]
 
 # Where a parameter is a latent site, tolerance= averages over this many draws from its prior.
+# They are the same at every call, and bear only on the truncation that is chosen.
 _PRIOR_DRAWS = 512
+# Fixed weights must sum to 1 within this, which allows for rounding in float32.
+_SUM_TOLERANCE = 1e-4
 
 
 class _ByName(Messenger):
@@ -129,9 +132,8 @@ class truncate(_ByName):
         if signature not in self._levels:
             with compat.eval_context():
                 for i, (field, prior) in enumerate(priors.items()):
-                    padding = (1,) * (
-                        len(process.batch_shape) + process.event_dims[field] - len(prior.shape())
-                    )
+                    ndim = len(process.batch_shape) + process.event_dims[field]
+                    padding = (1,) * (ndim - len(prior.shape()))
                     draws = prior.sample(jax.random.key(i), (_PRIOR_DRAWS, *padding))
                     known = known.replace(**{field: np.asarray(draws)})
                 remainders = known.expected_remainders(MAX_LEVEL)
@@ -182,7 +184,11 @@ class fix(_ByName):
             checks.require("fix: weights", weights, lambda w: w >= 0, "non-negative")
             total, cure = weights.sum(-1), "Divide the weights by it."
             checks.require(
-                "fix: the sum of the weights", total, lambda t: abs(t - 1) < 1e-4, "1", cure
+                "fix: the sum of the weights",
+                total,
+                lambda t: abs(t - 1) < _SUM_TOLERANCE,
+                "1",
+                cure,
             )
         self.weights, self.atoms = weights, inputs.as_arrays("fix: atoms", atoms)
         for leaf in jax.tree.leaves(self.atoms):

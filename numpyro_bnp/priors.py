@@ -14,8 +14,11 @@ from numpyro_bnp.models.sticks.urn import Urn
 
 __all__ = ["concentration", "num_clusters", "num_components", "truncation"]
 
-#: The most atoms that a truncation by tolerance may choose.
+#: The most atoms that a truncation by tolerance may choose. A fit with more would be impractical.
 MAX_LEVEL = 10_000
+# A concentration is sought within exp of plus and minus this, above its floor. The number of
+# clusters has all but reached its limits there.
+_LOG_REACH = 20.0
 
 
 def _urn(owner: str, process: object) -> Urn:
@@ -108,8 +111,8 @@ def concentration(
         process = kind(*leading, floor + np.exp(log_excess), base=Normal(), **parameters)
         return float(_urn("concentration", process).expected_num_clusters(num_rows))
 
-    low, high = -20.0, 0.0
-    most = mean(20.0) if finite else num_rows
+    low, high = -_LOG_REACH, 0.0
+    most = mean(_LOG_REACH) if finite else num_rows
     rule = f"between {mean(low):.4g}, the least that {kind.__name__} gives, and {most:.6g}"
     checks.require("concentration: expected", expected, lambda k: mean(low) < k < most, rule)
     while mean(high) < expected:

@@ -16,7 +16,8 @@ from numpyro_bnp.core.types import PyTree
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.runtime import policy
 
-# Stands for the log of an error rate of zero, so that sums over rows stay finite.
+# Stands for the log of an error rate of zero, so that sums over rows stay finite. Its exponential
+# is zero even in float64.
 _LOG_OF_ZERO = -1e4
 
 

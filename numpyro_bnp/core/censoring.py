@@ -22,11 +22,16 @@ _SYMMETRIC: dict[type, Callable[[Array], Array]] = {
     dist.Laplace: lambda z: z - jnp.log(2.0),
     dist.Logistic: lambda z: -jnp.logaddexp(0.0, -z),
 }
+# Each of these swaps a formula that float32 would ruin for an approximation that is closer there.
 # Beyond this many standard deviations, the normal's tail is taken as exponential.
 _FAR = 10.0
 # If the tail beyond an interval is within this share of the tail that includes it, their difference
 # would be mostly rounding. The density at the middle, times the length, is used instead.
 _NARROW = 3e-3
+# If a normal's log density changes by less than this over an interval, it is taken as uniform.
+_FLAT = 0.1
+# Within this many scales of its centre, Student's CDF is taken as a straight line.
+_STRAIGHT = 0.02
 
 
 def by_feature(law: dist.Distribution) -> dist.Distribution:
@@ -44,7 +49,11 @@ def _from_nearer_tail(z: Array, log_cdf: Callable[[Array], Array]) -> tuple[Arra
 
 
 def _log_tails_within(law: dist.Distribution, x: Array) -> tuple[Array, Array]:
-    """``1 - cdf`` is zero in float32 beyond five standard deviations, so common laws avoid it."""
+    """:func:`log_tails` for an ``x`` within the support.
+
+    In float32, ``1 - cdf`` is zero beyond five standard deviations. So the common laws have their
+    own formulas for the upper tail.
+    """
     if type(law) in (dist.Normal, dist.LogNormal):
         z = ((x if type(law) is dist.Normal else jnp.log(x)) - law.loc) / law.scale
         return _from_nearer_tail(z, log_ndtr)
@@ -59,11 +68,9 @@ def _log_tails_within(law: dist.Distribution, x: Array) -> tuple[Array, Array]:
     elif type(law) is dist.Poisson:
         below, above = (tail(x + 1, law.rate) for tail in (gammaincc, gammainc))
     elif type(law) is dist.StudentT:  # its CDF has no gradient at the centre, where it is straight
-        near = jnp.abs(x - law.loc) < 0.02 * law.scale
-        gap, rise = (
-            jnp.where(near, law.scale, x - law.loc),
-            jnp.exp(law.log_prob(law.loc)) * (x - law.loc),
-        )
+        near = jnp.abs(x - law.loc) < _STRAIGHT * law.scale
+        gap = jnp.where(near, law.scale, x - law.loc)
+        rise = jnp.exp(law.log_prob(law.loc)) * (x - law.loc)
         below, above = (
             jnp.where(near, 0.5 + s * rise, law.cdf(law.loc + s * gap)) for s in (1, -1)
         )
@@ -101,6 +108,8 @@ def log_prob_between(law: dist.Distribution, lower: Array, upper: Array) -> Arra
     lower, upper = jnp.asarray(lower), jnp.asarray(upper)
     start = jnp.ceil(lower) - 1 if law.support.is_discrete else lower
     low, high = log_tails(law, start), log_tails(law, upper)
+    # The interval is the difference of two upper tails or of two lower ones. The smaller pair keeps
+    # more digits.
     from_above = low[1] < high[0]
     whole, beyond = jnp.where(from_above, low[1], high[0]), jnp.where(from_above, high[1], low[0])
     gap = jnp.where(jnp.isfinite(whole), beyond - jnp.nan_to_num(whole), -jnp.inf)
@@ -154,7 +163,7 @@ def normal_moments_between(law: dist.Normal, lower: Array, upper: Array) -> tupl
     mean, variance = jnp.where(far, b + 1 / b, mean), jnp.where(far, b**-2, variance)
     # A narrow interval loses that sum to rounding, but no interval is wider than a uniform one.
     most = jnp.minimum((b - a) ** 2 / 12, 1.0)
-    narrow = (b - a) * (1 - jnp.minimum(b, 0)) < 0.1
+    narrow = (b - a) * (1 - jnp.minimum(b, 0)) < _FLAT
     variance = jnp.where(narrow, most, jnp.clip(variance, 0.0, most))
     mean = jnp.where(narrow, (a + b) / 2, mean)
     return jnp.where(lower == upper, lower, law.loc + unit * mean), unit**2 * variance

@@ -17,7 +17,8 @@ from numpyro_bnp.ops import tables, threefry
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
 from numpyro_bnp.ops.special import LOG_2PI, log_multichoose, log_ndtr, log_rising, ndtri_exp
 
-# A Dirichlet parameter is held above exp of this, so that its reciprocal fits float32.
+# A Dirichlet parameter is held above exp of this, so that its reciprocal fits float32. An atom
+# with a smaller one has no weight either way.
 LOG_FLOOR = -60.0
 
 
@@ -188,8 +189,10 @@ class Child(Parametric):
     def log_prob_cells(self, base: LogWeights, tables: AtomCounts, counts: AtomCounts) -> Array:
         """By group, the atoms' part of the log acceptance ratio when tables are drawn afresh.
 
-        It is the log of these atoms' factors in the probability of ``counts`` given the parent,
-        less the log probability of drawing the tables' atoms from the parent.
+        A move proposes the tables from their law given ``base``, a guess at the parent's weights.
+        Their target density over that proposal's is then the probability of ``counts`` given
+        ``base``, divided by the probability of drawing the tables' atoms from ``base``. This is the
+        log of the factors of that ratio which belong to single atoms.
         """
         shares = self._log_shared(base) - jnp.log(self.concentration)[..., None]
         cells = log_multichoose(self.parameters(base), counts)

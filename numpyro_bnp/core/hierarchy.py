@@ -16,6 +16,7 @@ from numpyro_bnp.core.types import Arrays, AtomCounts, Key, LogWeights, Order, P
 from numpyro_bnp.ops import devices
 
 # Expected tables and mean weights depend on each other. They are updated in turn this many times.
+# That bears on how close a variational fit or a proposal is, and never on a sampler's exactness.
 _BALANCING_STEPS = 4
 
 

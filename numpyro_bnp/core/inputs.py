@@ -17,6 +17,10 @@ from numpyro_bnp.core.encoding import encode_new_rows
 from numpyro_bnp.core.table import Table
 from numpyro_bnp.core.types import Input, PyTree, Shape
 
+# A matrix counts as symmetric to within this share of its scale, which allows for float32's
+# rounding in the product that made it.
+_MOST_ASYMMETRY = 1e-4
+
 
 class NotNumbers(ValueError):
     """An argument holds strings or other objects."""
@@ -120,7 +124,7 @@ def cholesky(name: str, matrix: Input) -> Any:
         ) from None
     scale = np.linalg.norm(tril, axis=-1)
     skew = np.abs(matrix - np.swapaxes(matrix, -1, -2))
-    if (skew > 1e-4 * scale[..., None] * scale[..., None, :]).any():
+    if (skew > _MOST_ASYMMETRY * scale[..., None] * scale[..., None, :]).any():
         raise ValueError(f"{name} must be symmetric. If it is a factor L, pass L @ L.T.")
     return tril
 

@@ -130,6 +130,7 @@ class Measure(Parametric):
     def _checked(
         self, parts: tuple[Input, ...], position: int
     ) -> ArrayLike | slice | EllipsisType | None:
+        """One part of an index, with its names turned into numbers and its numbers checked."""
         part = parts[position]
         if part is None or part is Ellipsis or isinstance(part, slice):
             return part

@@ -12,7 +12,8 @@ from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Scalar
 
 #: Taking a row out of a cluster loses digits in proportion to the factor by which it stretches the
-#: cluster. Beyond this factor, a row neither leaves nor joins on its own.
+#: cluster. Beyond this factor, a row neither leaves nor joins on its own. That keeps three of
+#: float32's seven digits, and bears on exactness only through such rounding.
 MOST_STRETCH = 1e4
 
 

@@ -51,6 +51,8 @@ def _log_ratios(
     """
     scores = {}
     for name, level in hierarchy.levels.items():
+        # The laws are those of counts, and the labels are one of the sequences with those counts.
+        # So divide by the multinomial coefficient, taking all the other atoms as one.
         n, total = counts[name][..., places], counts[name].sum(-1)
         parts = jnp.concatenate([n, (total - n.sum(-1))[..., None]], -1)
         scores[name] = log_split_ways(jnp.cumsum(parts, -1) - parts, parts).sum(-1)

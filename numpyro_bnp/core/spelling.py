@@ -39,7 +39,7 @@ _DATE = re.compile(
     rf"|{_MONTH}.*\d|\d.*{_MONTH}",
     re.IGNORECASE,
 )
-# A column is judged to hold dates by this many of its strings.
+# A column is judged to hold dates by this many of its strings, since parsing a date is slow.
 _DATES_TRIED = 50
 
 

@@ -12,7 +12,9 @@ from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Arrays, AtomCounts, PerRow, PyTree, Scalar
 
-# A histogram of the sizes of local groups has its bins at equal steps of log(1 + size).
+# A histogram of the sizes of local groups has its bins at equal steps of log(1 + size). They lie
+# 28% apart and reach 7 million, and a size is shared between its two neighbours. Saved fits hold
+# these bins, so they must not change.
 _BIN_WIDTH = 0.25
 _BIN_SIZES = np.expm1(_BIN_WIDTH * np.arange(64))
 

@@ -14,9 +14,11 @@ from numpyro_bnp.core.spelling import Notation, Unclear
 if TYPE_CHECKING:
     import pandas as pd
 
+# These decide only how a column is read by default, which ``types=`` overrides.
 #: A column with up to this many distinct values may well be a category, whatever they look like.
 FEW_VALUES = 20
-# A column of text is meant as numbers if this share of its distinct cells are numbers.
+# A column of text is meant as numbers if this share of its distinct cells are numbers. The rest
+# are then taken for mistakes, and refused.
 _MOSTLY = 0.8
 # This many cells are enough to see that a column of many distinct strings holds no numbers.
 _GLANCE = 1000
@@ -61,7 +63,8 @@ def _digits_are_amounts(texts: list[str], marks: list[str]) -> bool:
     for mark in marks:
         if spelling.fold(mark) == "none" and not many:
             raise Unclear(mark, *_ZERO_OR_GAP)
-    if marks or not all(map(str.isdecimal, texts)):  # which is why they were left as text
+    # Marks of gaps, or stray spaces, explain why a file's reader left the numbers as text.
+    if marks or not all(map(str.isdecimal, texts)):
         return True
     if many:
         cure = "If they are amounts, give the column's type as 'number' or 'count'."
@@ -101,8 +104,8 @@ def as_numbers(cells: "pd.Series", fitted: Notation | None = None) -> tuple["pd.
     numbers, notation = spelling.read_numbers(texts, fitted)
     cells = _replaced(cells, dict.fromkeys(found) | dict(zip(texts, numbers, strict=True)))
     numbers = pd.to_numeric(cells, errors="coerce")
-    for cell in cells[numbers.isna() & cells.notna()].iloc[:1]:
-        raise Unclear(cell, "it must hold finite numbers", "Correct it, or make it missing.")
+    if len(odd := cells[numbers.isna() & cells.notna()]):
+        raise Unclear(odd.iloc[0], "it must hold finite numbers", "Correct it, or make it missing.")
     return numbers, notation
 
 

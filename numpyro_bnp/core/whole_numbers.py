@@ -13,6 +13,7 @@ from numpyro_bnp.core.kernels import safe_log_prob
 from numpyro_bnp.ops.special import IMPOSSIBLE
 
 # A tail with less mass than this would be lost in rounding if it were taken as 1 less the rest.
+# At this size, float32 still gives it to four digits.
 _SMALL_TAIL = 1e-3
 
 

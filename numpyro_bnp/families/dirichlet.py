@@ -22,6 +22,7 @@ from numpyro_bnp.ops.special import floored, log_rising
 from numpyro_bnp.runtime import policy
 
 # With this many categories a CPU scores one atom at a time, so that the work stays in its cache.
+# It bears only on speed.
 _MANY_CATEGORIES = 2**10
 
 

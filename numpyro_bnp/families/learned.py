@@ -1,7 +1,8 @@
 """Priors that learn how wide the clusters are: what ``from_data(y)`` returns.
 
 Each learned parameter is positive, and free of the data's units. Its prior is log-logistic, whose
-tails are heavy enough for the data to move it by orders of magnitude.
+tails are heavy enough for the data to move it by orders of magnitude. The medians and tails below
+are part of the model, so a change to one needs a migration of stored fits.
 """
 
 from abc import abstractmethod
@@ -24,9 +25,11 @@ from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.slice import slice_step
 from numpyro_bnp.runtime import policy
 
-# A CPU scores the occupied slots in blocks of this many, and skips the empty ones.
+# A CPU scores the occupied slots in blocks of this many, and skips the empty ones. Most fits then
+# need one or two blocks. It bears only on speed.
 _BLOCK_SLOTS = 8
-# On the log scale, no slice step moves a parameter further than this.
+# On the log scale, no slice step moves a parameter further than this, which is a factor of 20. Any
+# width is exact.
 SLICE_WIDTH = 3.0
 # A shared variance counts for at most this many rows. Clusters then differ in width by about 1%,
 # and with more, rounding in float32 would swamp the marginal likelihood.
@@ -34,7 +37,11 @@ _MOST_POOLING = 3000.0
 
 
 def log_logistic(median: float, tail: float, shape: Shape = ()) -> dist.Logistic:
-    """The law of the logarithm of a parameter. ``tail`` is its scale."""
+    """The law of the logarithm of a parameter.
+
+    :param tail: its scale. The parameter lies within a factor ``19 ** tail`` of its median with
+        probability 0.9: a factor of 4 for a tail of 0.5, and of 8 for 0.7.
+    """
     return dist.Logistic(np.full(shape, np.log(median)), tail, validate_args=False)
 
 
@@ -111,7 +118,10 @@ class LearnedFamily(Hyperprior):
 
 
 class LearnedNormal(LearnedFamily):
-    """What the normal and regression families share. The template's mean precision is a unit."""
+    """What the normal and regression families share.
+
+    The learned ``mean_precision`` is a multiple of the template's.
+    """
 
     event_dims = {"template": 0, "spread": 1, "step": 1, "ties": 1}
 
@@ -128,13 +138,16 @@ class LearnedNormal(LearnedFamily):
 
     @staticmethod
     def _df(least: int, pooling: Array) -> Array:
+        """The degrees of freedom of the clusters' variances about the shared one."""
         return least + pooling / (1 + pooling / _MOST_POOLING)
 
     def _variance(self, width: Array, df: Array) -> Array:
         """The harmonic mean of the clusters' variances, in units of the squared spread.
 
         It has a floor, since a cluster of equal values could otherwise have any density, and win
-        over the true ones. The floor keeps that density below one over the step, for any size.
+        over the true ones. The floor gives the prior a sum of squares of ``df / 4 + ties / 16``
+        squared steps. A cluster of as many equal values as the data have thus keeps a standard
+        deviation of about a quarter of a step, and a density of about one over the step.
         """
         return width**2 + (self.step / self.spread) ** 2 * (df / 4 + self.ties / 16) / df
 

@@ -47,7 +47,11 @@ class Slants(NamedTuple):
         return cls(slant, factor, means, misfit.sum(0))
 
     def log_likelihood_ratio(self, other: Self, variance: Array) -> Scalar:
-        """Of this ``slant`` to the other's, if the diagonal is the square root of ``variance``."""
+        """The log likelihood of this ``slant``, less that of the other's.
+
+        The entries below the diagonal are integrated out. The squares of those on it are
+        ``variance``.
+        """
         slants = self.slant * other.slant
         change = (other.slant - self.slant) * (other.slant + self.slant) / slants
         gain = change * (self.means * other.means / slants).sum(0)  # in the precision

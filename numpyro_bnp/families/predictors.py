@@ -18,6 +18,7 @@ from numpyro_bnp.ops.chunks import at, put
 from numpyro_bnp.ops.special import floored, gammaln, log_half_rising, log_rising
 
 _LOG_PI = math.log(math.pi)
+# A longer reduction takes too long to compile when written out. It bears only on speed.
 _MOST_UNROLLED = 32
 
 
@@ -29,6 +30,7 @@ def _fold(operation: Callable[[Array, Array], Array], x: Array) -> Array:
 
 
 def _moderate(log_stretch: Array) -> Array:
+    """Whether a row stretches or shrinks its cluster by less than ``MOST_STRETCH``."""
     return jnp.abs(log_stretch) < math.log(MOST_STRETCH)
 
 
@@ -51,6 +53,8 @@ class IndependentStudents(Predictor):
 
     def score(self, row: Rows, own: Scalar) -> tuple[Scalar, Scalar]:
         present = _present(row)
+        # A row's density is the ratio of the cluster's marginal likelihoods with it and without it.
+        # For one of the cluster's own rows the scatter shrinks, which flips the signs below.
         sign = 1 - 2 * own * present
         curvature = present * sign * self.size / ((self.size + sign) * self.scatter)
         log_stretch = jnp.log(1 + curvature * jnp.square(row.value - self.loc))
@@ -105,10 +109,8 @@ class RegressionStudent(Predictor):
     def score(self, row: Rows, own: Scalar) -> tuple[Scalar, Scalar]:
         (x, gap), sign = self._whitened(row), 1 - 2 * own
         width = 1 + sign * _fold(jnp.add, x * x)
-        log_width, log_stretch = (
-            jnp.log(width),
-            jnp.log(1 + sign * _fold(jnp.add, gap * gap) / width),
-        )
+        log_width = jnp.log(width)
+        log_stretch = jnp.log(1 + sign * _fold(jnp.add, gap * gap) / width)
         fall = sign * len(gap) * log_width + (sign * self.df + 1) * log_stretch
         log_peak = jnp.where(own > 0, self.log_peaks[1], self.log_peaks[0])
         return log_peak - fall / 2, _moderate(log_width) & _moderate(log_stretch)
@@ -132,9 +134,8 @@ class IndependentCoins(Predictor):
     def score(self, row: Rows, own: Scalar) -> tuple[Scalar, Scalar]:
         same, present = jnp.where(row.value > 0, self.ones, self.zeros) - own, _present(row)
         parts = jnp.where(present, jnp.log(same / (self.ones + self.zeros - own)), 0.0)
-        return _fold(jnp.add, lax.optimization_barrier(parts)), jnp.where(
-            present, same * MOST_STRETCH > 1, True
-        ).all()
+        near = jnp.where(present, same * MOST_STRETCH > 1, True)
+        return _fold(jnp.add, lax.optimization_barrier(parts)), near.all()
 
     def updated(self, row: Rows, count: Scalar) -> Self:
         count = count * _present(row)

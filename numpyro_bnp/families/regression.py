@@ -17,7 +17,11 @@ from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import safe_sqrt
 from numpyro_bnp.ops.squares import whitened_squares
 
+# These shape only the prior that ``from_data`` makes, so stored fits need them to stay.
+# So many rounds come near enough to the fit of least absolute deviations for a prior's centre.
 _REWEIGHTINGS = 12
+# This share of each covariate's mean square is added to it, which admits collinear columns.
+_RIDGE = 1e-10
 
 
 def design(rows: Rows) -> Annotated[Array, "rows covariates"]:
@@ -54,12 +58,12 @@ def fit_line(family: type, y: np.ndarray, covariates: Input, robust: bool) -> Li
     loc = np.linalg.lstsq(x / norms, y)[0].T / norms
     spread = summaries.centre_and_spread(family, y)[1]
     if robust:
-        least = 1e-3 * summaries.central_spread(y, spread).ravel()
+        least = summaries.LEAST_RESIDUAL * summaries.central_spread(y, spread).ravel()
         columns = zip(y.reshape(len(y), -1).T, least, strict=True)
         loc = np.reshape([_least_absolute(x / norms, *pair) for pair in columns], loc.shape) / norms
     residuals = y - x @ loc.T
-    spread = np.maximum(np.sqrt(np.mean(residuals**2, 0)), 1e-3 * spread)
-    gram = x.T @ x / len(x) + 1e-10 * np.diag(norms**2)  # the ridge admits collinear columns
+    spread = np.maximum(np.sqrt(np.mean(residuals**2, 0)), summaries.LEAST_RESIDUAL * spread)
+    gram = x.T @ x / len(x) + _RIDGE * np.diag(norms**2)
     return Line(y, loc, gram, residuals, spread)
 
 

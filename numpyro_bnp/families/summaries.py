@@ -8,22 +8,32 @@ from numpyro_bnp.core import checks, inputs, precision
 from numpyro_bnp.core.column_types import chance_of_no_ties
 from numpyro_bnp.core.types import Input
 
+# These shape the priors that ``from_data`` makes. A change to one needs a migration of stored fits.
 #: A cluster's typical standard deviation before the data are seen, as a fraction of the data's.
+#: Two equal clusters have that fraction when they lie between four and five of their own apart.
 WIDTH = 0.4
 #: The shape of the inverse-gamma prior on a variance: the least whole one with a finite mean.
 CONCENTRATION = 2.0
+#: A regression's residuals count as at least this share of the response's spread, so that an exact
+#: fit still gives a proper prior.
+LEAST_RESIDUAL = 1e-3
 # The central 80% of a normal law spans this many standard deviations.
 _DECILE_RANGE = 2.563
 # A column that others predict to within this share of its spread is a function of them. It is then
 # taken as rounded to the second share, which is about what float32 can follow in a covariance.
 _COLLINEAR, _COLLINEAR_STEP = 1e-4, 0.02
-# Untied values on a grid are bins if a sample has less than this chance of that. Their weights are
-# not seen here, so the floor allows for as many copies as a fixed width would: this many times the
-# squared number of bins in a standard deviation.
-_UNTIED_BY_CHANCE, _BIN_COPIES = 1e-3, 32 * WIDTH**2
-_MOST_ROWS_FOR_RANK = 2**14
-# A column that others predict to within the first share is sheared. The second share is a ridge,
-# which bounds the slopes on columns that are themselves collinear.
+# Values are the bins of a histogram if they lie on a grid, to within this share of its step, and a
+# sample so dense would have no ties with less than this chance.
+_OFF_GRID, _UNTIED_BY_CHANCE = 0.01, 1e-3
+# Bins come with weights, which ``from_data`` does not see. So the prior allows for this many copies
+# of a value, times the squared number of bins in a standard deviation. That gives its variance the
+# same floor as a fixed ``WIDTH`` does.
+_BIN_COPIES = 32 * WIDTH**2
+# Collinearity is judged on at most this many rows, for speed. It is not judged unless they exceed
+# the columns by the second number, since fewer look collinear by chance.
+_MOST_ROWS_FOR_RANK, _SPARE_ROWS = 2**14, 10
+# A column that others predict to within the first share is sheared, which changes only rounding.
+# The second share is a ridge, which bounds the slopes on columns that are themselves collinear.
 _NEARLY_COLLINEAR, _RIDGE = 0.05, 1e-3
 
 
@@ -89,7 +99,12 @@ class Scales(NamedTuple):
         residuals: np.ndarray | None = None,
         correlated: bool = False,
     ) -> "Scales":
-        """:param correlated: whether the family has a full covariance."""
+        """Read them off the observations ``y``.
+
+        :param residuals: those of a regression, whose spread then replaces that of ``y``.
+        :param correlated: whether the family has a full covariance. A column that is a function of
+            others is then treated as coarsely rounded, so that no covariance can be singular.
+        """
         spread = central_spread(y, centre_and_spread(family, y)[1]).ravel()
         step, ties, columns = spread.copy(), np.ones(len(spread)), y.reshape(len(y), -1)
         for j, column in enumerate(columns.T):
@@ -99,7 +114,7 @@ class Scales(NamedTuple):
                 step[j] = min(np.quantile(np.diff(values), 0.5, method="lower"), 2 * spread[j])
         if residuals is not None:
             columns = residuals.reshape(len(residuals), -1)
-            spread = np.maximum(central_spread(columns, columns.std(0)), 1e-3 * spread)
+            spread = np.maximum(central_spread(columns, columns.std(0)), LEAST_RESIDUAL * spread)
         if not correlated:
             return cls(*(x.reshape(y.shape[1:]) for x in (spread, step, ties)))
         bound = np.abs(np.diag(_covariance_root(_complete_rows(columns) / spread))) < _COLLINEAR
@@ -107,10 +122,13 @@ class Scales(NamedTuple):
         return cls(spread, step, np.where(bound, len(y), ties))
 
     def allowing_for_bins(self, y: np.ndarray) -> "Scales":
-        """Expect copies of the values of one column, if they fill a grid as no sample would."""
+        """The scales of one column, with room for many ties if it looks like a histogram's bins.
+
+        Bins have one row each, and their counts reach the likelihood as weights.
+        """
         values = np.sort(y[~np.isnan(y)])
         places = (values - values[0]) / self.step
-        if self.ties > 1 or not np.allclose(places, places.round(), rtol=0, atol=0.01):
+        if self.ties > 1 or not np.allclose(places, places.round(), rtol=0, atol=_OFF_GRID):
             return self
         if chance_of_no_ties(len(values), places[-1].round() + 1) >= _UNTIED_BY_CHANCE:
             return self
@@ -124,7 +142,7 @@ def _complete_rows(data: np.ndarray) -> np.ndarray:
 
 def _covariance_root(data: np.ndarray) -> np.ndarray:
     """A triangle ``R`` with the covariance ``R.T @ R``, or the identity if the rows are too few."""
-    if len(data) < data.shape[1] + 10:
+    if len(data) < data.shape[1] + _SPARE_ROWS:
         return np.eye(data.shape[1])
     return np.linalg.qr(data - data.mean(0), "r") / len(data) ** 0.5
 

@@ -4,6 +4,7 @@
 many numbers the work on one row needs, and sets the length of a chunk.
 """
 
+import math
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
@@ -17,14 +18,21 @@ from numpyro_bnp.runtime import policy
 
 T = TypeVar("T")
 
+# A chunk's length is a multiple of this, so that it fills whole vector registers. Like the policy's
+# limits on a chunk, it bears only on speed.
+_ALIGNMENT = 64
+
 
 def _layout(rows: PyTree, width: int) -> tuple[int, int, int]:
     """The number of rows, the number of chunks, and the number of rows in a chunk."""
     size = jax.tree.leaves(rows)[0].shape[0]
-    budget, most = policy.current().chunk_numbers, policy.current().chunk_rows
-    length = 1 << max(min(budget // width, most), 64).bit_length() - 1
-    count = max(-(-size // length), 1)
-    return size, count, min(-(-size // (64 * count)) * 64, size)
+    limits = policy.current()
+    allowed = max(min(limits.chunk_numbers // width, limits.chunk_rows), _ALIGNMENT)
+    power_of_two = 1 << (allowed.bit_length() - 1)
+    count = max(math.ceil(size / power_of_two), 1)
+    # The rows are then shared out evenly, so that the last chunk overlaps its neighbour little.
+    length = math.ceil(size / count / _ALIGNMENT) * _ALIGNMENT
+    return size, count, min(length, size)
 
 
 def _chunk(rows: T, i: Scalar, size: int, length: int) -> tuple[T, Array]:

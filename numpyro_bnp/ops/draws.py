@@ -16,16 +16,21 @@ from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.types import Key, Scalar, Shape
 from numpyro_bnp.runtime import policy
 
-# Below this concentration a log-gamma draw could overflow float32.
+# A smaller concentration is raised to this, since its log-gamma draw could overflow float32. The
+# draw itself is zero either way.
 _MIN_CONCENTRATION = 1e-30
-# From this many gamma draws up, only the rejected ones are retried. An attempt rejects under this
-# share of them, and their buffer has room for twelve standard deviations more.
-_MANY_DRAWS, _REJECTED_SHARE = 2**11, 0.05
-# A CPU makes very many draws in blocks of this size, which stay in its cache.
-_BLOCK_DRAWS = 2**14
+# Marsaglia and Tsang's sampler rejects under this share of its attempts. The buffer of retries has
+# room for so many standard deviations more, so it overflows with a chance far below rounding error.
+_REJECTED_SHARE, _SPARE_DEVIATIONS = 0.05, 12
+
+# The rest choose between equivalent programs, and bear only on speed.
+# From this many gamma draws up, it pays to pick out the rejected ones and retry only those.
+_MANY_DRAWS = 2**11
+# Gamma draws that would overflow a CPU's cache are made in blocks that stay in it.
+_BLOCK_DRAWS, _MOST_DRAWS_IN_CACHE = 2**14, 2**18
 # Up to this many categories, the fastest cumulative sum is a product with a triangle of ones.
 _MAX_CATEGORIES_FOR_MATMUL = 128
-# But on a CPU, with at most this many categories and at least this many rows, it is written out.
+# But on a CPU it is written out, if it is short enough to compile quickly and has rows to repay it.
 _MAX_UNROLLED_CATEGORIES, _MANY_ROWS = 64, 256
 
 
@@ -45,8 +50,9 @@ def round_at_random(key: Key, x: ArrayLike) -> Array:
 def tour(u: Array, size: int) -> Array:
     """Every number below ``size`` once, from a random start and by a random stride.
 
-    It takes two uniform draws, and unlike a shuffle needs no sort. For a size up to 46,000 every
-    stride is allowed, so the reverse of a tour is as likely as the tour.
+    It takes two uniform draws, and unlike a shuffle needs no sort. The stride has no factor in
+    common with ``size``, and is small enough not to overflow int32. Up to a size of 46,000 none
+    overflows, so the reverse of a tour is as likely as the tour.
     """
     strides = np.arange(min(size, 2**31 // size - 1), dtype=np.int32)
     strides = strides[np.gcd(strides, size) == 1]
@@ -77,7 +83,7 @@ def _log_gamma_above_one(key: Key, a: Array) -> Array:
         draws, rejected = _gamma_attempt(first_key, a.ravel())
         numbers, count = compact(rejected)
         mean = _REJECTED_SHARE * a.size
-        numbers = numbers[: int(mean + 12 * mean**0.5)]
+        numbers = numbers[: int(mean + _SPARE_DEVIATIONS * mean**0.5)]
         places = jnp.where(jnp.arange(len(numbers)) < count, numbers, a.size)
         again = _log_gamma_above_one(key, a.ravel()[numbers])
         return draws.at[places].set(again, mode="drop").reshape(a.shape)
@@ -109,7 +115,7 @@ def log_gamma(key: Key, concentration: ArrayLike) -> Array:
     Mohamed and Mnih (2018).
     """
     a = jnp.asarray(concentration, float)
-    if a.size > 16 * _BLOCK_DRAWS and policy.current().loops_over_blocks:
+    if a.size > _MOST_DRAWS_IN_CACHE and policy.current().loops_over_blocks:
         blocks = jnp.pad(a.ravel(), (0, -a.size % _BLOCK_DRAWS)).reshape(-1, _BLOCK_DRAWS)
         draws = lax.map(lambda x: log_gamma(*x), (threefry.split(key, len(blocks)), blocks))
         return draws.ravel()[: a.size].reshape(a.shape)
@@ -153,7 +159,8 @@ def invert(u: Array, mass: Array) -> Array:
         total += jnp.concatenate([jnp.zeros_like(total[..., :shift]), total[..., :-shift]], -1)
     # Sums taken in different orders may differ in rounding, so impossible states are ruled out.
     states = jnp.arange(mass.shape[-1], dtype=jnp.int32)
-    reached = (total >= u * total[..., -1:] * (1 - 8 * jnp.finfo(mass.dtype).eps)) & (mass > 0)
+    slack = 8 * jnp.finfo(mass.dtype).eps  # so that the last possible state is always reached
+    reached = (total >= u * total[..., -1:] * (1 - slack)) & (mass > 0)
     return jnp.where(reached, states, states[-1]).min(-1)
 
 

@@ -15,9 +15,11 @@ from numpyro_bnp.runtime import policy
 
 T = TypeVar("T")
 
-# A CPU takes the incomplete rows in blocks of this many.
+# These bear only on speed. A CPU takes the incomplete rows in blocks of this many, which is few
+# enough that a block's arrays for every atom stay in its cache.
 _BLOCK_ROWS = 64
-# If there are this many, this share of them are worked on apart from those with more gaps.
+# With this many incomplete rows it pays to compile the work twice: once for the share of them with
+# the fewest gaps, and once for the rest.
 _MANY_ROWS, _USUAL_SHARE = 2000, 0.85
 
 
@@ -54,7 +56,10 @@ class Gaps:
         return (self.places >= 0).any(1)
 
     def distinct(self) -> tuple[Array, Array | slice]:
-        """A list of places, as short as it can be made, and each row's index into it."""
+        """The :attr:`places` of each pattern, and each row's index into those.
+
+        Unless that would at least halve their number, they are simply the places of each row.
+        """
         if self.pattern is None or 2 * self.num_patterns > len(self.places):
             return self.places, slice(None)
         blank = jnp.full((self.num_patterns, self.places.shape[1]), -1, self.places.dtype)

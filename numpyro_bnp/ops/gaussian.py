@@ -54,15 +54,17 @@ def _factorise(precision: Array, places: Annotated[Array, "rows M"]) -> tuple[Ar
 def condition(whiten: Array, loc: Array, x: Annotated[Array, "rows D"], gaps: Gaps) -> Conditional:
     """Condition normals with precisions ``whiten.T @ whiten`` on the features that are present.
 
-    ``whiten`` is triangular and shaped (K, D, D), and ``loc`` is shaped (K, D).
+    ``whiten`` is triangular and shaped (K, D, D), and ``loc`` is shaped (K, D). Each gap is first
+    filled with ``loc``. One Newton step then takes it to its conditional mean, since the log
+    density is quadratic.
     """
     precision, (places, pattern) = matmul(transpose(whiten), whiten), gaps.distinct()
     inverse, log_spread = (part[..., pattern] for part in _factorise(precision, places))
     chosen = gaps.places.T[:, None] == jnp.arange(x.shape[1])[:, None]  # (M, D, rows)
     missing = chosen.any(0)
     residual = jnp.where(missing, 0.0, x.T - loc[..., None])
-    pull = (chosen[:, None] * matmul(transpose(whiten), matmul(whiten, residual))).sum(2)
-    shift = (inverse * (inverse * pull).sum(1, keepdims=True)).sum(0)
+    gradient = (chosen[:, None] * matmul(transpose(whiten), matmul(whiten, residual))).sum(2)
+    shift = (inverse * (inverse * gradient).sum(1, keepdims=True)).sum(0)
     residual -= (shift[:, :, None] * chosen[:, None]).sum(0)
     squares = jnp.square(matmul(whiten, residual)).sum(1)
     log_prob = log_peak(whiten)[:, None] + log_spread + (missing.sum(0) * LOG_2PI - squares) / 2

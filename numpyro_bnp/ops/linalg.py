@@ -21,8 +21,15 @@ T = TypeVar("T")
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
-# Up to this many features, sums over them are unrolled, which lets XLA fuse them.
+# Up to this many features, sums over them are unrolled, which lets XLA fuse them. Longer ones take
+# too long to compile. It bears only on speed.
 MAX_UNROLLED = 24
+# A diagonal that fails to factorise is raised by this many rounding errors, which is more than a
+# sum over many rows loses. In float32 it changes a variance by about 0.01%.
+_JITTER_ERRORS = 1000
+# A squared length below the smallest float to this power counts as zero. The gradient of its
+# inverse root goes as the power -1.5, which would overflow beyond two thirds.
+_LEAST_SQUARE_POWER = 0.65
 
 
 def precise(fn: Callable[..., T]) -> Callable[..., T]:
@@ -91,10 +98,10 @@ def inverse_tril(tril: Array) -> Array:
 def cholesky(matrix: Array) -> Array:
     """The Cholesky factor of a matrix that is positive definite but for rounding.
 
-    Only where the plain factorisation fails is the diagonal raised, by 1,000 rounding errors.
+    Only where the plain factorisation fails is the diagonal raised a little.
     """
     failed = ~(diagonal(lapack.cholesky(lax.stop_gradient(matrix))) > 0).all(-1)
-    jitter = 1000 * jnp.finfo(matrix.dtype).eps * jnp.eye(matrix.shape[-1])
+    jitter = _JITTER_ERRORS * jnp.finfo(matrix.dtype).eps * jnp.eye(matrix.shape[-1])
     return lapack.cholesky(matrix * (1 + failed[..., None, None] * jitter))
 
 
@@ -129,7 +136,7 @@ def _gram_schmidt(columns: Array) -> Array:
     def project(rest: Array, j: Array) -> tuple[Array, Array]:
         pivot = rest[..., j, :]
         square = (pivot * pivot).sum(-1, keepdims=True)
-        usable = square > jnp.finfo(square.dtype).tiny ** 0.65
+        usable = square > jnp.finfo(square.dtype).tiny ** _LEAST_SQUARE_POWER
         direction = jnp.where(usable, pivot * lax.rsqrt(jnp.where(usable, square, 1.0)), 0.0)
         row = jnp.where(index >= j, matvec(rest, direction), 0.0)
         return rest - outer(row, direction), row

@@ -14,10 +14,14 @@ from jax import Array, lax
 from numpyro_bnp.ops.linalg import MAX_UNROLLED, diagonal, einsum, matmul, monomials, outer
 
 # Sums of squares about the centre of all the rows are quicker. They are used only while they exceed
-# the sums about each cluster's mean by at most this factor, which bounds the digits lost.
+# the sums about each cluster's mean by at most this factor, which loses 8 of float32's 24 bits.
 _MAX_CANCELLATION = 256.0
-# Below this many operations, centring the rows on each cluster is cheap, so it is always done.
-_FEW_OPERATIONS = 2**17
+# With so few operations or clusters, centring the rows on each cluster is cheap, so it is always
+# done. These bear only on speed.
+_FEW_OPERATIONS, _FEW_CLUSTERS = 2**17, 4
+# A size below the smallest float to this power counts as zero, so that its square, which a
+# derivative divides by, cannot underflow.
+_LEAST_SIZE_POWER = 0.4
 
 
 class Moments(NamedTuple):
@@ -34,6 +38,7 @@ class Moments(NamedTuple):
         size = self.size + other.size
         share = _ratio(other.size, size)
         gap = other.mean - self.mean
+        # A step from the heavier side's mean is the shorter one, and so rounds less.
         mean = jnp.where(
             share < 0.5, self.mean + share * gap, other.mean - _ratio(self.size, size) * gap
         )
@@ -47,7 +52,8 @@ class Moments(NamedTuple):
 
 def _ratio(a: Array, size: Array) -> Array:
     """``a / size`` for an ``a`` that is zero when ``size`` is, with finite derivatives."""
-    return a / jnp.where(size > jnp.finfo(jnp.result_type(size, float)).tiny ** 0.4, size, 1.0)
+    least = jnp.finfo(jnp.result_type(size, float)).tiny ** _LEAST_SIZE_POWER
+    return a / jnp.where(size > least, size, 1.0)
 
 
 def _centre(x: Array, weights: Array) -> Array:
@@ -61,7 +67,7 @@ def diagonal_moments(x: Array, weights: Array, seen: Array, negligible: Array) -
     ``seen`` is shaped as ``x``, with ones where a feature is present and zeros where it is missing.
     ``negligible`` is as for :func:`full_moments`.
     """
-    if len(weights) <= 4 or weights.size * x.shape[1] < _FEW_OPERATIONS:
+    if len(weights) <= _FEW_CLUSTERS or weights.size * x.shape[1] < _FEW_OPERATIONS:
         return _centred_diagonal(x, weights, seen)
     seen = seen * (weights.sum(0) > 0)[:, None]
     centre = lax.stop_gradient(_ratio((x * seen).sum(0), seen.sum(0)))
@@ -132,12 +138,11 @@ def full_moments(x: Array, weights: Array, negligible: Array, all_real: bool = F
     ``scatter + negligible``, the rows are centred on each cluster's mean instead.
 
     :param negligible: by feature, the prior's scatter. Errors far below it do not matter.
-    :param all_real: whether no row is a stand-in. The centre is then their plain mean, as in
-        ``whitened_squares``, so that the compiler forms the monomials once for both.
+    :param all_real: whether every row counts, and none is padding. The centre is then their plain
+        mean, as in ``whitened_squares``, so that the compiler forms the monomials once for both.
     """
     dim = x.shape[1]
-
-    few = len(weights) <= 4 or dim > max(len(weights), MAX_UNROLLED)
+    few = len(weights) <= _FEW_CLUSTERS or dim > max(len(weights), MAX_UNROLLED)
     if few or weights.size * dim * dim < _FEW_OPERATIONS:
         return paired_moments(x.T, weights)
     centre = lax.stop_gradient(x.mean(0)) if all_real else _centre(x, weights)

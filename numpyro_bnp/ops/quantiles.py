@@ -15,6 +15,7 @@ def invert_cdf(cdf: Function, log_pdf: Function, to_support: Function, q: Array)
     """
     limits = jnp.finfo(q.dtype)
     reach = jnp.log(limits.max) / 2
+    num_halvings = limits.nmant + 8  # one for each bit of precision, and 8 for the bracket's width
 
     def point(t: Array) -> Array:
         """Map ``t`` to the support on a signed log scale, so any magnitude is found as fast."""
@@ -26,11 +27,11 @@ def invert_cdf(cdf: Function, log_pdf: Function, to_support: Function, q: Array)
         return jnp.where(below, middle, bracket[0]), jnp.where(below, bracket[1], middle)
 
     def search(low: Array, high: Array, point: Function) -> list[Array]:
-        ends = lax.fori_loop(0, limits.nmant + 8, lambda i, x: halve(i, x, point), (low, high))
+        ends = lax.fori_loop(0, num_halvings, lambda i, x: halve(i, x, point), (low, high))
         return [lax.stop_gradient(point(end)) for end in ends]
 
     # Bisection on the log scale finds the magnitude. Plain bisection then finds the last digits.
-    span = jnp.full(q.shape, 1.99 * reach)
+    span = jnp.full(q.shape, 1.99 * reach)  # just short of where exp overflows
     low, high = search(-span, span, point)
     x = search(low, high, lambda x: x)[1]
     excess = cdf(x) - q

@@ -8,8 +8,11 @@ from jax import Array, lax
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.types import Key
 
+# On the log scale, this spans a factor of 400. Any width is exact: a narrow one mixes slowly, and
+# a wide one costs a step for each doubling.
 _BRACKET_WIDTH = 6.0
-# If this many steps find no point in the slice, the value stays where it was.
+# Each step about halves the bracket, so these exhaust even float64. If they find no point in the
+# slice, the value stays where it was.
 _MAX_STEPS = 60
 
 

@@ -10,10 +10,16 @@ from jax.scipy.special import log_ndtr as _log_ndtr
 from jax.typing import ArrayLike
 
 LOG_2PI = math.log(2 * math.pi)
-#: Stands for the log of zero where ``-inf`` would make a gradient or a difference NaN.
+#: Stands for the log of zero where ``-inf`` would make a gradient or a difference NaN. Sums of
+#: many of these still fit float32.
 IMPOSSIBLE = -1e20
+# The coefficients of the asymptotic series of ``stirling_error``, of which float32 needs three, and
+# of ``log_half_rising``. Both are exact to rounding from 8 up. That is the 8 throughout this file:
+# a smaller argument is first raised by it, through the recurrence of the gamma function.
 _STIRLING = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156
 _HALF_RISING = -1 / 8, 1 / 192, -1 / 640, 17 / 14336, -31 / 18432
+# The exponential of anything smaller is near the smallest float32, which is exp(-87).
+_LOG_UNDERFLOW = -80.0
 
 
 def floored(x: ArrayLike) -> Array:
@@ -51,7 +57,7 @@ def _raised(x: Array, small: Array) -> tuple[Array, Array]:
     The shift brings ``x`` into the range where Stirling's series is accurate.
     """
     low = jnp.where(small, x, 1.0)
-    t = low * (low + 7)
+    t = low * (low + 7)  # the product of low, ..., low + 7, with its factors taken in pairs
     change = jnp.log(t * (t + 6) * (t + 10) * (t + 12))
     return jnp.where(small, x + 8, x), jnp.where(small, change, 0.0)
 
@@ -131,10 +137,10 @@ def ndtri_exp(y: Array) -> Array:
     upper = y > -math.log(2)
     tail = ndtri(floored(jnp.where(upper, -jnp.expm1(y), jnp.exp(y))))
     # Where exp(y) underflows, the normal tail's asymptotic series is inverted by iteration.
-    twice = square = -2 * jnp.minimum(y, -80.0)
+    twice = square = -2 * jnp.minimum(y, _LOG_UNDERFLOW)
     for _ in range(3):
         square = twice - jnp.log(square) - LOG_2PI - (2 - 5 / square) / square
-    return jnp.where(y < -80.0, -jnp.sqrt(square), jnp.where(upper, -tail, tail))
+    return jnp.where(y < _LOG_UNDERFLOW, -jnp.sqrt(square), jnp.where(upper, -tail, tail))
 
 
 def inverse_digamma(y: Array) -> Array:

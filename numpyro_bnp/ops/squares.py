@@ -14,9 +14,11 @@ from jax import Array, lax
 
 from numpyro_bnp.ops.linalg import MAX_UNROLLED, einsum, matmul, matvec, monomials, transpose
 
-# Squares are expanded only from this many rows up, and only if the rounding error in a squared
-# distance then stays below about this size.
-_MANY_ROWS, _MOST_ROUNDING = 512, 1e-3
+# Squares are expanded only if the rounding error in a squared distance stays below about this. It
+# bears on exactness: a label's probability is then off by under 0.1%.
+_MOST_ROUNDING = 1e-3
+# With fewer rows than this, or only so many features or atoms, the expansion saves no time.
+_MANY_ROWS, _FEW_FEATURES, _FEW_ATOMS = 512, 3, 4
 
 
 def _unless_rounded(squares: Array, offsets: Array, direct: Callable[[], Array]) -> Array:
@@ -44,7 +46,7 @@ def whitened_squares(whiten: Array, loc: Array, x: Array) -> Array:
         parts = parts.reshape(dim, size, -1)
         return sum((parts[i] ** 2 for i in range(1, dim)), parts[0] ** 2)
 
-    if len(x) < _MANY_ROWS or not 3 < dim <= min(MAX_UNROLLED, size):
+    if len(x) < _MANY_ROWS or not _FEW_FEATURES < dim <= min(MAX_UNROLLED, size):
         return direct()
     centre = lax.stop_gradient(x.mean(0))
     affine = jnp.concatenate([matvec(whiten, centre - loc)[..., None], whiten], -1)
@@ -65,7 +67,7 @@ def scaled_squares(inverse_scale: Array, loc: Array, x: Array, seen: Array) -> A
         parts = jnp.square((x.T - loc[..., None]) * inverse_scale[..., None]) * seen.T
         return sum((parts[:, i] for i in range(1, dim)), parts[:, 0])
 
-    if len(x) < _MANY_ROWS or dim <= 3 or len(loc) <= 4:
+    if len(x) < _MANY_ROWS or dim <= _FEW_FEATURES or len(loc) <= _FEW_ATOMS:
         return direct()
     centre = lax.stop_gradient((x * seen).sum(0) / jnp.maximum(seen.sum(0), 1))
     offsets, gaps = (centre - loc) * inverse_scale, ((x - centre) * seen).T

@@ -11,8 +11,11 @@ from numpyro_bnp.ops.special import floored, log_multichoose
 from numpyro_bnp.ops.types import Key, Scalar
 
 # From this many sticks up, their logs are computed before they are summed. A CPU would otherwise
-# fuse the two steps, and take the logs one at a time.
+# fuse the two steps, and take the logs one at a time. It bears only on speed.
 _MANY_STICKS = 2**14
+# The proposal of an order takes the discount as at most this, so that a cluster of one row keeps a
+# chance of every place. Its density takes the same, so the move stays exact.
+_MOST_DISCOUNT = 0.999
 
 
 def tail_sums(x: Array) -> Array:
@@ -71,7 +74,7 @@ def log_prob_counts(a: Array, b: Array, counts: Array) -> Array:
 
 def _place_odds(a: Array, b: Array, clusters: Array, rows: Array) -> tuple[Array, Array]:
     """The odds of filling a place against leaving it empty, given the clusters and rows to come."""
-    discount = jnp.clip(1 - a, 0, 0.999)
+    discount = jnp.clip(1 - a, 0, _MOST_DISCOUNT)
     return rows - clusters * discount, b + (clusters - 1) * discount
 
 
@@ -88,7 +91,7 @@ def draw_order(key: Key, a: Array, b: Array, sizes: Array) -> Array:
     """
     size = sizes.shape[0]
     u_queue, u_empty = open_uniform(key, (2, size))
-    discount = jnp.clip(1 - a[0], 0, 0.999)
+    discount = jnp.clip(1 - a[0], 0, _MOST_DISCOUNT)
     queue = jnp.argsort(jnp.where(sizes > 0, -jnp.log(u_queue) / (sizes - discount), jnp.inf))
     rows_left, total = tail_sums(sizes[queue]), (sizes > 0).sum()
 

@@ -18,8 +18,10 @@ from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.special import digamma
 from numpyro_bnp.ops.types import Key
 
-# Beyond this many cells, it pays to pick out those that need a draw.
+# These bear only on speed. Beyond this many cells, it pays to pick out those that need a draw.
 _FEW_CELLS = 1024
+# A chunk of cells loops until its slowest has finished. This width gives a CPU chunks of 1,024.
+_CELL_WIDTH = 512
 
 
 def _later_tables(key: Key, concentration: Array, customers: Array) -> Array:
@@ -51,10 +53,8 @@ def draw_tables(key: Key, concentration: Array, counts: Array) -> Array:
     That number has the law of Antoniak (1974), and is drawn as in the direct assignment sampler of
     Teh, Jordan, Beal and Blei (2006). The thinning that speeds it up is this package's own.
     """
-    c, n = (
-        jnp.broadcast_to(concentration, counts.shape).ravel(),
-        jnp.floor(counts).astype(float).ravel(),
-    )
+    c = jnp.broadcast_to(concentration, counts.shape).ravel()
+    n = jnp.floor(counts).astype(float).ravel()
     tables = jnp.minimum(n, 1)
     if n.size <= _FEW_CELLS:
         tables += _later_tables(key, c, n)
@@ -67,7 +67,7 @@ def draw_tables(key: Key, concentration: Array, counts: Array) -> Array:
             )
 
         cells, count = compact(n > 1)
-        tables = fold_rows(step, tables, cells, 512, limit=count)
+        tables = fold_rows(step, tables, cells, _CELL_WIDTH, limit=count)
     return tables.reshape(counts.shape).astype(float)
 
 
@@ -102,6 +102,7 @@ def founders(
     opens = given[order] | (u * (concentration[order] + before) >= before)
     beside = order[jnp.where(opens, places, first + (v * before).astype(int))]
     pointers = jnp.zeros_like(order).at[order].set(beside)
+    # Each customer points at a neighbour. Following the pointers' pointers halves every path.
     return lax.fori_loop(0, size.bit_length(), lambda _, p: p[p], pointers)
 
 
@@ -118,9 +119,9 @@ def seat_franchise(
     rank, tables = customers, list[Array]()
     for i, (alpha, group) in reversed(list(enumerate(levels))):
         alpha, group = jnp.broadcast_to(alpha, size), jnp.asarray(group, jnp.int32)
-        founder = founders(threefry.fold_in(key, i + 1), alpha, group, founder == customers)[
-            founder
-        ]
+        # Only those who opened a table at the level below are customers at this one.
+        above = founders(threefry.fold_in(key, i + 1), alpha, group, founder == customers)
+        founder = above[founder]
         rank = (jnp.cumsum(founder == customers) - 1)[founder]
         tables.insert(0, rank)
     return [root(threefry.fold_in(key, 0))[rank], *tables]
