@@ -6,7 +6,6 @@ When a new release of NumPyro or JAX breaks something, the repair belongs here.
 import os
 import re
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,10 +24,9 @@ from jax.extend.core import (
     jaxprs_in_params,
 )
 from jax.extend.linear_util import WrappedFun
-from numpyro.primitives import plate
 
 from numpyro_bnp.core.types import Message, PyTree, Shape
-from numpyro_bnp.runtime import policy
+from numpyro_bnp.runtime import notices, policy
 
 #: Releases of jaxlib that must not run on a CPU, each with its fault. JAX's own bug reports are
 #: jax-ml/jax#39103 and jax-ml/jax#39257.
@@ -62,7 +60,7 @@ from numpyro.distributions import Distribution, MaskedDistribution  # noqa: E402
 from numpyro.infer import MCMC, hmc_util  # noqa: E402
 from numpyro.infer.reparam import Reparam  # noqa: E402
 from numpyro.ops.provenance import track_deps_jaxpr  # noqa: E402
-from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack  # noqa: E402
+from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack, plate  # noqa: E402
 
 __all__ = ["Tracer", "apply_stack", "eval_context", "eval_jaxpr", "hmc_util"]
 
@@ -132,11 +130,10 @@ def eval_provenance(fn: Callable[..., PyTree], /, **inputs: PyTree) -> PyTree:
 
 def warn_if_faulty() -> None:
     if JAXLIB in FAULTY_JAXLIBS and policy.platform() == "cpu":
-        warnings.warn(
+        notices.warn(
             f"On a CPU, jaxlib {JAXLIB} {FAULTY_JAXLIBS[JAXLIB]}. Do not trust results from it. "
             "Run: pip install 'jax!=0.10.2,!=0.11.0' 'jaxlib!=0.10.2,!=0.11.0'",
             RuntimeWarning,
-            stacklevel=3,
         )
 
 

@@ -15,8 +15,9 @@ from numpyro_bnp.core.types import PyTree
 from numpyro_bnp.ops.linalg import precise
 from numpyro_bnp.runtime import policy
 
+# These bear only on speed. The cache holds the programs of a few fits and of their answers.
 _MAX_CACHED_PROGRAMS = 32
-# Data are few if no array has more entries than this.
+# Data are few if no array has more entries than this. Compiling then takes longer than running.
 _FEW_DATA = 2**12
 _programs: OrderedDict[Hashable, Compiled] = OrderedDict()
 

@@ -39,7 +39,7 @@ class OfOneAtom:
 
     @classmethod
     def of(cls, function: Callable[..., Any], atom: PyTree, covariates: PyTree = None) -> Self:
-        """:param atom: a pytree of ``ShapeDtypeStruct``, as is ``covariates``."""
+        """``atom`` and ``covariates`` are pytrees of ``ShapeDtypeStruct``."""
         shapes, tree = jax.tree.flatten((atom,) if covariates is None else (atom, covariates))
         return cls(function, tuple(shapes), tree)
 

@@ -1,7 +1,6 @@
 """The ``measure`` primitive."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,8 +26,10 @@ from numpyro_bnp.core.measures import Measure, NestedMeasure
 from numpyro_bnp.core.process import Process, Weights
 from numpyro_bnp.core.types import LogWeights, Message, PyTree, Shape
 from numpyro_bnp.ops.special import safe_log
+from numpyro_bnp.runtime import notices
 
 # Each weight needs at least this many bytes, with its atom and the temporary arrays of a step.
+# It bears only on which truncations are refused at once.
 _BYTES_FOR_A_WEIGHT = 128
 
 
@@ -180,7 +181,7 @@ class _Builder:
             if isinstance(p, numpyro.plate)
         }
         self.plates = tuple(sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0))
-        numbers = math.prod(self.plates) * self.size ** (1 + self.process.square)
+        numbers = math.prod(self.plates) * (self.size**2 if self.process.square else self.size)
         what, cure = f"Measure {self.full_name!r}, with {self.size} atoms,", "Lower truncation=."
         if self.parent is None or self.process.square:
             memory.require(what, _BYTES_FOR_A_WEIGHT * numbers, cure)
@@ -191,7 +192,10 @@ class _Builder:
         self.seating_state: Array | None = None
 
     def _open_truncation(self) -> int:
-        """That of any draws that are being substituted, since ``fit`` may have raised it."""
+        """The truncation of a measure for which the model gives none.
+
+        It is that of any draws that are being substituted, since ``fit`` may have raised it.
+        """
         shape = getattr(compat.substituted(f"{self.full_name}_weights"), "shape", ()) or (0,)
         return max(shape[-1], self.process.default_truncation)
 
@@ -309,14 +313,14 @@ class _Builder:
                 what = f"ignores {part.records[-1]!r}, which is recorded rather than sampled"
                 if isinstance(handler, handlers.do):
                     raise ValueError(f"do {what}. {cure}")
-                warnings.warn(f"condition {what}. {cure}", stacklevel=2)
+                notices.warn(f"condition {what}. {cure}")
 
     def _log_weights(self) -> LogWeights:
         part, what = self.weights, f"The parameters and plates of measure {self.full_name!r}"
         shapes = {"parameters": self.process.batch_shape, "plates": self.plates}
         if self.parent is not None:
             shapes["base"] = self.parent.batch_shape
-        state_axis = (self.size,) * self.process.square
+        state_axis = (self.size,) if self.process.square else ()
         batch = checks.broadcast(what, **shapes) + state_axis
         sample = partial(self._sample, part)
         if part.fixed is not None:

@@ -2,10 +2,11 @@
 
 import os
 
+import jax
 import numpy as np
 import numpyro
 import pytest
-from helpers import KEY, NORMAL, fit, mixture_model, prior_draws, two_bumps, vi
+from helpers import KEY, NORMAL, mixture_model, prior_draws, two_bumps, vi
 from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
@@ -30,19 +31,16 @@ def many_groups(y, count=100_000):
     numpyro.sample("y", bnp.Mixture(H[np.arange(len(y)) % 2]), obs=y)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_chains": 2, "chain_method": "vectorized"}])
-def test_gibbs_refuses_draws_that_would_not_fit(options):
-    with pytest.raises(ValueError, match=r"1,000 draws needs 36.0 GB.*'~z.H_raw_weights'"):
-        fit(bnp.AutoGibbs(many_groups), Y, draws=1000 // (1 + bool(options)), options=options)
+@pytest.mark.parametrize("chains", [(), (2,)])
+def test_gibbs_warns_of_draws_that_few_would_fit(chains):
+    keys = jax.random.split(KEY, chains)
+    with pytest.warns(UserWarning, match=r"0.036 GB.*only 222 of.*'~z.H_raw_weights'"):
+        bnp.AutoGibbs(many_groups).init(keys, 10, None, (Y,), {})
 
 
-def test_gibbs_refuses_a_huge_truncation_and_too_many_labels():
-    with pytest.raises(ValueError, match="GB.*truncation"):
-        fit(bnp.AutoGibbs(mixture_model(truncation=10**6)), Y, draws=1000)
-    with pytest.raises(ValueError, match="collect no 'labels.y'"):
-        fit(
-            bnp.AutoGibbs(mixture_model()), two_bumps(10**5), draws=10**5, extra_fields=["labels.y"]
-        )
+def test_fit_refuses_draws_that_would_not_fit():
+    with pytest.raises(ValueError, match="needs [0-9.,]+ GB, which is over half of the 16.0 GB"):
+        bnp.fit(KEY, many_groups, Y)
 
 
 def test_other_calls_refuse_draws_that_would_not_fit():

@@ -18,17 +18,18 @@ from numpyro import handlers
 from numpyro.infer import Predictive
 
 import numpyro_bnp as bnp
+from numpyro_bnp.runtime import policy
 
 REHEARSAL = bool(os.environ.get("REHEARSE"))
 CHAINS, SWEEPS = (2000, 5) if REHEARSAL else (20_000, 10)
 
 
 @pytest.fixture(autouse=True)
-def accelerator(monkeypatch):
-    if jax.default_backend() == "cpu":
-        if not REHEARSAL:
-            pytest.skip("JAX finds no accelerator")
-        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def accelerator():
+    if policy.platform() == "cpu" and not REHEARSAL:
+        pytest.skip("JAX finds no accelerator")
+    with policy.impose(policy.ACCELERATOR):
+        yield
 
 
 def finite(y=None):
