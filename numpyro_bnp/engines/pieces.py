@@ -3,6 +3,7 @@
 Within one draw, ``ops.chunks`` takes the rows a piece at a time.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 
@@ -18,7 +19,8 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.linalg import precise
 from numpyro_bnp.runtime import policy
 
-#: A piece's draws and results take about this many bytes on the device.
+#: A piece's draws and results take about this many bytes on the device: little beside the data,
+#: and enough that the calls cost nothing beside the work. Neither number changes a result.
 PIECE_BYTES = 2**26
 #: An accelerator works on as many draws at once as keep their largest array under this many bytes.
 BATCH_BYTES = 2**28
@@ -50,7 +52,8 @@ class _Pieces:
         self._batch = _batch_size(self._traced.jaxpr)
         if self._batch > 1:
             length = self._batch = min(length, self._batch)
-        self.length = size if compat.is_tracing() else -(-size // -(-size // length))
+        num_pieces = 1 if compat.is_tracing() else math.ceil(size / length)
+        self.length = math.ceil(size / num_pieces)
 
     def apply(self, piece: PyTree) -> PyTree:
         """The results for each draw of a piece."""

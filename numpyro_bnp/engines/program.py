@@ -329,10 +329,15 @@ class Program:
         args, kwargs = jax.tree.map(own_copy, (self.args, dict(self.kwargs)), is_leaf=is_leaf)
         return Program(self.model, args, kwargs)
 
-    def with_arguments(self, args: tuple, kwargs: Mapping[str, Any]) -> "Program":
-        """The model on other data, whose data frames get the order of columns that these have."""
+    def with_arguments(
+        self, args: tuple, kwargs: Mapping[str, Any], new_groups: bool = False
+    ) -> "Program":
+        """The model on other data, whose data frames get the order of columns that these have.
+
+        :param new_groups: whether the data may name groups that these do not have.
+        """
         if self.source is not None:
-            return self.source().with_arguments(args, kwargs)
+            return self.source().with_arguments(args, kwargs, new_groups)
         model = self.model
         while isinstance(model, Messenger):
             model = model.fn
@@ -341,9 +346,12 @@ class Program:
         old: dict[int | str, Any] = dict(enumerate(self.args)) | dict(self.kwargs)
         old |= {i: self.kwargs[name] for i, name in enumerate(names) if name in self.kwargs}
         old |= dict(zip(names, self.args, strict=False))
-        args = tuple(inputs.like(f"Argument {i}", x, old.get(i)) for i, x in enumerate(args))
-        kwargs = {n: inputs.like(f"Argument {n!r}", x, old.get(n)) for n, x in kwargs.items()}
-        return Program(self.model, args, kwargs)
+
+        def like_old(key: int | str, x: Input) -> Input:
+            return inputs.like(f"Argument {key!r}", x, old.get(key), new_groups)
+
+        args = tuple(like_old(i, x) for i, x in enumerate(args))
+        return Program(self.model, args, {name: like_old(name, x) for name, x in kwargs.items()})
 
     def run(
         self,

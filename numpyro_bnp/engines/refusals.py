@@ -49,10 +49,10 @@ def _check_messages(run: Run) -> None:
                 "does not understand. Keep notes on a site in its infer dict, or use NUTS."
             )
     for msg in run.messages.values():
-        for name in msg["weights"].hidden + msg["atoms"].hidden + msg["base"].hidden:
+        if hidden := msg["weights"].hidden + msg["atoms"].hidden + msg["base"].hidden:
             raise ValueError(
-                f"block hides the latent site {name!r}, so it would keep one arbitrary value. To "
-                "hold it fixed, use condition or numpyro_bnp.handlers.fix."
+                f"block hides the latent site {hidden[0]!r}, so it would keep one arbitrary value. "
+                "To hold it fixed, use condition or numpyro_bnp.handlers.fix."
             )
 
 

@@ -22,8 +22,11 @@ from numpyro_bnp.engines.program import Model, Program, placeholder
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
 
-# The model is analysed and checked on about this many rows, which are brought to the host.
+# The model is analysed and checked on about this many rows, which are brought to the host. They
+# are enough for a mean or a count over the rows to change when a third of them is left out.
 _ROWS_TO_ANALYSE = 64
+# Densities that differ by less than this, relatively or absolutely, differ only by rounding.
+_ROUNDING = 1e-3
 _ADVICE = "Pass data that are not sharded."
 
 #: A model's arguments, by their name or by their position as a string.
@@ -121,7 +124,7 @@ def _row_sites(small: Program, sample: _Arguments, structure: Structure) -> froz
         expected = whole[name][cut:] if name in found else whole[name]
         if (name in structure.terms and name not in found) or not (
             expected.shape == part[name].shape
-            and np.allclose(expected, part[name], 1e-3, 1e-3, equal_nan=True)
+            and np.allclose(expected, part[name], _ROUNDING, _ROUNDING, equal_nan=True)
         ):
             raise ValueError(
                 f"Site {name!r} does not follow the sharded rows one by one. Each device calls the "
@@ -130,11 +133,12 @@ def _row_sites(small: Program, sample: _Arguments, structure: Structure) -> froz
             )
     if jax.process_count() > 1:
         everyone = multihost_utils.process_allgather(whole)
-        for name in (n for n, x in everyone.items() if not np.allclose(x, x[0], equal_nan=True)):
-            raise ValueError(
-                f"Site {name!r} differs between the processes. Give them one model and one prior, "
-                "such as from_data(rows.sample())."
-            )
+        for name, x in everyone.items():
+            if not np.allclose(x, x[0], equal_nan=True):
+                raise ValueError(
+                    f"Site {name!r} differs between the processes. Give them one model and one "
+                    "prior, such as from_data(rows.sample())."
+                )
     return frozenset(found - structure.local_sites)
 
 
@@ -190,10 +194,8 @@ class Sharded:
         """
         if data is None:
             return self.small
-        program, sizes = (
-            _with_arguments(self.original, _map_arrays(lambda x: x.data, data)),
-            self.first.sizes,
-        )
+        program = _with_arguments(self.original, _map_arrays(lambda x: x.data, data))
+        sizes = self.first.sizes
         if min(sizes) == max(sizes):
             return program
         real = jnp.arange(max(sizes)) < jnp.array(sizes)[lax.axis_index(devices.AXIS)]

@@ -20,7 +20,13 @@ from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.ops import devices, threefry
 from numpyro_bnp.ops.keys import Keys
 
+# These choose where a chain or a fit starts, and so cannot change a posterior.
+# A prior that gives a finite density even half the time fails this often once in a million runs.
 _MAX_START_ATTEMPTS = 20
+# The median of this many draws avoids a prior's far tails, yet still differs between chains.
+_DRAWS_FOR_A_MEDIAN = 5
+# The square of a value beyond this, or below its inverse, is near the limits of float32.
+_LARGEST_USABLE = 1e15
 
 
 def _typical(key: Key, site: Message, num_draws: int) -> Array:
@@ -40,12 +46,10 @@ def _typical(key: Key, site: Message, num_draws: int) -> Array:
             threefry.unrolled(key), (num_draws, *transform.inverse_shape(fn.shape())), minval=-1
         )
     median = jnp.sort(draws, 0)[num_draws // 2]
-    magnitude = (
-        jnp.abs(transform(median)).reshape(-1)
-        if median.shape == fn.shape()
-        else jnp.ones(median.size)
-    )
-    usable = jnp.isfinite(median) & ((magnitude > 1e-15) & (magnitude < 1e15)).reshape(median.shape)
+    usable = jnp.isfinite(median)
+    if median.shape == fn.shape():
+        magnitude = jnp.abs(transform(median))
+        usable &= (magnitude > 1 / _LARGEST_USABLE) & (magnitude < _LARGEST_USABLE)
     return transform(jnp.where(usable, median, 0.0))
 
 
@@ -89,7 +93,7 @@ def initial_values(
                 return placeholder(site)
             # A median would pull the atoms together, and the same goes for unobserved rows.
             single_draw = site["name"] in atoms or isinstance(unwrap(site["fn"])[0], Likelihood)
-            return _typical(keys(), site, 1 if single_draw else 5)
+            return _typical(keys(), site, 1 if single_draw else _DRAWS_FOR_A_MEDIAN)
 
         run = program.run(given, draw=draw)
         values = {name: jnp.asarray(value) for name, value in run.latents.items()}

@@ -12,6 +12,7 @@ from numpyro_bnp.ops.keys import Keys
 
 # While the starting labels are held, the base is updated this many times, to fit them. A base that
 # was still as wide as its prior would join tight clusters, and a chain seldom parts many again.
+# This bears on the speed of the warm-up alone.
 _SETTLING_UPDATES = 30
 
 

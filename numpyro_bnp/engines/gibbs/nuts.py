@@ -20,6 +20,16 @@ from numpyro_bnp.ops.chunks import select
 
 _start_averaging, _update_averaging = hmc_util.dual_averaging()
 
+# These tune the warm-up, and so bear on speed alone.
+# The first step size, which dual averaging corrects within a few sweeps. Each round of averaging is
+# drawn towards ten times the step size that it starts from, as in Hoffman and Gelman.
+_FIRST_STEP_SIZE, _AIM_ABOVE = 0.1, 10
+# The weight of one sweep in the variances: at first high, so that a poor scale is soon forgotten,
+# and then low enough to average over some thirty sweeps.
+_QUICK_RATE, _SLOW_RATE = 0.2, 0.03
+# One squared step counts as at most this many variances, so that a rare leap cannot spoil them.
+_LARGEST_RATIO = 10.0
+
 
 class Adaptation(NamedTuple):
     step_size: Scalar
@@ -36,12 +46,13 @@ class Transition(NamedTuple):
 
 def _restart_averaging(step_size: Scalar) -> tuple[Array, ...]:
     return tuple(
-        jnp.asarray(x, jnp.result_type(x)) for x in _start_averaging(jnp.log(10 * step_size))
+        jnp.asarray(x, jnp.result_type(x))
+        for x in _start_averaging(jnp.log(_AIM_ABOVE * step_size))
     )
 
 
 def start_adaptation(shapes: dict[str, Shape]) -> Adaptation:
-    step_size = jnp.full((), 0.1, float)
+    step_size = jnp.full((), _FIRST_STEP_SIZE, float)
     return Adaptation(
         step_size, {n: jnp.ones(s) for n, s in shapes.items()}, _restart_averaging(step_size)
     )
@@ -106,14 +117,14 @@ def adapt(
     left to the step size.
     """
     stage, next_stage = (5 * i) // (2 * num_warmup), (5 * (i + 1)) // (2 * num_warmup)
-    rate = jnp.where(stage == 0, 0.2, jnp.where(stage == 1, 0.03, 0.0))
+    rate = jnp.where(stage == 0, _QUICK_RATE, jnp.where(stage == 1, _SLOW_RATE, 0.0))
     variances = {}
     for name, step in steps.items():
         size = sizes.get(name, jnp.ones(()))
         squares = (step**2 * _per_atom(size, step)).sum(tuple(range(size.ndim)))
         # Between independent draws, the mean squared step is twice the variance.
         ratio = squares / (2 * jnp.maximum((size > 0).sum(), 1) * old.variances[name])
-        variance = old.variances[name] * (1 + rate * (jnp.minimum(ratio, 10.0) - 1))
+        variance = old.variances[name] * (1 + rate * (jnp.minimum(ratio, _LARGEST_RATIO) - 1))
         variances[name] = jnp.where(ratio > 0, variance, old.variances[name])
     averaging = _update_averaging(shortfall, old.averaging)
     step_size = jnp.exp(jnp.where(i == num_warmup - 1, averaging[1], averaging[0]))

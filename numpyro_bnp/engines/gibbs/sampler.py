@@ -28,7 +28,7 @@ from numpyro_bnp.engines.start import initial_values, require_finite
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
 from numpyro_bnp.ops.linalg import precise
 
-# The values of two released arguments, which only the spatial process reads.
+# The values of two arguments that the engine only passes on to the process.
 MOVES, STARTS = ("within", "region", "across"), ("likeliest", "narrowest", "widest")
 
 

@@ -1,6 +1,5 @@
 """The first state of a chain."""
 
-import jax
 import jax.numpy as jnp
 
 from numpyro_bnp.core.augmented import Augmented
@@ -17,7 +16,8 @@ from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.ops.keys import Keys
 
 # The starting labels are held for up to this many sweeps, so that atoms which NUTS moves can reach
-# their clusters before the rows are reassigned.
+# their clusters before the rows are reassigned. It is never more than a quarter of the warm-up, and
+# so bears on speed alone.
 _SETTLING_SWEEPS = 20
 
 
@@ -84,14 +84,16 @@ def first_state(
     if evidence:
         drawn = set[str]()
         for name, (counts, statistics) in evidence.items():
-            drawn.update(structure.nodes[name].weight_sites * (counts is not None))
-            drawn.update(structure.nodes[name].atom_sites * (statistics is not None))
+            if counts is not None:
+                drawn.update(structure.nodes[name].weight_sites)
+            if statistics is not None:
+                drawn.update(structure.nodes[name].atom_sites)
         run = redraw(Keys(keys()), program, structure, values, drawn, evidence)
     # NUTS fits one metric for all of a site's atoms, so their axes are left out of its shape.
     axes = {s: len(run.measure(name).pool_shape) + 1 for s, name in plan.nuts_atom_sites.items()}
     shapes_for_nuts = {n: run.unconstrained(n).shape[axes.get(n, 0) :] for n in plan.nuts}
     counters = {name: jnp.int32(0) for name in plan.counters}
-    z = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), run.latents | run.records)
+    z = run.latents | run.records
     local = frozenset() if keep_local else structure.local_sites
     state = GibbsState(
         i=jnp.int32(0),

@@ -17,7 +17,7 @@ from numpyro_bnp.engines.truncation import truncation_binds
 
 
 class SweepInfo(NamedTuple):
-    binding: Arrays  #: by root, the share of its pools whose last atom is occupied, and so on
+    binding: Arrays  #: by root or other limit, how far it binds, from 0 to 1
     divergences: Scalar  #: 1 if the NUTS step diverged, and otherwise 0
 
 

@@ -55,9 +55,11 @@ class Sweep:
         state: GibbsState,
         undisturbed: bool = False,
     ) -> None:
-        moves = (move for moves in plan.moves.values() for move in moves if move.redraws_labels)
-        #: The sites that skip step 1. A user's update may have summed their labels out.
-        self.kept = {move.site for move in moves if undisturbed and not settings.updates}
+        #: The sites that skip step 1.
+        self.kept: set[str | None] = set()
+        if undisturbed and not settings.updates:  # a user's update may have summed the labels out
+            moves = (move for moves in plan.moves.values() for move in moves)
+            self.kept = {move.site for move in moves if move.redraws_labels}
         self.program, self.plan, self.settings, self.state = program, plan, settings, state
         self.structure = plan.structure
         self.keys = Keys(state.rng_key)
@@ -150,11 +152,11 @@ class Sweep:
     def _seen(self) -> Arrays:
         """The counts by which the moves tune their effort, with this sweep's if they still grow."""
         clock = Clock(self.state.i, self.state.num_warmup, jnp.array(False), self.state.seen)
-        return {
-            name: (x + clock.in_warm_up * jnp.stack([self.proposed[name], self.accepted[name]]))
-            * ~clock.early
-            for name, x in clock.seen.items()
-        }
+        seen = {}
+        for name, before in clock.seen.items():
+            after = before + jnp.stack([self.proposed[name], self.accepted[name]])
+            seen[name] = jnp.where(clock.early, 0, jnp.where(clock.in_warm_up, after, before))
+        return seen
 
     def _complete(self, clusters: Clusters, labels: dict[str, PyTree]) -> Partition:
         """Count and summarise the labels, and draw the tables and auxiliary variables."""
@@ -175,17 +177,16 @@ class Sweep:
         partition = Partition(labels, own, tables, clusters.statistics(labels))
         if not node.has_auxiliary:
             return partition
-        sites, counts = (
-            [self.z[name] for name in node.weight_sites],
-            clusters.root_counts(partition),
-        )
+        sites = [self.z[name] for name in node.weight_sites]
+        counts = clusters.root_counts(partition)
         auxiliary = cast(Augmented, clusters.process).draw_auxiliary(self.keys(), sites, counts)
         return partition._replace(auxiliary=auxiliary)
 
     def _move(self, stage: Stage, clusters: Clusters, partition: Partition) -> Partition:
         """Run the moves of one stage, and rerun the model if they changed a latent site."""
         root = clusters.hierarchy.root
-        names = *clusters.atom_sites * (not clusters.conjugate), *self.plan.claimed[root]
+        atom_sites = () if clusters.conjugate else clusters.atom_sites
+        names = *atom_sites, *self.plan.claimed[root]
         before = partition = partition._replace(sites={n: self.z[n] for n in names if n in self.z})
         for move in (move for move in self.plan.moves[root] if move.stage is stage):
             partition, tally = move(self.keys, clusters, partition, self._clock(root))
