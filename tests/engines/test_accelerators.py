@@ -22,6 +22,7 @@ from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.models.hmm.chains import prefers_parallel
 from numpyro_bnp.posterior import blocks
+from numpyro_bnp.runtime import policy
 
 
 def gaussians(y=None):
@@ -36,6 +37,12 @@ def lowered(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.fixture
+def accelerator():
+    with policy.impose(policy.ACCELERATOR):
+        yield
+
+
 OTHERS = "not_conjugate", "spatial", "inverse_gaussian", "nested", "genotypes"
 CASES = [gaussians, models.topics, models.sticky_chain] + [
     pytest.param(model, marks=pytest.mark.slow)
@@ -44,10 +51,9 @@ CASES = [gaussians, models.topics, models.sticky_chain] + [
 
 
 @pytest.mark.parametrize("model", CASES)
-def test_steps_lower_for_cuda(model, monkeypatch):
+def test_steps_lower_for_cuda(model, accelerator, monkeypatch):
     y = np.ones(jax.eval_shape(lambda: trace(model)["y"]["value"]).shape, int)
     source, search = bnp.NaturalSVI(model)._prepare(Program(model, (y,)))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     kernel, batch = bnp.AutoGibbs(model), search.prepare(source.whole())
     with monkeypatch.context() as patch:  # tracing the start is enough
         patch.setattr(
@@ -62,11 +68,6 @@ def test_steps_lower_for_cuda(model, monkeypatch):
     ):
         assert "callback" not in text
         assert not [p for p in re.findall(r"dot_general.*xf32>", text) if "HIGHEST" not in p]
-
-
-@pytest.fixture
-def accelerator(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
 
 def many_rows(y=None):
@@ -84,7 +85,7 @@ def many_rows(y=None):
         (models.nested, {"ConjugateSplitMerge"}),
     ],
 )
-def test_moves_that_go_row_by_row_are_left_to_a_cpu(model, on_cpu, monkeypatch):
+def test_moves_that_go_row_by_row_are_left_to_a_cpu(model, on_cpu):
     y = np.ones(jax.eval_shape(lambda: trace(model)["y"]["value"]).shape)
     structure, settings = analyse(Program(model, (y,))), bnp.AutoGibbs(model)._settings
 
@@ -98,8 +99,8 @@ def test_moves_that_go_row_by_row_are_left_to_a_cpu(model, on_cpu, monkeypatch):
         }
 
     assert sequential() == on_cpu
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert not sequential()
+    with policy.impose(policy.ACCELERATOR):
+        assert not sequential()
 
 
 def test_blocks_of_time_are_chosen_by_cost_and_memory(accelerator):
@@ -115,11 +116,11 @@ def test_draws_are_taken_in_batches_that_fit(monkeypatch):
         return pieces.map_in_pieces(fn, KEY, 7, np.arange(70.0).reshape(7, 10), "", "")
 
     expected = apply(fn)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(pieces, "BATCH_BYTES", 1300)
-    np.testing.assert_allclose(apply(fn), expected, rtol=1e-6)
-    assert "3x10x10xf32" in lowered(lambda: apply(fn))
-    apply(lambda key, x: jax.pure_callback(np.sort, x, x))  # which cannot be batched
+    with policy.impose(policy.ACCELERATOR):
+        np.testing.assert_allclose(apply(fn), expected, rtol=1e-6)
+        assert "3x10x10xf32" in lowered(lambda: apply(fn))
+        apply(lambda key, x: jax.pure_callback(np.sort, x, x))  # which cannot be batched
 
 
 def test_blocks_of_markers_run_in_batches(accelerator, monkeypatch):
