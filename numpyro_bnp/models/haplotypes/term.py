@@ -30,7 +30,7 @@ from numpyro_bnp.models.mixture.term import ExpectingRows, MixtureTerm
 from numpyro_bnp.ops.chunks import at, map_rows, take_rows
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.ops.special import safe_log
+from numpyro_bnp.ops.special import IMPOSSIBLE, safe_log
 
 
 @jax.tree_util.register_dataclass
@@ -98,21 +98,20 @@ class GenotypeTerm(ExpectingRows):
         def step(chunk: tuple) -> Array:
             genotypes, groups, known, *rest = chunk
             by_pool = jax.vmap(ops.pair_table, (0, None))((read[0], read[1]), genotypes)
-            pools = jnp.asarray(measure.pool_of_group)[groups][None, None, None]
-            log_likelihoods = (
-                by_pool[0] if len(by_pool) == 1 else jnp.take_along_axis(by_pool, pools, 0)[0]
-            )
+            if measure.num_pools > 1:  # keep each person's own pool
+                pools = jnp.asarray(measure.pool_of_group)[groups]
+                by_pool = jnp.take_along_axis(by_pool, pools[None, None, None], 0)
             logits = measure.log_weights_of(groups).T
             if known is not None:
-                logits = jnp.where((known < 0) | (known == np.c_[:size]), logits, ops.IMPOSSIBLE)
-            return fn(log_likelihoods + logits + logits[:, None], *rest)
+                logits = jnp.where((known < 0) | (known == np.c_[:size]), logits, IMPOSSIBLE)
+            return fn(by_pool[0] + logits + logits[:, None], *rest)
 
         people = self.genotypes, self._groups, known, *extra
         return map_rows(step, people, measure.num_pools * size * size)
 
     def _log_prob(self, alleles: ops.Alleles) -> Array:
         log_prob = self._map_pairs(lambda logits: logsumexp(logits, (0, 1)), alleles)
-        log_prob = jnp.where(log_prob < ops.IMPOSSIBLE / 2, -jnp.inf, log_prob)
+        log_prob = jnp.where(log_prob < IMPOSSIBLE / 2, -jnp.inf, log_prob)
         return jnp.where(self.labelled[::2], log_prob, 0.0)
 
     def log_prob(self) -> Array:
@@ -190,11 +189,12 @@ class GenotypeTerm(ExpectingRows):
 
         # The markers that this adds are unseen, so any valid law and error rate will do for them.
         law = jax.tree.map(whole_runs, law)
-        extra = (whole_runs(self.error_rate),) * isinstance(law, Binary)
+        extra = (whole_runs(self.error_rate),) if isinstance(law, Binary) else ()
 
         def predict(slot: Scalar, ones: Array, zeros: Array) -> ops.Alleles:
             return at(law, slot).predict(ones, zeros, *extra)
 
+        # A start takes weights that fall as 1 / k, so that it fills the first atoms first.
         people = pairs.People(
             measure.slots(self._groups, jnp.zeros_like(self._groups)),
             jnp.where(afresh, -np.log1p(np.arange(size)), measure.log_weights_of(self._groups)),
@@ -287,10 +287,8 @@ class Rephase(Move):
         law = term.measure.flat_family
         if others := {site: t for site, t in clusters.terms.items() if site != self.site}:
             law = law.posterior(replace(clusters, terms=others).statistics(partition.labels))
-        new = Assignment(
-            *term.rephase(keys(), old.labels, old.imputed, law, clock.holding, clock.earliness)
-        )
-        return partition._replace(labels=partition.labels | {self.site: new}), {}
+        new = term.rephase(keys(), old.labels, old.imputed, law, clock.holding, clock.earliness)
+        return partition._replace(labels=partition.labels | {self.site: Assignment(*new)}), {}
 
 
 def chromosomes(people: Rows) -> Rows:

@@ -30,6 +30,10 @@ from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import finite_or_zero, slope_only
 
+# The most attempts at a split or a merge in a sweep, on average, beside the move of stretches. That
+# does most of their work, and costs less. Speed only.
+_ATTEMPTS = 0.2
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -98,8 +102,7 @@ class ChainTerm(SequenceRows, MixtureTerm):
         stretches, root = Stretches(site), structure.root_of(site)
         if stretches.obstacle(structure, root):
             return super().moves(site, structure, options)
-        # Stretches do most of the work of splits and merges, and cost less.
-        return stretches, Reorder(), ConjugateSplitMerge(options["split_merge"], most=0.2)
+        return stretches, Reorder(), ConjugateSplitMerge(options["split_merge"], most=_ATTEMPTS)
 
     def expect(self, means: Means) -> Expectation:
         """The forward-backward recursion, with expected transitions as the counts."""

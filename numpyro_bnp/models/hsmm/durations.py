@@ -67,14 +67,17 @@ class LearnedDurations(UnknownShapes, dist.Distribution):
 
     @property
     def variance(self) -> Array:
-        return self.mean * (1 + (self.mean / jnp.exp(self.logs[1]) if self.has_shape else 0))
+        if not self.has_shape:
+            return self.mean
+        return self.mean * (1 + self.mean / jnp.exp(self.logs[1]))
 
     @property
     def fields(self) -> dict[str, Array]:
         """What is recorded of each state: its mean duration, and any shape."""
-        return {"mean": 1 + self.mean} | (
-            {"shape": jnp.exp(self.logs[1])} if self.has_shape else {}
-        )
+        fields = {"mean": 1 + self.mean}
+        if self.has_shape:
+            fields["shape"] = jnp.exp(self.logs[1])
+        return fields
 
     def log_prob(self, value: Array) -> Array:
         value = jnp.asarray(value, float)
@@ -93,56 +96,44 @@ class LearnedDurations(UnknownShapes, dist.Distribution):
 
     def table(self, max_duration: int) -> DurationTable:
         """Slice sampling makes many of these, so they use ratios of successive probabilities."""
-        values, logs = (
-            np.arange(DurationTable.span(max_duration), dtype=float),
-            self.logs[..., None],
-        )
-        if not self.has_shape:
-            return DurationTable.of(
-                values * logs[0] - jnp.exp(logs[0]) - special.gammaln(values + 1), max_duration
-            )
-        shape, odds = jnp.exp(logs[1]), logs[0] - logs[1]
-        ratios = jnp.log((shape + values[:-1]) / (values[:-1] + 1) * jax.nn.sigmoid(odds))
-        return DurationTable.of(
-            jnp.cumsum(jnp.concatenate([shape * jax.nn.log_sigmoid(-odds), ratios], -1), -1),
-            max_duration,
-        )
+        values = np.arange(DurationTable.span(max_duration), dtype=float)
+        logs = self.logs[..., None]
+        if self.has_shape:
+            shape, odds = jnp.exp(logs[1]), logs[0] - logs[1]
+            first = shape * jax.nn.log_sigmoid(-odds)
+            ratios = jnp.log((shape + values[:-1]) / (values[:-1] + 1) * jax.nn.sigmoid(odds))
+            log_probs = jnp.cumsum(jnp.concatenate([first, ratios], -1), -1)
+        else:
+            log_probs = values * logs[0] - jnp.exp(logs[0]) - special.gammaln(values + 1)
+        return DurationTable.of(log_probs, max_duration)
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
-        law = (
-            dist.NegativeBinomial2(*jnp.exp(self.logs))
-            if self.has_shape
-            else dist.Poisson(self.mean)
-        )
-        return law.sample(key, sample_shape)
+        if self.has_shape:
+            return dist.NegativeBinomial2(*jnp.exp(self.logs)).sample(key, sample_shape)
+        return dist.Poisson(self.mean).sample(key, sample_shape)
 
 
 def _learned(
     owner: str, name: str, measure: Measure, typical: Input, spread: Input, size: int
 ) -> LearnedDurations:
+    """Make the sites of a law with ``size`` parameters: a mean, and perhaps a shape."""
     if not isinstance(measure, Measure):
         raise ValueError(
             f"{owner}({name!r}) needs the transitions' measure, not a {type(measure).__name__}."
         )
-    typical, spread = (
-        inputs.finite(f"{owner}: typical", typical),
-        inputs.positive(f"{owner}: spread", spread),
-    )
+    typical = inputs.finite(f"{owner}: typical", typical)
+    spread = inputs.positive(f"{owner}: spread", spread)
     checks.require(f"{owner}: typical", typical, lambda x: x > 1, "above 1", "It counts steps.")
     if typical.shape or spread.shape:
         raise ValueError(
             f"{owner}: typical and spread must be scalars, since the states have no order."
         )
-    loc, scale = (
-        jnp.stack([jnp.log(typical - 1), np.log(_SHAPE)]),
-        jnp.stack([spread, _SHAPE_SPREAD]),
-    )
+    loc = jnp.stack([jnp.log(typical - 1), np.log(_SHAPE)])[:size]
+    scale = jnp.stack([spread, _SHAPE_SPREAD])[:size]
     known = None if checks.is_traced(typical) else float(np.asarray(typical))
     with compat.outside_plates(), handlers.trace() as made:
         prior = dist.Normal().expand((measure.truncation, size)).to_event(2)
-        law = LearnedDurations(
-            numpyro.sample(name + SITE_SUFFIX, prior), loc[:size], scale[:size], known
-        )
+        law = LearnedDurations(numpyro.sample(name + SITE_SUFFIX, prior), loc, scale, known)
         for field, value in law.fields.items():
             numpyro.deterministic(f"{name}_{field}", value)
     law.sites = tuple(made)

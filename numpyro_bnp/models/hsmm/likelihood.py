@@ -10,7 +10,7 @@ from numpyro.distributions import Distribution
 from numpyro_bnp.core import checks, kernels, limits, whole_numbers
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import Input, Key, PyTree, Shape
+from numpyro_bnp.core.types import Input, Key, Shape
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
 from numpyro_bnp.models.hsmm.term import SegmentTerm
@@ -116,11 +116,8 @@ class HiddenSemiMarkov(HiddenMarkov):
             )
         self.durations = self._read_durations(durations)
         # Atoms that also set the durations are not conjugate, so they take an explicit kernel.
-        if (
-            kernel is None
-            and measure.family is not None
-            and not isinstance(durations, Distribution)
-        ):
+        from_atoms = not isinstance(durations, Distribution)
+        if from_atoms and kernel is None and measure.family is not None:
             kernel = jax.tree_util.Partial(type(measure.family).kernel, measure.family)
         super().__init__(
             measure,
@@ -147,12 +144,9 @@ class HiddenSemiMarkov(HiddenMarkov):
         if isinstance(durations, Distribution) or not callable(durations):
             check(durations, ((), (size,)))
             return durations
-
-        def probe(atoms: PyTree) -> None:
-            check(durations(take_rows(atoms, 0)), ((),))
-
-        jax.eval_shape(probe, self.measure.pools)
-        return jax.tree_util.Partial(durations)
+        atom = jax.eval_shape(lambda atoms: take_rows(atoms, 0), self.measure.pools)
+        jax.eval_shape(lambda atom: check(durations(atom), ((),)), atom)
+        return kernels.OfOneAtom.of(jax.tree_util.Partial(durations), atom)
 
     def _term(self, rows: Rows, shape: Shape) -> SegmentTerm:
         limit = self.max_duration, self.has_open_limit

@@ -61,16 +61,15 @@ class RedrawDurations(Move):
         spells = term.spells(partition.labels[self.site].labels)
 
         def update(j: Scalar, coordinates: Coordinates) -> Coordinates:
+            """Redraw parameter ``j`` of all the states at once, as they are independent."""
+
             def moved(x: PerAtom) -> Array:
                 return jnp.where(np.arange(coordinates.shape[1]) == j, x[:, None], coordinates)
 
-            return moved(
-                slice_step(
-                    threefry.fold_in(key, j),
-                    lambda x: log_joint(term, spells, moved(x)),
-                    coordinates[:, j],
-                )
-            )
+            def log_density(x: PerAtom) -> PerAtom:
+                return log_joint(term, spells, moved(x))
+
+            return moved(slice_step(threefry.fold_in(key, j), log_density, coordinates[:, j]))
 
         new = lax.fori_loop(0, partition.sites[site].shape[1], update, partition.sites[site])
         return partition._replace(sites=partition.sites | {site: new}), {}

@@ -29,7 +29,7 @@ class SegmentRows(SequenceRows):
 
     @property
     def table(self) -> DurationTable:
-        if type(self.durations) is LearnedDurations:
+        if isinstance(self.durations, LearnedDurations):
             return self.durations.table(self.max_duration)
         span, size = DurationTable.span(self.max_duration), self.measure.truncation
 

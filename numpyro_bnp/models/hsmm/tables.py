@@ -71,6 +71,3 @@ class DurationTable(NamedTuple):
     def log_prob(self, spells: Spells) -> PerAtom:
         parts = spells.ended * self.ends + spells.censored * self.reaches
         return parts.sum(1) + spells.overtime * self.stays
-
-
-Table = DurationTable

@@ -88,10 +88,8 @@ class SegmentTerm(SegmentRows):
         # A long table costs a simulation little, so an open limit is put beyond its reach.
         longest = self.rows_per_unit + num_steps if self.has_open_limit else self.max_duration
         table = replace(self, max_duration=longest).table
-        transitions, groups = (
-            self.measure.group_log_weights,
-            self.matrices * self.measure.truncation,
-        )
+        transitions = self.measure.group_log_weights
+        groups = self.matrices * self.measure.truncation
         return segments.walk(key, transitions, table, groups, states, ages, num_steps)
 
     def continue_paths(self, key: Key, labels: PerRow, horizon: int) -> Array:
@@ -104,7 +102,9 @@ class SegmentTerm(SegmentRows):
 
     @property
     def limits(self) -> dict[str, int]:
-        return {limits.name_of(self.measure, "max_duration"): self.max_duration}
+        # Sites over one measure share an open limit, which a given one must not cause to rise.
+        argument = "max_duration" if self.has_open_limit else f"max_duration={self.max_duration}"
+        return {limits.name_of(self.measure, argument): self.max_duration}
 
     def overruns(self, reported: Arrays) -> Arrays:
         """Whether some segment is longer than ``max_duration``."""
@@ -114,7 +114,7 @@ class SegmentTerm(SegmentRows):
 
     @property
     def cluster_sites(self) -> tuple[str, ...]:
-        return self.durations.sites if type(self.durations) is LearnedDurations else ()
+        return self.durations.sites if isinstance(self.durations, LearnedDurations) else ()
 
     def described_atoms(self) -> PyTree:
         atoms = super().described_atoms()
@@ -128,22 +128,18 @@ class SegmentTerm(SegmentRows):
     def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Any:
         labels, imputed = super().draw(keys, held, collapsed)[:2]
         transitions, own = self.measure.group_log_weights, np.eye(self.measure.truncation)
-        log_odds = linalg.diagonal(transitions) - logsumexp(
-            jnp.where(own, -jnp.inf, transitions), -1
-        )
-        return Segmented(
-            labels, imputed, draw_returns(devices.own(keys()), self.changes(labels), log_odds)
-        )
+        log_leaves = logsumexp(jnp.where(own, -jnp.inf, transitions), -1)
+        log_odds = linalg.diagonal(transitions) - log_leaves
+        returns = draw_returns(devices.own(keys()), self.changes(labels), log_odds)
+        return Segmented(labels, imputed, returns)
 
     def from_report(self, reported: Arrays) -> Any:
-        return Segmented(
-            reported[""].ravel(), None, jnp.zeros(self.measure.group_log_weights.shape[:-1])
-        )
+        no_returns = jnp.zeros(self.measure.group_log_weights.shape[:-1])
+        return Segmented(reported[""].ravel(), None, no_returns)
 
     def counts(self, labels: Any, hierarchy: Hierarchy) -> Arrays:
-        own = self.changes(labels.labels) + labels.returns[..., None] * np.eye(
-            self.measure.truncation
-        )
+        returns = labels.returns[..., None] * np.eye(self.measure.truncation)
+        own = self.changes(labels.labels) + returns
         return super().counts(labels, hierarchy) | {self.measure.name: own}
 
     def log_prob_given(self, labels: Any, collapsed: bool) -> Array:

@@ -63,7 +63,7 @@ def assign_regions(
 
     Within a region, a split leaves both halves in the old cluster's region, and a merge of clusters
     from different regions is refused. Across regions, the new regions are drawn from their
-    conditionals. Those draws cancel from the acceptance ratio, which so has the regions summed out.
+    conditionals. Those draws cancel from the acceptance ratio, so it has the regions summed out.
 
     :param across: whether this attempt is across regions.
     :param places: the labels of the two atoms.
@@ -97,7 +97,9 @@ class RegionSplitMerge(ConjugateSplitMerge):
     def __init__(self, rate: float | None, wanted: Collection[str]) -> None:
         super().__init__(rate)
         self.enabled &= "within" in wanted or "across" in wanted
-        self.share_across = ("across" in wanted) / (1 + ("within" in wanted))
+        self.share_across = 0.0
+        if "across" in wanted:
+            self.share_across = 0.5 if "within" in wanted else 1.0
 
     def attempt(
         self, key: Key, clusters: Clusters, partition: Partition, clock: Clock

@@ -213,7 +213,7 @@ def test_a_forecast_goes_on_from_the_age_reached():
         fixed(y)
 
     draws = {"unused": np.random.default_rng(0).normal(size=8000)}
-    with pytest.warns(bnp.TruncationWarning, match="more than max_duration=2 steps"):
+    with pytest.warns(bnp.TruncationWarning, match="P_max_duration=2 binds"):
         future = bnp.forecast(KEY, with_a_site, draws, 2, STEPS)["y"]
     assert_mean(future, mass @ LOCS[paths[:, 5:]] / mass.sum())
 
