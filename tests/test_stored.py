@@ -141,3 +141,13 @@ def test_a_column_that_is_now_refused_names_the_type_that_opens_its_fit():
             stored_untidy.program("refused", types=types)
         types |= ast.literal_eval(re.findall(r"types=({.*?})", str(error.value))[-1])
     assert_opens("refused", *stored_untidy.program("refused", types=types))
+
+
+def test_only_columns_that_were_read_differently_are_kept_twice():
+    def kept(frame, **options):
+        return [column.name for column in bnp.as_table(frame, **options).earlier_columns]
+
+    frame = stored_untidy.frame("text")
+    assert kept(frame) == ["sex", "dose", "town"] and not kept(stored.read_frame())
+    assert kept(frame, types={"dose": "number", "sex": "category"}) == ["town"]
+    assert not kept(frame.assign(size=frame["size"].astype(str)))  # which the release refused

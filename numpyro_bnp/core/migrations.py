@@ -27,7 +27,7 @@ from numpyro_bnp.core.column_types import choose_schema, is_mostly_distinct
 from numpyro_bnp.core.encoding import encode_like
 from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.process import Process
-from numpyro_bnp.core.table import CATEGORY, Table
+from numpyro_bnp.core.table import CATEGORY, Column, Table
 from numpyro_bnp.core.types import Input, Message, Shape
 
 if TYPE_CHECKING:
@@ -65,12 +65,21 @@ def width_was(width: float) -> Callable[[FromData], FromData]:
     return decorate
 
 
-def _is_dictionary_of_numbers(given: Input, cells: "pd.Series") -> bool:
-    """Of a library other than pandas, whose own categoricals were always categories."""
-    import narwhals
+def _earlier_column(column: Column, cells: "pd.Series", is_pandas: bool) -> Column:
+    """How version 0.1.0 read a column whose type was not given. It raises if that version did."""
+    import pandas as pd
 
-    numeric = cells.dtype == "category" and cells.cat.categories.dtype.kind in "iuf"
-    return numeric and narwhals.dependencies.is_into_dataframe(given) and not hasattr(given, "iloc")
+    name, declared = column.name, cells.dtype == "category"
+    if declared and not is_pandas and cells.cat.categories.dtype.kind in "iuf":
+        return choose_schema(pd.DataFrame({name: cells.astype(object)}), {})[0]
+    is_arrow_object = isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "O"
+    texts = text_columns.strings(cells)
+    is_tidy = column.kind == CATEGORY and set(column.levels).issuperset(texts)
+    if is_tidy or not (is_arrow_object or texts):
+        return column
+    if not declared and is_mostly_distinct(cells):
+        raise ValueError(f"Column {name!r} was taken for an identifier.")
+    return choose_schema(pd.DataFrame({name: cells}), {name: CATEGORY})[0]
 
 
 def with_earlier_reading(
@@ -81,27 +90,17 @@ def with_earlier_reading(
     :param given: what the user passed to ``as_table``, of which ``frame`` is the pandas form.
     :param typed: the columns whose type the user gave. Those are read as they always were.
     """
-    import pandas as pd
+    import narwhals
 
-    changed = []
-    for column in (column for column in table.schema if column.name not in typed):
-        cells, types = frame[column.name], {column.name: CATEGORY}
-        arrow_objects = isinstance(cells.dtype, pd.ArrowDtype) and cells.dtype.kind == "O"
-        if _is_dictionary_of_numbers(given, cells):
-            cells, types = cells.astype(object), {}
-        elif not (arrow_objects or text_columns.strings(cells)):
-            continue
-        elif cells.dtype != "category" and is_mostly_distinct(cells):
-            return table  # that version refused it, so there is no stored fit
-        try:
-            (earlier,) = choose_schema(pd.DataFrame({column.name: cells}), types)
-        except ValueError:  # likewise, for too many levels or an identifier
-            return table
-        if earlier.levels != column.levels or earlier.kind != column.kind:
-            changed.append(earlier)
-    if not changed:
+    is_pandas = hasattr(given, "iloc") or not narwhals.dependencies.is_into_dataframe(given)
+    untyped = [column for column in table.schema if column.name not in typed]
+    try:
+        earlier = [_earlier_column(column, frame[column.name], is_pandas) for column in untyped]
+    except ValueError:  # that version refused the table, so there is no stored fit
         return table
-    return table.with_earlier_reading(encode_like(frame, tuple(changed)))
+    pairs = zip(earlier, untyped, strict=True)
+    changed = tuple(old for old, new in pairs if old.levels != new.levels)
+    return table.with_earlier_reading(encode_like(frame, changed)) if changed else table
 
 
 def with_earlier_columns(base: Any, table: Table, **options: object) -> Any:
