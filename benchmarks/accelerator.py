@@ -27,6 +27,7 @@ import topic_models
 
 import numpyro_bnp as bnp
 from numpyro_bnp.core.table import CATEGORY, COUNT, Column, Table
+from numpyro_bnp.runtime import policy
 
 # The checks may take this share of the time. A timing has at least two sweeps and these seconds.
 CHECKS_SHARE, TIMED_SECONDS = 0.4, 2.0
@@ -157,7 +158,7 @@ def checks(args, deadline):
     """Run each test in its own process, and return the names of those that did not pass."""
     pytest, own = (
         ["-m", "pytest", "-q", "-p", "no:cacheprovider"],
-        {"REHEARSE": "1" * args.rehearse},
+        {"REHEARSE": "1" if args.rehearse else ""},
     )
     listing = launch([*pytest, "--collect-only", "tests/engines/test_on_a_device.py"], deadline)
     names = [line for line in listing.communicate()[0].splitlines() if "::" in line]
@@ -184,7 +185,7 @@ def timings(names, args, deadline):
     The back end sets chunk sizes and moves, so each device gets a process of its own.
     """
     command = [Path(__file__).resolve(), f"--scale={args.scale}"]
-    sides = (["--rehearse"] * args.rehearse, {}), ([], {"JAX_PLATFORMS": "cpu"})
+    sides = (["--rehearse"] if args.rehearse else [], {}), ([], {"JAX_PLATFORMS": "cpu"})
     # A case that is not ready in time must leave the others their turns.
     ready = deadline - min(
         4 * TIMED_SECONDS * len(sides) * len(names), (deadline - time.time()) / 2
@@ -213,11 +214,10 @@ def timings(names, args, deadline):
 
 
 def main(args):
-    if args.rehearse:
-        jax.default_backend = lambda: "gpu"
     if args.child:
-        return time_sweeps(args.child, args)
-    if jax.default_backend() == "cpu":
+        with policy.impose(policy.ACCELERATOR if args.rehearse else policy.current()):
+            return time_sweeps(args.child, args)
+    if policy.platform() == "cpu" and not args.rehearse:
         sys.exit("JAX finds no accelerator. To try this script on a CPU, pass --rehearse.")
     if unknown := set(args.names) - {"checks", *CASES}:
         sys.exit(f"There is no case {sorted(unknown)}. Choose from checks, {', '.join(CASES)}.")

@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from engines import test_on_a_device as newer
 from engines.gibbs import test_geweke as models
@@ -20,7 +22,9 @@ from numpyro_bnp.engines import pieces
 from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.runner import Steps
 from numpyro_bnp.models.hmm.chains import prefers_parallel
+from numpyro_bnp.ops.linalg import precise
 from numpyro_bnp.posterior import blocks
 from numpyro_bnp.runtime import policy
 
@@ -51,19 +55,15 @@ CASES = [gaussians, models.topics, models.sticky_chain] + [
 
 
 @pytest.mark.parametrize("model", CASES)
-def test_steps_lower_for_cuda(model, accelerator, monkeypatch):
+def test_steps_lower_for_cuda(model, accelerator):
     y = np.ones(jax.eval_shape(lambda: trace(model)["y"]["value"]).shape, int)
     source, search = bnp.NaturalSVI(model)._prepare(Program(model, (y,)))
     kernel, batch = bnp.AutoGibbs(model), search.prepare(source.whole())
-    with monkeypatch.context() as patch:  # tracing the start is enough
-        patch.setattr(
-            "numpyro_bnp.engines.gibbs.sampler.jit", lambda fn, level: jax.jit(fn).eval_shape
-        )
-        patch.setattr("numpyro_bnp.engines.gibbs.sampler.require_finite", lambda *args: None)
-        state = kernel.init(KEY, 10, None, (y,), {})
+    gibbs = kernel._steps(problem := kernel._bind(Program(model, (y,))), 10)
+    state = jax.eval_shape(gibbs.init, KEY, problem, {})[0]
     inputs = KEY, 0, search.blank(batch), batch, 1.0, np.True_ if search.proposers else None
     for text in (
-        lowered(lambda s: kernel.sample(s, (y,), {}), state),
+        lowered(precise(gibbs.step), state, problem),
         lowered(search._step, *inputs),
     ):
         assert "callback" not in text
@@ -126,16 +126,19 @@ def test_draws_are_taken_in_batches_that_fit(monkeypatch):
 def test_blocks_of_markers_run_in_batches(accelerator, monkeypatch):
     """Each chain is replaced by one that gives back its window."""
 
-    def run(self, state, window):
-        draws = jnp.broadcast_to(window.genotypes[:, None], (1, 2, 2, 4))
-        return draws, {"y": jnp.array([True])}, {}
+    def model(y, missing):
+        numpyro.sample("x", dist.Normal())
 
-    monkeypatch.setattr(blocks._Chain, "start", lambda self, key, window: key)
-    monkeypatch.setattr(blocks._Chain, "run", run)
-    monkeypatch.setattr(blocks, "_BATCH_BYTES", 3 * 8 * (blocks._BYTES_FOR_A_GENOTYPE + 4))
+    def draw(window, info, problem):
+        haplotypes = jnp.broadcast_to(window.genotypes[:, None], (2, 2, 4))
+        return blocks._Sampled(haplotypes, {"y": jnp.array(True)}, {})
+
+    steps = Steps(lambda key, problem, window: (window, ()), lambda window, _: (window, ()), draw)
+    monkeypatch.setattr(blocks, "_steps", lambda gibbs: steps)
+    monkeypatch.setattr(blocks, "_BATCH_BYTES", 3 * 8 * (blocks._BYTES_FOR_A_GENOTYPE + 2))
     y, spans = np.arange(12, dtype=np.int8).reshape(2, 6), [(0, 2), (2, 2), (4, 2), (0, 4), (2, 4)]
     for (start, n), block in zip(
-        spans, blocks.sample_blocks(KEY, None, y, spans, 1, 1), strict=True
+        spans, blocks.sample_blocks(KEY, model, y, spans, 1, 1), strict=True
     ):
         assert block[0] == start and (block[1][0, :, 0] == y[:, start : start + n]).all()
 

@@ -56,7 +56,8 @@ class Gibbs:
         binding = truncation_binds(sweep.run, sweep.sizes)
         for site in self.plan.structure.terms:
             labels = self.plan.structure.labels_of(site, state.labels)
-            binding |= sweep.run.sampled_term(site).overruns(labels)
+            for name, overran in sweep.run.sampled_term(site).overruns(labels).items():
+                binding[name] = overran | binding.get(name, False)  # sites may share a limit
         shares = {
             name: jnp.asarray(share, jnp.float32)
             for name, share in (dict.fromkeys(self.plan.structure.roots, 0) | binding).items()
