@@ -1,16 +1,29 @@
-"""A family and a process written outside the package, as docs/guides/extending.md describes."""
+"""A family, a process and a move written outside the package, as the guides describe."""
 
 import jax
 import jax.numpy as jnp
+import moves
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, assert_partitions, exact_partitions, fit, vi
+from helpers import (
+    KEY,
+    NORMAL,
+    assert_partitions,
+    exact_partitions,
+    fit,
+    mixture_model,
+    stick_prior,
+    student_marginal,
+    vi,
+)
 from jax.scipy.special import betaln, digamma, gammaln
+from models.mixture import test_hierarchies as hierarchies
 from scipy import integrate, stats
 
 import numpyro_bnp as bnp
+from numpyro_bnp import protocols
 from numpyro_bnp.coordinates import LogitBeta
 
 
@@ -118,3 +131,40 @@ def test_natural_svi_finds_two_clusters_with_a_new_family_and_process():
     logits = result.sample_posterior(KEY, 500)["G_logits"][:, largest]
     # Either estimate has a relative standard error of at most 1 / sqrt(200), or 7%.
     np.testing.assert_allclose(jax.nn.sigmoid(logits).mean(0), probs, rtol=0.25)
+
+
+class Coins(protocols.SplitMerge):
+    """A split tosses a fair coin for each row."""
+
+    name = "coins"
+
+    def propose(self, keys, clusters, partition, pair):
+        drawn = partition.labels["y"]
+        inside = jnp.isin(drawn.labels, pair.labels)
+        leaves = pair.split & jax.random.bernoulli(keys(), shape=inside.shape)
+        new = jnp.where(inside, jnp.where(leaves, pair.second, pair.first), drawn.labels)
+        labels, log_odds = {"y": drawn._replace(labels=new)}, inside.sum() * jnp.log(2.0)
+        return protocols.Candidate.of_labels(keys(), clusters, partition, pair, labels, log_odds)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+@pytest.mark.parametrize("kind", ["one measure", "hierarchy"])
+def test_a_new_split_merge_alone(kind):
+    y = hierarchies.Y
+    if kind == "hierarchy":
+        model, exact = hierarchies.two_levels, hierarchies.oracle(hierarchies.two_levels)
+    else:
+        model = mixture_model(NORMAL, 4, 1.0)
+        exact = exact_partitions(5, 4, stick_prior(4, 1.0), lambda b: student_marginal(y[b]))[0]
+    assert_partitions(moves.chain_of(Coins(4.0), model, (y,), 20_000), exact)
+
+
+def test_a_new_split_merge_has_its_own_counters_and_says_why_it_cannot_run():
+    kernel = bnp.AutoGibbs(mixture_model(), moves=[Coins()], verbose=False)
+    state = jax.eval_shape(lambda: kernel.init(KEY, 1, None, (hierarchies.Y,)))
+    assert {"G_split", "G_coins_split", "G_coins_merge"} <= state.accepted.keys()
+    assert str(kernel.plan).endswith("split-merge, coins")
+    model = mixture_model(dist.Normal(), 4, 1.0, dist.Normal)
+    with pytest.raises(ValueError, match=r"'coins', which can run on no.*not a conjugate family"):
+        bnp.AutoGibbs(model, moves=[Coins()]).init(KEY, 1, None, (hierarchies.Y,))

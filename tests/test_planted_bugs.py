@@ -3,12 +3,17 @@
 Other such tests stand beside their checks, with ``catches`` in their names.
 """
 
+import functools
+import inspect
 import pkgutil
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import test_extending as extending
 from engines.gibbs import test_moves as alone
 from engines.gibbs import test_partition_moves as partitions
 from engines.variational import test_variational_exact as bounds
@@ -30,10 +35,7 @@ from tabular import test_learned as learned
 
 import numpyro_bnp as bnp
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 
 #: What to replace within ``numpyro_bnp``, and a stand-in that takes the right function first.
 BUGS = {
@@ -154,6 +156,10 @@ BUGS = {
         "models.mixture.order:log_ratios",
         lambda right, *args: (right(*args)[0], 0.0),
     ),
+    "a pair that is not picked uniformly": (
+        "models.mixture.attempts:pick",
+        lambda right, u, member: right(u**3, member),
+    ),
     "a swap that ignores the prior": (
         "core.clusters:Clusters.log_prob_counts",
         lambda right, *args: 0 * right(*args),
@@ -264,6 +270,8 @@ CASES = [
     ),
     ("words that ignore their document", topics.test_gibbs_on_a_tiny_corpus_matches_enumeration),
     *(("an order without its proposal", alone.test_reordering, k) for k in alone.ORDERED),
+    ("an order without its proposal", mixtures.test_split_merge_alone_has_the_posterior),
+    ("a pair that is not picked uniformly", extending.test_a_new_split_merge_alone, "one measure"),
     ("a swap that ignores the prior", alone.test_swaps_with_the_last_atom),
     ("reseating that miscounts", hierarchies.test_split_merge_alone_has_the_posterior),
     (
@@ -319,30 +327,64 @@ CASES = [
 ]
 
 
+def target_of(bug):
+    """The module or class that a bug is planted in, and the name that it replaces there."""
+    module, _, names = BUGS[bug][0].partition(":")
+    cls, _, name = names.rpartition(".")
+    return pkgutil.resolve_name(f"numpyro_bnp.{module}:{cls}"), name
+
+
+@functools.cache
+def package_source():
+    return "".join(path.read_text() for path in Path(bnp.__file__).parent.rglob("*.py"))
+
+
+@pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.replace(" ", "_"))
+def test_the_bug_still_applies_to_the_source(bug):
+    """If this fails, a function was moved, renamed or given other arguments. Update ``BUGS``."""
+    assert any(case[0] == bug for case in CASES)
+    owner, name = target_of(bug)
+    signature = inspect.signature(getattr(owner, name))
+    wrong = inspect.getfullargspec(BUGS[bug][1])
+    (signature.bind_partial if wrong.varargs else signature.bind)(*wrong.args[1:])
+    # The stand-in is reached only as an attribute, or from within the module that it is planted in.
+    called = bool(re.search(rf"\.{name}\b", package_source()))
+    if inspect.ismodule(owner):
+        called |= bool(re.search(rf"(?<!def )\b{name}\(", inspect.getsource(owner)))
+    assert called, f"nothing calls {name} by way of {owner.__name__}"
+
+
 @pytest.fixture
 def plant(monkeypatch):
     """Compiled programs would hide the bug, and afterwards would keep it."""
 
     def plant(bug):
-        path, wrong = BUGS[bug]
-        module, _, names = path.partition(":")
-        cls, _, name = names.rpartition(".")
-        owner = pkgutil.resolve_name(f"numpyro_bnp.{module}:{cls}")
-        right = getattr(owner, name)
+        owner, name = target_of(bug)
+        right, wrong = getattr(owner, name), BUGS[bug][1]
         monkeypatch.setattr(owner, name, lambda *args: wrong(right, *args))
+        jax.clear_caches()
 
-    jax.clear_caches()
     yield plant
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def passed():
+    """The checks, with their arguments, that have passed with no bug."""
+    return []
 
 
 def name_of(case):
     return "-".join(getattr(part, "__name__", str(part)) for part in case).replace(" ", "_")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=name_of)
-def test_the_check_catches_the_bug(case, plant):
+def test_the_check_catches_the_bug(case, plant, passed):
     bug, check, *args = case
+    if (check, args) not in passed:  # a check that fails anyway would show nothing
+        check(*args)
+        passed.append((check, args))
     plant(bug)
     with pytest.raises(AssertionError, match="z scores|the bound"):
         check(*args)

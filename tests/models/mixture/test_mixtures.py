@@ -26,7 +26,7 @@ from numpyro.infer import NUTS
 from scipy import stats
 
 import numpyro_bnp as bnp
-from numpyro_bnp.models.mixture import order, sides
+from numpyro_bnp.models.mixture import sides
 
 Y = np.array([-2.0, -1.2, 0.1, 1.5, 2.2])
 slow, core = pytest.mark.slow, pytest.mark.core
@@ -80,14 +80,6 @@ def test_split_merge_alone_has_the_posterior():
 def test_split_merge_with_a_launch_from_a_subsample(monkeypatch):
     monkeypatch.setattr(sides, "_LAUNCH_ROWS", 3)
     split_merge_alone()
-
-
-@slow
-def test_enumeration_catches_a_planted_bug(monkeypatch):
-    right = order.log_ratios
-    monkeypatch.setattr(order, "log_ratios", lambda *args: (right(*args)[0], 0.0))
-    with pytest.raises(AssertionError, match="z scores"):
-        split_merge_alone()
 
 
 @slow
