@@ -17,6 +17,10 @@ from numpyro_bnp.ops.keys import Keys
 #: By counter, such as ``G_split``, how many proposals were made and how many were accepted.
 Tally = dict[str, tuple[ArrayLike, ArrayLike]]
 
+# A move that seldom succeeded in the warm-up keeps this share of its effort, since its rare
+# successes may be the only way between modes. Speed only.
+_LEAST_EFFORT = 0.1
+
 
 class Stage(Enum):
     """When in a sweep a move runs, and so which distribution it must preserve."""
@@ -36,16 +40,15 @@ class Clock(NamedTuple):
 
     :param sweep: the number of the present sweep, a traced scalar.
     :param num_warmup: the number of warm-up sweeps, a traced scalar.
-    :param holding: whether this sweep keeps the starting labels.
-    :param seen: by counter, the proposals made and accepted in the second half of the warm-up.
+    :param holding: whether this sweep keeps the starting labels, so that the atoms can first move
+        to fit them.
+    :param seen: by counter, the proposals made and accepted in the second half of the warm-up so
+        far. It stays fixed afterwards, so a move may set its effort by it.
     """
 
     sweep: Scalar
     num_warmup: Scalar
-    #: Whether this sweep keeps the starting labels, so that the atoms can first move to fit them.
     holding: Scalar
-    #: By counter, the proposals made and accepted in the second half of the warm-up so far. It
-    #: stays fixed afterwards, so a move may set its effort by it.
     seen: Mapping[str, Array]
 
     @property
@@ -68,7 +71,7 @@ class Clock(NamedTuple):
         It is all if a proposal is accepted with the probability ``enough``, or if none was made.
         """
         proposed, accepted = sum((self.seen[name] for name in counters), jnp.ones(2))
-        return jnp.clip(accepted / (proposed * enough), 0.1, 1.0)
+        return jnp.clip(accepted / (proposed * enough), _LEAST_EFFORT, 1.0)
 
 
 class Move(ABC):
@@ -96,7 +99,7 @@ class Move(ABC):
     redraws_labels = False
 
     def obstacle(self, structure: Structure, root: str) -> str:
-        """Why it cannot run on this hierarchy; empty if it can."""
+        """Why it cannot run on this hierarchy, as the printed plan says it; empty if it can."""
         return structure.nodes[root].renumbering_obstacle
 
     def claims(self, structure: Structure, root: str) -> tuple[str, ...]:

@@ -143,6 +143,7 @@ class Structure:
         return [name for name in self.latents if name not in taken]
 
     def root_of(self, term: str) -> str:
+        """The root of the hierarchy that a likelihood site draws from."""
         return next(name for name, node in self.nodes.items() if term in node.terms)
 
     def hosts_last(self) -> list[str]:
@@ -158,7 +159,8 @@ class Structure:
             guests = (site for n in self.nodes[root].levels for site in self.nodes[n].guests)
             for other in (other for other in map(self.root_of, guests) if other != root):
                 visit(other, (*waiting, root))
-            order.extend({root} - set(order))
+            if root not in order:
+                order.append(root)
 
         for root in self.roots:
             visit(root, ())
@@ -183,6 +185,7 @@ class Structure:
         return next(filter(None, reasons), "")
 
     def types_of(self, root: str) -> list[type[Term]]:
+        """The classes of the terms that draw from a hierarchy."""
         return [self.term_types[site] for site in self.nodes[root].terms]
 
     def labels_of(self, site: str, labels: Mapping[str, T]) -> dict[str, T]:
@@ -191,6 +194,7 @@ class Structure:
         return {suffix: labels[site + suffix] for suffix in suffixes if site + suffix in labels}
 
     def factors_of(self, sites: Collection[str]) -> list[Factor]:
+        """The factors of the density that read any of these sites."""
         return [factor for factor, parents in self.parents.items() if parents & set(sites)]
 
     def learned_base_sites(self, root: str) -> tuple[str, ...]:
@@ -207,14 +211,9 @@ class Structure:
     def is_concentration(self, site: str) -> bool:
         """Whether a site is a continuous scalar that acts on the data through counts alone."""
         factors = self.factors_of([site])
-        return (
-            self.latents[site] == ()
-            and site not in self.discrete
-            and any(kind == "weights" for kind, _ in factors)
-            and all(
-                self.nodes[name].collapsed
-                if kind == "weights"
-                else kind == "site" and self.latents.get(name) == ()
-                for kind, name in factors
-            )
-        )
+        measures = [name for kind, name in factors if kind == "weights"]
+        others = [(kind, name) for kind, name in factors if kind != "weights"]
+        if self.latents[site] != () or site in self.discrete or not measures:
+            return False
+        only_scalars = all(kind == "site" and self.latents.get(name) == () for kind, name in others)
+        return only_scalars and all(self.nodes[name].collapsed for name in measures)

@@ -24,26 +24,32 @@ class Settings:
     options: Options  #: those that only terms, processes and moves read
 
 
+def _offered(structure: Structure, settings: Settings, root: str) -> list[Move]:
+    """The moves of a hierarchy's terms and process, and those of the user's that can run on it."""
+    node, options = structure.nodes[root], settings.options
+    of_terms = (structure.term_types[site].moves(site, structure, options) for site in node.terms)
+    of_process = node.process.moves(root, structure, options)
+    users = [move for move in settings.moves if not move.obstacle(structure, root)]
+    return plans.by_precedence(*of_terms, of_process, [RedrawBase()], users)
+
+
 def _choose_moves(
     structure: Structure, settings: Settings
-) -> tuple[dict[str, list[Move]], dict[str, str]]:
-    """By root, the moves that can run, and a remark on any that cannot and will be missed."""
-    chosen, remarks = {}, {}
-    for root, node in structure.roots.items():
-        types, options = structure.term_types, settings.options
-        of_terms = (types[site].moves(site, structure, options) for site in node.terms)
-        users = [move for move in settings.moves if not move.obstacle(structure, root)]
-        of_process = node.process.moves(root, structure, options)
-        moves = plans.by_precedence(*of_terms, of_process, [RedrawBase()], users)
-        reasons = {move.name: move.obstacle(structure, root) for move in moves}
-        chosen[root] = [move for move in moves if not move.obstacle(structure, root)]
-        missed = (move.name for move in moves if move.missed and move not in chosen[root])
-        remarks[root] = "".join(f" (no {name}: {reasons[name]})" for name in missed)
+) -> tuple[dict[str, list[Move]], dict[str, dict[str, str]]]:
+    """By root, the moves that can run, and the obstacle of each other that will be missed."""
+    chosen: dict[str, list[Move]] = {root: [] for root in structure.roots}
+    missed: dict[str, dict[str, str]] = {root: {} for root in structure.roots}
+    for root in structure.roots:
+        for move in _offered(structure, settings, root):
+            if not (obstacle := move.obstacle(structure, root)):
+                chosen[root].append(move)
+            elif move.missed:
+                missed[root][move.name] = obstacle
     for move in settings.moves:
         if not any(move in moves for moves in chosen.values()):
             reasons = {root: move.obstacle(structure, root) for root in structure.roots}
             raise ValueError(f"moves= has {move.name!r}, which can run on no measure: {reasons}.")
-    return chosen, remarks
+    return chosen, missed
 
 
 @dataclass(frozen=True)
@@ -58,18 +64,19 @@ class Plan:
     #: By root, the sites that moves take over from NUTS, each with the name of its move.
     claimed: dict[str, dict[str, str]]
     counters: tuple[str, ...]  #: the keys of the state's ``proposed`` and ``accepted``
-    remarks: dict[str, str]  #: by root, why a move that matters does not run
+    #: By root and name, the obstacle of each move that cannot run, if chains mix much worse for it.
+    missed: dict[str, dict[str, str]]
 
     @classmethod
     def make(cls, structure: Structure, settings: Settings) -> "Plan":
         free, custom = structure.free_sites, tuple(settings.updates)
-        for name in custom:
-            if name not in free:
-                raise ValueError(f"updates= names {name!r}, but the sites it can take are {free}.")
-        possible, remarks = _choose_moves(structure, settings)
-        counters = [
-            c for r in possible for move in possible[r] for c in move.counters(structure, r)
-        ]
+        if wrong := [name for name in custom if name not in free]:
+            raise ValueError(f"updates= names {wrong[0]!r}, but the sites it can take are {free}.")
+        possible, missed = _choose_moves(structure, settings)
+        counters: list[str] = []
+        for root in possible:
+            for move in possible[root]:
+                counters += move.counters(structure, root)
         moves = {root: [move for move in possible[root] if move.enabled] for root in possible}
         claimed = {
             root: {site: move.name for move in moves[root] for site in move.claims(structure, root)}
@@ -77,15 +84,14 @@ class Plan:
         }
         taken = {*custom, *(site for sites in claimed.values() for site in sites)}
         free = [name for name in free if name not in taken]
-        for name in free:
-            if name in structure.discrete:
-                raise ValueError(
-                    f"AutoGibbs has no update for the discrete latent site {name!r}. Observe it, "
-                    f"sum it out, or pass updates={{{name!r}: function}}."
-                )
+        if discrete := [name for name in free if name in structure.discrete]:
+            raise ValueError(
+                f"AutoGibbs has no update for the discrete latent site {discrete[0]!r}. Observe "
+                f"it, sum it out, or pass updates={{{discrete[0]!r}: function}}."
+            )
         sliced = tuple(name for name in free if structure.is_concentration(name))
         nuts = tuple(name for name in free if name not in sliced)
-        return cls(structure, custom, sliced, nuts, moves, claimed, tuple(counters), remarks)
+        return cls(structure, custom, sliced, nuts, moves, claimed, tuple(counters), missed)
 
     @property
     def nuts_atom_sites(self) -> dict[str, str]:
@@ -96,7 +102,15 @@ class Plan:
         nodes = self.structure.nodes.items()
         return {s: m for m, n in nodes if n.exchangeable for s in n.atom_sites if s in self.nuts}
 
+    def _moves_of(self, root: str, site: str) -> str:
+        """The moves on a site's labels, and the obstacles of any that are missed."""
+        node, names = self.structure.nodes[root], plans.names(self.moves[root], site)
+        if not names:
+            return f" (no moves: {node.renumbering_obstacle})" if node.pinned else ""
+        return names + "".join(f" (no {name}: {why})" for name, why in self.missed[root].items())
+
     def _updates(self) -> dict[str, str]:
+        """How each site is updated, in words."""
         structure = self.structure
         updates = dict.fromkeys(self.nuts, "NUTS") | dict.fromkeys(self.custom, "your update")
         updates |= dict.fromkeys(self.sliced, "slice sampling, with the weights integrated out")
@@ -107,13 +121,9 @@ class Plan:
         for root, node in structure.roots.items():
             updates |= self.claimed[root]
             for site in node.terms:
-                kind, moves = structure.term_types[site], plans.names(self.moves[root], site)
-                if node.pinned and not moves:
-                    moves = f" (no moves: {node.renumbering_obstacle})"
-                elif moves:
-                    moves += self.remarks[root]
+                kind = structure.term_types[site]
                 what = " and ".join(kind.reported.values()) or "labels"
-                updates[f"{what} of {site}"] = kind.description + moves
+                updates[f"{what} of {site}"] = kind.description + self._moves_of(root, site)
             if node.has_auxiliary and issubclass(node.process, Augmented):
                 updates[f"{node.process.auxiliary_name} of {root}"] = "auxiliary variables"
             seated = (name for name in node.levels[1:] if structure.nodes[name].collapsed)

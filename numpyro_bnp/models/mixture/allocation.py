@@ -96,7 +96,7 @@ class Queue(NamedTuple):
         return labels.at[targets].set(jnp.where(on_second, pair.second, pair.first), mode="drop")
 
 
-class Urn(Protocol):
+class SideUrn(Protocol):
     """A pytree that gives the next row its prior weights, from the sides of the rows so far.
 
     Any positive weights give an exact move. The nearer they are to the model's own, the more splits
@@ -129,7 +129,7 @@ class Dealt(NamedTuple):
         return jnp.where(self.queue.free, chosen, 0.0).sum() - anchors
 
 
-def deal(u: PerRow, rows: Rows, prior: Predictor, queue: Queue, urn: Urn) -> Dealt:
+def deal(u: PerRow, rows: Rows, prior: Predictor, queue: Queue, urn: SideUrn) -> Dealt:
     """Pass through the queue, and draw each side that it leaves open.
 
     A merge leaves none open, so the same pass scores the split that would undo it.

@@ -1,23 +1,22 @@
 """Reads and checks the weights, bounds and observations of a mixture. What is traced passes."""
 
-import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions.constraints import Constraint
 
 from numpyro_bnp.core import checks, inputs, precision
 from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.types import Input
+from numpyro_bnp.core.types import Input, PyTree, Shape
+from numpyro_bnp.runtime import notices
 
-if TYPE_CHECKING:
-    from numpyro_bnp.models.mixture.likelihood import Mixture
-
-
-# A learned prior is trusted with this many times the copies of one value that it allows for, and
-# this many more.
+# A learned prior allows for some number of copies of one value. A row's weight may reach this many
+# times that number, and this many more, before a warning. They bear only on that warning.
 _TIMES_COPIES, _MORE_COPIES = 1.5, 4
+# A value must match its equal bounds to this relative error, which allows for rounding to float32.
+_BOUNDS_TOLERANCE = 1e-5
 
 
 def read_weights(owner: str, weights: Input) -> Any:
@@ -61,25 +60,66 @@ def _check_bounds(name: str, value: np.ndarray, used: np.ndarray, lower: Any, up
     valid = (lower <= upper) & (lower < np.inf) & (upper > -np.inf)
     rule = "a number below infinity, and at most the upper bound"
     checks.require(f"The lower bound of {name}", lower, lambda _: valid | ~used, rule, cure)
-    fits = (lower < upper) | np.isclose(value, lower, rtol=1e-5, atol=0) | ~used
+    fits = (lower < upper) | np.isclose(value, lower, rtol=_BOUNDS_TOLERANCE, atol=0) | ~used
     cure = "Give the bounds in the units of obs=."
     checks.require(name, value, lambda _: fits, "equal to its bounds where those are equal", cure)
 
 
-def _check_covariates(site: str, x: np.ndarray, unused_rows: np.ndarray, steps: int) -> None:
-    """Refuse covariates that are not finite or, unless ``steps`` is 0, are rounded too coarsely."""
-    name = f"covariates of {site}"
-    used = ~unused_rows.reshape(unused_rows.shape + (1,) * (x.ndim - 1))
-    cure = "Fill it in, or mark that row with missing=."
-    checks.require(name, x, lambda x: np.isfinite(x) | ~used, "finite", cure)
-    if steps and len(x) == unused_rows.size:
-        precision.require_spread(name, x, used, steps)
+class Entries(NamedTuple):
+    """A site's observations on the host. The three arrays have the same shape."""
+
+    value: np.ndarray  #: with a point between the bounds where it is censored
+    used: np.ndarray  #: false where it is missing or masked
+    exact: np.ndarray  #: used, and not censored
+    event_shape: Shape
+
+    @classmethod
+    def read(
+        cls, name: str, value: Any, gaps: Any, mask: Input, bounds: Any, event_shape: Shape
+    ) -> "Entries":
+        """This refuses bad bounds, and entries that are used but not finite."""
+        used = np.asarray(True if mask is None else mask)
+        used = used.reshape(used.shape + (1,) * len(event_shape))
+        if gaps is not None:
+            used = used & ~np.asarray(gaps)
+        value, used = np.broadcast_arrays(np.asarray(value), used)
+        exact = used
+        if bounds is not None:
+            lower, upper, value, used = np.broadcast_arrays(*bounds, value, used)
+            _check_bounds(name, value, used, lower, upper)
+            value, exact = point_between(lower, upper), used & (lower == upper)
+        cure = "Mark missing entries with missing=np.isnan(y), or drop those rows."
+        checks.require(name, value, lambda x: np.isfinite(x) | ~used, "finite", cure)
+        return cls(value, used, exact, event_shape)
 
 
-def _check_precision(
-    name: str, data: np.ndarray, used: np.ndarray, family: Family | None, discrete: bool
+def check_covariates(
+    site: str, covariates: PyTree, entries: Entries, shape: Shape, conjugate: bool, strict: bool
 ) -> None:
-    """Refuse data, shaped (rows, *features), that need more bits than JAX is using."""
+    """Refuse covariates that are not finite or, if ``strict``, are rounded too coarsely.
+
+    :param shape: that of the rows. Its last axis is the first of each covariate.
+    """
+    features = tuple(range(entries.used.ndim - len(entries.event_shape), entries.used.ndim))
+    rows = np.broadcast_to(entries.used.any(features), shape).any(tuple(range(len(shape) - 1)))
+    name, cure = f"covariates of {site}", "Fill it in, or mark that row with missing=."
+    steps = precision.COVARIATE_STEPS if conjugate else precision.STEPS
+
+    def check(x: np.ndarray) -> None:
+        used = rows.reshape(rows.shape + (1,) * (x.ndim - 1))
+        checks.require(name, x, lambda x: np.isfinite(x) | ~used, "finite", cure)
+        may_be_indices = not conjugate and x.dtype.kind != "f"
+        if strict and not may_be_indices and len(x) == rows.size:
+            precision.require_spread(name, x, used, steps)
+
+    for leaf in jax.tree.leaves(covariates):
+        if not checks.is_traced(leaf):
+            check(np.asarray(leaf))
+
+
+def _check_precision(name: str, entries: Entries, family: Family | None, discrete: bool) -> None:
+    """Refuse data that need more bits than JAX is using."""
+    data, used = (x.reshape(-1, *entries.event_shape) for x in (entries.value, entries.used))
     if not used.any():
         return
     extremes = np.array([extreme(data, where=used, initial=0) for extreme in (np.min, np.max)])
@@ -88,54 +128,35 @@ def _check_precision(
             limit, cure = np.iinfo(jnp.result_type(int)).max, "Call numpyro.enable_x64()."
             checks.require(name, extremes[1], lambda x: x <= limit, f"at most {limit}", cure)
         return
-    precision.require_representable(name, abs(extremes.astype(float)).max(), 2 if family else 1)
+    power = 2 if family else 1  # a family's statistics hold squares
+    precision.require_representable(name, abs(extremes.astype(float)).max(), power)
     precision.require_spread(name, data, used)
-    concrete = family is not None and not checks.is_traced(family)
-    least = family.least_spread(len(data)) if family and concrete else None
+    least = family.least_spread(len(data)) if family and not checks.is_traced(family) else None
     precision.require_clusters(name, data, used, least)
 
 
-def check_rows(mixture: "Mixture", name: str, value: Input, mask: Input, strict: bool) -> None:
-    """See ``Mixture.check``."""
-    value = mixture.convert(name, value)
-    shape, gaps = mixture.row_shape(name, value), mixture.gaps_in(value)
-    if strict and not mixture.is_enumerated:
-        mixture.refuse_repeats(name, value.shape)
-    checks.whole(f"The index into measure {mixture.measure.name!r}", mixture.measure.groups)
-    if checks.is_traced((value, gaps, mask, mixture.bounds)):
-        return
-    value, used = np.asarray(value), np.asarray(True if mask is None else mask)
-    used = used.reshape(used.shape + (1,) * mixture.event_dim)
-    value, used = np.broadcast_arrays(value, used if gaps is None else used & ~np.asarray(gaps))
-    exact = used
-    if mixture.bounds is not None:
-        lower, upper, value, used = np.broadcast_arrays(*mixture.bounds, value, used)
-        _check_bounds(name, value, used, lower, upper)
-        value, exact = point_between(lower, upper), used & (lower == upper)
-    cure = "Mark missing entries with missing=np.isnan(y), or drop those rows."
-    checks.require(name, value, lambda x: np.isfinite(x) | ~used, "finite", cure)
-    features = tuple(range(value.ndim - mixture.event_dim, value.ndim))
-    used_rows = np.broadcast_to(used.any(features), shape)
-    unused_rows = ~used_rows.any(tuple(range(len(shape) - 1)))
-    family, support = mixture.measure.family if mixture.kernel is None else None, mixture.support
-    for leaf in jax.tree.leaves(mixture.covariates):
-        if not checks.is_traced(leaf):
-            steps = precision.COVARIATE_STEPS if family else precision.STEPS
-            indices = family is None and leaf.dtype.kind != "f"  # integers may be indices
-            _check_covariates(name, np.asarray(leaf), unused_rows, steps * (strict and not indices))
+def check_values(
+    name: str, entries: Entries, support: Constraint, family: Family | None, strict: bool
+) -> None:
+    """Refuse values that the kernel cannot score.
+
+    :param family: the base, if the kernel is its own.
+    :param strict: whether continuous values must lie in the support, and have enough precision.
+    """
     if strict or support.is_discrete:
-        checks.in_support(name, value, support, exact)
+        checks.in_support(name, entries.value, support, entries.exact)
     if strict:
-        flat = (-1, *mixture.event_shape)
-        _check_precision(name, value.reshape(flat), used.reshape(flat), family, support.is_discrete)
+        _check_precision(name, entries, family, support.is_discrete)
     if family is not None:
-        family.check(name, used)
-        family.check_values(name, value, used)
-        weights, trusted = mixture.weights, _TIMES_COPIES * family.most_ties + _MORE_COPIES
-        if isinstance(weights, np.ndarray) and weights.max() > trusted:
-            warnings.warn(
-                f"{name} has weights of up to {weights.max():g}, but its learned prior saw the "
-                "rows without them, so each row may become a cluster. Give from_data the repeated "
-                "rows, as np.repeat(y, weights, axis=0).",
-                stacklevel=2,
-            )
+        family.check(name, entries.used)
+        family.check_values(name, entries.value, entries.used)
+
+
+def warn_of_large_weights(name: str, weights: Any, family: Family) -> None:
+    trusted = _TIMES_COPIES * family.most_ties + _MORE_COPIES
+    if isinstance(weights, np.ndarray) and weights.max() > trusted:
+        notices.warn(
+            f"{name} has weights of up to {weights.max():g}, but its learned prior saw the rows "
+            "without them, so each row may become a cluster. Give from_data the repeated rows, as "
+            "np.repeat(y, weights, axis=0)."
+        )

@@ -243,6 +243,7 @@ class Attempts(Move):
     kinds: tuple[str, ...] = "split", "merge"
     #: The rate that the warm-up chooses if enough attempts succeed.
     most: float = 1.0
+    rate: float | None = None
 
     def __init__(self, rate: float | None = None) -> None:
         self.rate, self.enabled = rate, rate != 0

@@ -18,6 +18,7 @@ from jax import Array, lax, random
 from numpyro_bnp.core import kernels
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.moves import Clock
+from numpyro_bnp.core.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.types import Arrays, Key, PerAtom, PerRow, Scalar
@@ -183,7 +184,8 @@ class Jumps(RowAttempts):
         if node.renumbering_obstacle:
             return node.renumbering_obstacle
         kind, *others = structure.types_of(root)
-        if others or not issubclass(kind, MixtureRows) or kind.run_lengths or structure.row_sites:
+        plain = issubclass(kind, MixtureRows) and issubclass(kind, RowTerm) and not kind.run_lengths
+        if others or not plain or structure.row_sites:
             return "without a conjugate family, it needs one mixture whose rows are not sharded"
         has_guests = any(structure.nodes[name].guests for name in node.levels)
         if len(node.shape) > 1 or node.has_auxiliary or has_guests:

@@ -122,25 +122,28 @@ class Mixture(Likelihood):
             self.kernel = kernels.with_params(jax.tree_util.Partial(self._kernel), atom, row)
         if self.kernel is not None:
             self.kernel = kernels.OfOneAtom.of(self.kernel, atom, row)
+        if self.bounds is not None and not kernels.has_cdf(self._kernel, atom, row):
+            raise ValueError(
+                f"{self._title}: bounds= needs a kernel with a cdf, of scalars or of independent "
+                "features. Use another, such as that of families.DiagonalNormal."
+            )
         compat.set_shapes(self, (), event_shape)
-        shapes = {"measure": measure.batch_shape}
+        super().__init__(self._rows_of_arguments(), event_shape, validate_args=validate_args)
+
+    def _rows_of_arguments(self) -> Shape:
+        """The shape of the rows that the measure's index and the other arguments describe."""
+        shapes = {"measure": self.measure.batch_shape}
         for i, leaf in enumerate(jax.tree.leaves(self.covariates)):
-            shapes["covariates" + "'" * i] = leaf.shape[:1]
+            shapes["covariates" + "'" * i] = leaf.shape[:1]  # the primes keep the names apart
         if self.missing is not None:
             shapes["missing"] = self.missing.shape[: self.missing.ndim - self._missing_dims]
         if self.weights is not None:
             shapes["weights"] = self.weights.shape
         if self.bounds is not None:
-            if not kernels.has_cdf(self._kernel, atom, row):
-                raise ValueError(
-                    f"{self._title}: bounds= needs a kernel with a cdf, of scalars or of "
-                    "independent features. Use another, such as that of families.DiagonalNormal."
-                )
-            what = f"{self._title}: bounds and one observation"
+            what, event_shape = f"{self._title}: bounds and one observation", self.event_shape
             whole = checks.broadcast(what, bounds=self.bounds[0].shape, observation=event_shape)
             shapes["bounds"] = whole[: len(whole) - len(event_shape)]
-        batch_shape = checks.broadcast(f"The rows of {self._title}", **shapes)
-        super().__init__(batch_shape, event_shape, validate_args=validate_args)
+        return checks.broadcast(f"The rows of {self._title}", **shapes)
 
     def _check_arguments(self) -> None:
         family, given = self.measure.family, self.covariates is not None
@@ -210,10 +213,8 @@ class Mixture(Likelihood):
                 f"{name} has shape {value.shape}, but one observation has shape "
                 f"{self.event_shape}. Put the rows first, and match the base to their features."
             )
-        shape, others = (
-            value.shape[:cut],
-            "plates, covariates, index, mask, labels, weights, bounds or missing=",
-        )
+        shape = value.shape[:cut]
+        others = "plates, covariates, index, mask, labels, weights, bounds or missing="
         if self.is_enumerated:
             shape = checks.broadcast(f"The rows of {name}", rows=shape, expected=self.batch_shape)
         shape = inputs.batch_shape(name, others, shape, self.batch_shape)
@@ -225,10 +226,8 @@ class Mixture(Likelihood):
         """Flags that broadcast against ``value``, and are true where it is missing; or ``None``."""
         flags, family = self.missing, self.measure.family
         if flags is not None:
-            rule, cut = (
-                f"{self._title}: missing= and one observation",
-                flags.ndim - self._missing_dims,
-            )
+            rule = f"{self._title}: missing= and one observation"
+            cut = flags.ndim - self._missing_dims
             checks.broadcast(rule, missing=flags.shape[cut:], observation=self.event_shape)
             flags = flags if checks.is_traced(flags) else np.asarray(flags)
             flags = flags.reshape(flags.shape + (1,) * (self.event_dim - self._missing_dims))
@@ -280,6 +279,7 @@ class Mixture(Likelihood):
         if seen is not None:
             active = seen if active is None else active & seen
         if active is not None:
+            # What is left out may hold anything, and must not put NaN in a gradient.
             stand_in = self.support.feasible_like(value).astype(value.dtype)
 
             def harmless(x: Array) -> Array:
@@ -303,9 +303,9 @@ class Mixture(Likelihood):
         return self._term(rows, (rows.size,))
 
     def _term(self, rows: Rows, shape: Shape) -> MixtureTerm:
-        measure = (
-            self.measure if self.measure.features is None else self.measure.replace(index=None)
-        )
+        measure = self.measure
+        if measure.features is not None:  # the rows hold them now
+            measure = measure.replace(index=None)
         return MixtureTerm(measure, self.kernel, rows, shape)
 
     def _by_row(self) -> Self:
@@ -319,7 +319,18 @@ class Mixture(Likelihood):
 
         Unless ``strict``, a continuous value may lie outside the support, as on a plotting grid.
         """
-        arguments.check_rows(self, name, value, mask, strict)
+        data = self.convert(name, value)
+        shape, gaps = self.row_shape(name, data), self.gaps_in(data)
+        if strict and not self.is_enumerated:
+            self.refuse_repeats(name, data.shape)
+        checks.whole(f"The index into measure {self.measure.name!r}", self.measure.groups)
+        if not checks.is_traced((data, gaps, mask, self.bounds)):
+            family = self.measure.family if self.kernel is None else None
+            entries = arguments.Entries.read(name, data, gaps, mask, self.bounds, self.event_shape)
+            arguments.check_covariates(name, self.covariates, entries, shape, bool(family), strict)
+            arguments.check_values(name, entries, self.support, family, strict)
+            if family is not None:
+                arguments.warn_of_large_weights(name, self.weights, family)
         self._check_encoding(name, value)
 
     def obstacle(self, observed: bool) -> str:
@@ -374,10 +385,8 @@ class Mixture(Likelihood):
             weights = jnp.exp(self.measure.log_weights_of(group))
             weights = weights if label is None else jnp.where(label < 0, weights, label == labels)
             atoms = self.measure.atoms_of(group, labels)
-            values = jax.vmap(lambda atom: fn(kernels.component(self._kernel, atom, row), value))(
-                atoms
-            )
-            return (weights * jnp.moveaxis(values, 0, -1)).sum(-1)
+            of_each = jax.vmap(lambda atom: fn(kernels.component(self._kernel, atom, row), value))
+            return (weights * jnp.moveaxis(of_each(atoms), 0, -1)).sum(-1)
 
         value = None if value is None else as_rows(value, shape, self.event_dim)
         rows = as_rows(self.measure.groups, shape), covariates, known, value

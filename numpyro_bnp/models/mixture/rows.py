@@ -39,6 +39,10 @@ from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import MAX_UNROLLED
 from numpyro_bnp.runtime import policy
 
+# A variational pass gives no weight to a label this many nats below a row's best. That is far below
+# float32's precision, and keeps slow subnormal numbers out of the later products.
+_NEGLIGIBLE = 40.0
+
 
 class Assignment(NamedTuple):
     """All that a sweep draws for the rows of a mixture."""
@@ -58,7 +62,7 @@ class Launch(NamedTuple):
     """The random choices by which one attempt at a split or a merge proposes sides.
 
     A row's *side* says which of the two clusters it is in. The *launch* is the pair of trial
-    clusters that guides the rows' choice. See ``split_merge.py``.
+    clusters that guides the rows' choice. See ``sides.py``.
     """
 
     split: Scalar  #: true for a split, which draws the sides; a merge only scores them
@@ -165,12 +169,10 @@ class MixtureRows:
     def log_likelihood(self, chunk: Rows, law: Family | None = None) -> AtomsByRows:
         """Each row's log likelihood under each label, averaged over ``law`` if that is given."""
         if law is None:
-            log_likelihoods = self._by_pool(
-                self._log_likelihoods_of, self.measure.flat_atoms, chunk
-            )
+            found = self._by_pool(self._log_likelihoods_of, self.measure.flat_atoms, chunk)
         else:
-            log_likelihoods = self._by_pool(type(law).expected_log_likelihood, law, chunk)
-        return self.restrict(chunk, log_likelihoods)
+            found = self._by_pool(type(law).expected_log_likelihood, law, chunk)
+        return self.restrict(chunk, found)
 
     def restrict(self, chunk: Rows, log_likelihoods: Array) -> Array:
         """Set inactive rows to 0, and rule out every label of a row but its known one.
@@ -306,9 +308,8 @@ class MixtureRows:
 
         def step(total: PyTree, pair: tuple[Rows, PerRow], fresh: PerRow) -> PyTree:
             chunk, labels = pair
-            slots = jnp.where(
-                fresh & self.active(chunk), self.measure.slots(chunk.group, labels), -1
-            )
+            slots = self.measure.slots(chunk.group, labels)
+            slots = jnp.where(fresh & self.active(chunk), slots, -1)
             return family.merge(total, family.statistics_by_label(chunk, slots))
 
         return fold_rows(step, no_statistics(family, self.rows), (self.rows, labels), self.width)
@@ -317,10 +318,9 @@ class MixtureRows:
         """The best q(label) of each row, and its part of the ELBO, both times its weight."""
         logits = self._log_joint(chunk, law)
         peak = lax.stop_gradient(logits.max(0))
-        # Flushing the far tail to zero keeps slow subnormal numbers out of the later products.
-        mass = jnp.where(logits - peak < -40.0, 0.0, jnp.exp(logits - peak))
+        mass = jnp.where(logits - peak < -_NEGLIGIBLE, 0.0, jnp.exp(logits - peak))
         total, active = mass.sum(0), self.active(chunk)
-        weights = lax.stop_gradient(mass * chunk.weighted(active / total))
+        weights = lax.stop_gradient(mass * chunk.weighted(jnp.where(active, 1 / total, 0.0)))
         return weights, chunk.weighted(jnp.where(active, peak + jnp.log(total), 0.0))
 
     def summarize(self, chunk: Rows, weights: AtomsByRows, law: Family | None) -> Summary:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Annotated, cast
+from functools import partial
+from typing import Annotated, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,19 @@ from jax import Array, lax
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.terms import Known, Start
-from numpyro_bnp.core.types import Arrays, Key
-from numpyro_bnp.models.mixture.rows import MixtureRows
+from numpyro_bnp.core.types import Arrays, Key, PerAtom, PerRow
+from numpyro_bnp.models.mixture.rows import MixtureRows, keep_held
 from numpyro_bnp.ops import devices, linalg, threefry
 from numpyro_bnp.ops.chunks import map_rows, take_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
 from numpyro_bnp.ops.keys import Keys
 
-# The seeds are chosen among at most this many rows, over all the devices.
+# The seeds are chosen among at most this many rows, over all the devices. That is dozens for each
+# atom, and bears only on the start.
 _SEED_ROWS = 4096
+# Before the first seed, every row with data has this squared distance, which is larger than any in
+# standardised columns. The second number keeps a draw possible once every row is a seed.
+_FAR, _NEAR = 1e6, 1e-12
 
 
 def features(rows: Rows) -> Annotated[Array, "rows columns"]:
@@ -33,13 +38,25 @@ def features(rows: Rows) -> Annotated[Array, "rows columns"]:
     return data if rows.active is None else jnp.where(rows.active[:, None], data, jnp.nan)
 
 
-def _seeds(key: Key, rows: Rows, size: int) -> tuple[Array, Array, Array, Array]:
+class _Seeds(NamedTuple):
+    points: Annotated[Array, "atoms columns"]  #: in standardised columns
+    mean: Annotated[Array, "columns"]
+    spread: Annotated[Array, "columns"]
+    known: PerAtom  #: whether some rows are known to have this label
+
+    def nearest(self, num_clusters: int, rows: Rows) -> PerRow:
+        """Each row's known label, or else its nearest among the first seeds and the known ones."""
+        x = jnp.nan_to_num((features(rows) - self.mean) / self.spread)
+        closeness = 2 * linalg.matmul(x, self.points.T) - jnp.square(self.points).sum(1)
+        allowed = self.known | (jnp.arange(len(self.known)) < num_clusters)
+        best = jnp.argmax(jnp.where(allowed, closeness, -jnp.inf), 1).astype(jnp.int32)
+        return keep_held(rows.known, best)
+
+
+def _seeds(key: Key, rows: Rows, size: int) -> _Seeds:
     """Choose ``size`` k-means++ seeds from a sample of the rows.
 
     A label that some sampled rows are known to have is seeded at their mean instead.
-
-    :return: the standardised seeds, shaped (size, columns); the mean and the standard deviation of
-        each column; and which labels are known.
     """
     sample_key, seed_key = threefry.split(key)
     if rows.size > (most := _SEED_ROWS // devices.count()):
@@ -50,21 +67,17 @@ def _seeds(key: Key, rows: Rows, size: int) -> tuple[Array, Array, Array, Array]
     x = jnp.nan_to_num((data - mean) / spread)
 
     def pick(distance: Array, u: Array) -> tuple[Array, Array]:
-        seed = x[categorical(u[None], jnp.log(distance + 1e-12)[:, None])[0]]
+        seed = x[categorical(u[None], jnp.log(distance + _NEAR)[:, None])[0]]
         return jnp.minimum(distance, jnp.square(x - seed).sum(1)), seed
 
-    far = jnp.where(jnp.isnan(data).all(1), 0.0, 1e6)
+    far = jnp.where(jnp.isnan(data).all(1), 0.0, _FAR)
     seeds = lax.scan(pick, far, open_uniform(seed_key, (size,)))[1]
     if rows.known is None:
-        return seeds, mean, spread, jnp.zeros(size, bool)
+        return _Seeds(seeds, mean, spread, jnp.zeros(size, bool))
     has_label = (rows.known == jnp.arange(size)[:, None]).astype(float)
     count = has_label.sum(1, keepdims=True)
-    return (
-        jnp.where(count > 0, linalg.matmul(has_label, x) / count, seeds),
-        mean,
-        spread,
-        count[:, 0] > 0,
-    )
+    seeds = jnp.where(count > 0, linalg.matmul(has_label, x) / count, seeds)
+    return _Seeds(seeds, mean, spread, count[:, 0] > 0)
 
 
 def seed_labels(key: Key, terms: Mapping[str, MixtureRows], num_clusters: int) -> Arrays:
@@ -81,15 +94,7 @@ def seed_labels(key: Key, terms: Mapping[str, MixtureRows], num_clusters: int) -
         width = jax.eval_shape(features, term.rows).shape[1]
         if width not in seeds_by_width:
             seeds_by_width[width] = _seeds(key, term.rows, size)
-
-        def nearest(chunk: Rows, found: tuple = seeds_by_width[width], size: int = size) -> Array:
-            seeds, mean, spread, known = found
-            x = jnp.nan_to_num((features(chunk) - mean) / spread)
-            closeness = 2 * linalg.matmul(x, seeds.T) - jnp.square(seeds).sum(1)
-            allowed = known | (jnp.arange(size) < num_clusters)
-            best = jnp.argmax(jnp.where(allowed, closeness, -jnp.inf), 1).astype(jnp.int32)
-            return best if chunk.known is None else jnp.where(chunk.known < 0, best, chunk.known)
-
+        nearest = partial(seeds_by_width[width].nearest, num_clusters)
         labels[name] = map_rows(nearest, term.rows, size + width)
     return labels
 
@@ -127,5 +132,5 @@ def start_fit(keys: Keys, clusters: Clusters) -> Start:
     """Start with as many clusters as atoms. Merges and deletions remove those not needed."""
     terms = cast(Mapping[str, MixtureRows], clusters.terms)
     count = clusters.process.usable_atoms(clusters.measure.truncation)
-    labels = _all_labels(keys, terms, seed_labels(keys(), terms, count), int)
-    return Start(labels, {})
+    labels = seed_labels(keys(), terms, count)
+    return Start(_all_labels(keys, terms, labels, lambda truncation: truncation), {})

@@ -17,7 +17,6 @@ from jax.scipy.special import logsumexp
 from numpyro.distributions import Distribution
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.moves import Clock, Move, Tally
 from numpyro_bnp.core.row_terms import RowTerm
@@ -41,13 +40,6 @@ def num_atoms(truncation: int) -> int:
     return max(16, 2 * truncation // 5)
 
 
-def _sampler(keys: Keys) -> Sample:
-    def sample(suffix: str, distribution: Distribution) -> Array:
-        return distribution.sample(keys())
-
-    return sample
-
-
 def _resize(tree: Arrays, size: int) -> Arrays:
     """Cut or pad the last axis of each array."""
 
@@ -61,13 +53,17 @@ def short_sweep(keys: Keys, clusters: Clusters, partition: Partition, size: int)
     """One sweep of a partition whose counts, tables and statistics are cut to ``size`` atoms."""
     whole, root, truncation = clusters.hierarchy, clusters.measure.name, clusters.measure.truncation
     family = take_rows(clusters.measure.flat_family, slice(size))
-    sample = _sampler(keys)
+
+    def sample(suffix: str, distribution: Distribution) -> Array:
+        return distribution.sample(keys())
+
     atoms = family.atoms(sample, family.posterior(partition.statistics))
 
     def cut(level: Level) -> Level:
         blank = jnp.zeros((*level.measure.group_log_weights.shape[:-1], size))
         return level._replace(measure=level.measure.replace(group_log_weights=blank, pools=atoms))
 
+    # The root's weights are drawn for all its atoms, and the last here takes all the later ones'.
     hierarchy = Hierarchy({name: cut(level) for name, level in whole.levels.items()})
     counts = hierarchy.counts(partition.own, partition.tables)
     padded = _resize(counts, truncation)[root]
@@ -77,6 +73,7 @@ def short_sweep(keys: Keys, clusters: Clusters, partition: Partition, size: int)
         base = hierarchy.parent_log_weights(name, log_weights)
         log_weights[name] = whole.levels[name].process.draw_log_weights(keys(), base, counts[name])
 
+    # The labels are drawn given that the last atom stays empty.
     barred = np.where(np.arange(size) < size - 1, 0.0, -np.inf)
     measures = {
         name: level.measure.replace(group_log_weights=log_weights[name] + barred)
