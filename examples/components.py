@@ -46,7 +46,7 @@ def main(args):
     print(f"The largest difference is {(table.here - table.published).abs().max():.3f}.")
 
     figure, axes = plt.subplots(1, 2, figsize=(11, 3.5), layout="constrained")
-    bnp.plots.density(model, fit.get_samples(), Y, ax=axes[0]).set(xlabel="velocity (1000 km/s)")
+    bnp.plots.density(fit, ax=axes[0]).set(xlabel="velocity (1000 km/s)")
     table.loc[:15].plot.bar(ax=axes[1], rot=0, xlabel="components", ylabel="posterior probability")
     figure.savefig(args.output, dpi=100)
     print(f"Saved {args.output}")

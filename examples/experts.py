@@ -52,11 +52,8 @@ def main(args):
         return np.c_[np.ones(len(points)), (points - t.mean()) / t.std()]
 
     base = bnp.families.LinearRegression.from_data(y, design(t))
-    print(
-        fit := bnp.fit(
-            jax.random.key(0), partial(model, base), design(t), y, max_seconds=args.seconds
-        )
-    )
+    fit = bnp.fit(jax.random.key(0), partial(model, base), design(t), y, max_seconds=args.seconds)
+    print(fit)
     if args.folds:
         (moving, levels), (fixed, _) = (
             cross_validate(base, design(t), y, args.folds, m) for m in (True, False)
@@ -69,18 +66,10 @@ def main(args):
         below, above = np.mean(levels < 0.05), np.mean(levels > 0.95)
         print(f"Held-out rows below the 5% curve: {below:.1%}; above the 95% curve: {above:.1%}")
 
-    grid, some = (
-        np.linspace(t.min(), t.max(), 80),
-        {name: x[::20] for name, x in fit.get_samples().items()},
-    )
+    grid = np.linspace(t.min(), t.max(), 80)
+    law = fit.predictive(design(grid), num_draws=200)["y"]
     figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
-    bnp.plots.curves(
-        bnp.predictive(fit.model, some, design(grid))["y"],
-        "quantile",
-        grid,
-        probs=[0.05, 0.5, 0.95],
-        ax=ax,
-    )
+    bnp.plots.curves(law, "quantile", grid, probs=[0.05, 0.5, 0.95], ax=ax)
     ax.plot(t, y, "k.", markersize=4)
     ax.set(xlabel=table.columns[0], ylabel=table.columns[1])
     figure.savefig(args.output, dpi=100)

@@ -21,9 +21,9 @@ def model(y):
         numpyro.sample("y", bnp.Mixture(G), obs=y)
 
 
-def plot_density(samples, y, path):
+def plot_density(fit, path):
     figure, ax = plt.subplots(figsize=(7, 3.5), layout="constrained")
-    bnp.plots.density(model, samples, y, ax=ax).set_xlabel("velocity (1,000 km/s)")
+    bnp.plots.density(fit, ax=ax).set_xlabel("velocity (1,000 km/s)")
     figure.savefig(path, dpi=110)
     print(f"\nSaved {path}")
 
@@ -37,7 +37,7 @@ def main(args):
     for count, share in enumerate(np.bincount(counts.ravel()) / counts.size):
         if share >= 0.001:
             print(f"{count:4d}  {share:.3f}  {'#' * round(100 * share)}")
-    plot_density(fit.get_samples(), y, args.output)
+    plot_density(fit, args.output)
 
 
 if __name__ == "__main__":

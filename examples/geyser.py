@@ -19,13 +19,12 @@ def main(args):
     fit = bnp.fit(key, model, base, y, max_seconds=args.seconds)
     print(f"{fit}\n\n{fit.summary().round(3).to_string()}")
 
-    samples = fit.get_samples()
-    last = {name: x[-1] for name, x in samples.items()}
-    table["state"] = pd.factorize(np.asarray(bnp.best_paths(model, last, base, y)["y"][0]))[0]
-    print("\nThe best path under the last draw, by state, and its transitions:")
+    path = fit.best_paths(num_draws=1)["y"][0, 0]  # of the first draw, and of the only sequence
+    table["state"] = pd.factorize(np.asarray(path))[0]
+    print("\nThe best path under one draw, by state, and its transitions:")
     moves = pd.crosstab(table.state, table.state[1:].reset_index(drop=True))
     print(table.groupby("state").mean().round(1).join(moves))
-    future = bnp.forecast(key, model, samples, 3, base, y)["y"][:, 0, :, 0]
+    future = fit.forecast(3)["y"][:, 0, :, 0]
     print("\nThe next three waits, with 90% intervals:")
     print(np.quantile(future, [0.05, 0.5, 0.95], 0).T.round())
 

@@ -26,8 +26,8 @@ def main(args):
         with numpyro.plate("birds", len(table)):
             numpyro.sample("y", bnp.Mixture(G), obs=table)
 
-    fit_key, impute_key = jax.random.split(jax.random.key(0))
-    print(fit := bnp.fit(fit_key, model, table, num_samples=250, max_seconds=args.seconds))
+    key = jax.random.key(0)
+    print(fit := bnp.fit(key, model, table, num_samples=250, max_seconds=args.seconds))
     found = fit.clusters()
     birds = [frame["species"], frame["sex"].fillna("unknown")]
     print(pd.crosstab(birds, found.labels, colnames=["cluster"]), end="\n\n")
@@ -35,7 +35,7 @@ def main(args):
     print("The share of each column's variance that lies between clusters:")
     print(found.separation().round(2))
 
-    completed = bnp.impute(impute_key, model, fit.get_samples(), table)["y"]
+    completed = fit.impute()["y"]
     female = pd.concat([draw["sex"] == "female" for draw in completed], axis=1).mean(axis=1)
     unsexed = frame.assign(female=female.round(2))[frame["sex"].isna()]
     print("\nThe probability that each bird of unknown sex is female:")

@@ -60,7 +60,7 @@ def main(args):
             "max_seconds": args.seconds,
         }
         fit = bnp.fit(key, partial(model, discounted), *data, **options)
-        weights = bnp.mean_weights(key, fit.model, fit.get_samples(), *data)["after"].mean(0)
+        weights = fit.mean_weights()["after"].mean(0)
         perplexity = np.exp(-np.log(weights[context[test], word[test]]).mean())
         print(f"\n{name}: held-out perplexity {perplexity:.1f}\n{fit}")
         print(fit.summary().round(2).to_string())

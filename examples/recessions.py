@@ -35,7 +35,7 @@ def main(args):
     print(fit := bnp.fit(key, model, CHANGE, num_samples=500, max_seconds=args.seconds))
     states = fit.clusters()
     print(states.summary().drop("weight", level="parameter").round(2))
-    future = RATE[-1] + bnp.forecast(key, model, fit.get_samples(), 8, CHANGE)["y"].cumsum(1)
+    future = RATE[-1] + fit.forecast(8)["y"].cumsum(1)
     print(f"The rate passes 5% within two years with probability {(future > 5).any(1).mean():.2f}.")
 
     figure, axes = plt.subplots(1, 2, figsize=(12, 3.5), width_ratios=[2, 1], layout="constrained")

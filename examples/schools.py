@@ -9,7 +9,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
-from numpyro.infer import log_likelihood
 
 import numpyro_bnp as bnp
 
@@ -25,14 +24,6 @@ def model(base, sector, school, y=None):
         numpyro.sample("y", bnp.Mixture(G[school]), obs=y)
 
 
-def plot_density(ax, samples, base, sector, school):
-    grid = np.linspace(-5, 28, 150)
-    density = np.exp(log_likelihood(model, samples, base, sector, np.full(150, school), grid)["y"])
-    ax.fill_between(grid, *np.quantile(density, [0.05, 0.95], 0), alpha=0.3)
-    ax.plot(grid, density.mean(0))
-    ax.set_xlabel("score")
-
-
 def main(args):
     table = bnp.datasets.load("schools")
     school, y = pd.factorize(table["School"])[0], table["MathAch"].to_numpy()
@@ -42,17 +33,18 @@ def main(args):
     fit = bnp.fit(jax.random.key(0), model, base, sector, school, y, **sizes)
     print(f"{fit}\n\n{fit.summary().round(3).to_string()}")
 
-    samples, ranked = fit.get_samples(), table.groupby(school)["MathAch"].mean().argsort()
+    grid, ranked = np.linspace(-5, 28, 150), table.groupby(school)["MathAch"].mean().argsort()
     figure, axes = plt.subplots(1, 4, figsize=(12, 3), sharey=True, layout="constrained")
     for ax, j in zip(axes, ranked.iloc[[0, -1]], strict=False):
-        plot_density(ax, samples, base, sector, j)
-        ax.plot(y[school == j], np.zeros((school == j).sum()), "k|")
-        ax.set_title(f"a {names[sector[j]].lower()} school of {(school == j).sum()} pupils")
+        bnp.plots.density(fit, row=np.argmax(school == j), grid=grid, ax=ax)
+        title = f"a {names[sector[j]].lower()} school of {(school == j).sum()} pupils"
+        ax.set(title=title, xlabel="score")
     both = np.arange(2)  # a school from each sector, of which nothing has been seen
-    unseen = bnp.sample_local(jax.random.key(1), model, samples, base, both, both)
+    unseen = fit.sample_local(base, both, both)
     for ax, j in zip(axes[2:], both, strict=True):
-        plot_density(ax, unseen, base, both, j)
-        ax.set_title(f"a new {names[j].lower()} school")
+        law = bnp.predictive(model, unseen, base, both, both[[j]])["y"]
+        bnp.plots.curves(law, "pdf", grid, ax=ax)
+        ax.set(title=f"a new {names[j].lower()} school", xlabel="score")
     axes[0].set_ylabel("density, with a 90% band")
     figure.savefig(args.output, dpi=100)
     print(f"Saved {args.output}")

@@ -61,13 +61,12 @@ def main(args):
         sizes = levels, args.truncation
         engine = bnp.NaturalSVI(model, batch_size=128)
         fit = engine.run(KEY, args.steps, counts[train], section[train], *sizes, progress_bar=False)
-        samples = fit.sample_posterior(KEY, 30)
-        score = bnp.perplexity(KEY, model, samples, counts[test], section[test], *sizes)
+        score = fit.perplexity(counts[test], section[test], *sizes, num_draws=30)
         print(f"{design:>12}: held-out perplexity {score:.1f}")
 
     if not levels:
         return
-    found, words = bnp.topics(fit, "G0"), np.asarray(fit.counts["S"])
+    found, words = fit.topics(), np.asarray(fit.counts["S"])
     shares = (words / words.sum(1, keepdims=True))[:, found.atoms]
     top = found.top_words(7, vocabulary)
     print(f"\nThe topic that {TARGET} shares most with each section, and its share in both:")

@@ -51,7 +51,7 @@ def main(args):
 
     figure, ax = plt.subplots(figsize=(7, 3.5), layout="constrained")
     grid, normal = np.linspace(-0.5, 4, 91), fits[gaussian].get_samples()
-    law = bnp.predictive(mixture, fits[mixture].get_samples())["effect"]
+    law = fits[mixture].predictive()["effect"]
     bnp.plots.curves(law, "pdf", grid, labels=["mixture"], ax=ax)
     density = np.exp(dist.Normal(normal["loc"], normal["scale"]).log_prob(grid[:, None]))
     ax.plot(grid, density.mean(1), "k--", label="Gaussian")

@@ -36,7 +36,7 @@ def main(args):
     bounds = y, np.where(died, y, np.inf)
     key = jax.random.key(0)
     print(fit := bnp.fit(key, model, x, y, bounds, num_samples=250, max_seconds=args.seconds))
-    law = bnp.predictive(model, fit.get_samples(), design(SCORES))["log_days"]
+    law = fit.predictive(design(SCORES))["log_days"]
     for score, medians in zip(SCORES, np.exp(law.quantile(0.5)).T, strict=True):
         low, middle, high = np.quantile(medians, [0.05, 0.5, 0.95])
         print(f"At a score of {score}, half live {middle:.0f} days (90%: {low:.0f} to {high:.0f}).")
@@ -50,7 +50,7 @@ def main(args):
         axes[0].step(grid, kaplan_meier.evaluate(grid), color=f"C{i}", linewidth=0.7)
     axes[0].set(xlabel="log days", title="With the Kaplan-Meier curve at each score")
     scores = np.linspace(10, 100, 19)
-    by_score = bnp.predictive(model, fit.get_samples(), design(scores))["log_days"]
+    by_score = fit.predictive(design(scores))["log_days"]
     bnp.plots.curves(by_score, "quantile", scores, probs=[0.1, 0.5, 0.9], ax=axes[1])
     axes[1].scatter(PATIENTS["karno"], y, 12, np.where(died, "k", "w"), edgecolors="k")
     axes[1].set(xlabel="Karnofsky score", ylabel="log days", title="Open circles are censored")

@@ -37,7 +37,7 @@ def galaxies(name, y, seconds, axes):
     print(f"{name}, concentration {process.concentration:.2f}: {counts.mean():.1f} clusters")
     bnp.plots.num_clusters(counts, bnp.priors.num_clusters(process, len(y)), ax=axes[0])
     axes[0].set(title=name, xlim=(0, 32), ylim=(0, 0.25))
-    bnp.plots.density(model, fit.get_samples(), process, y, ax=axes[1])
+    bnp.plots.density(fit, ax=axes[1])
     axes[1].set_xlabel("velocity (1,000 km/s)")
 
 

@@ -31,7 +31,7 @@ def lda(size):
 
 def fit_and_score(model, size, steps, train, test):
     fit = bnp.NaturalSVI(model, batch_size=128).run(KEY, steps, train, size, progress_bar=False)
-    return fit, bnp.perplexity(KEY, model, fit.sample_posterior(KEY, 20), test, size)
+    return fit, fit.perplexity(test, size, num_draws=20)
 
 
 def main(args):
@@ -41,7 +41,7 @@ def main(args):
     train, test = counts[~held_out], counts[held_out]
 
     fit, ours = fit_and_score(hdp, args.truncation, args.steps, train, test)
-    found = bnp.topics(fit, "G0")
+    found = fit.topics()
     print(f"HDP: {len(found)} topics, held-out perplexity {ours:.1f}. The largest:")
     for share, words in zip(found.shares[:12], found.top_words(8, vocabulary), strict=False):
         print(f"  {share:.3f}  {' '.join(words)}")

@@ -41,7 +41,7 @@ def main(args):
     years, year = np.unique(dates, return_inverse=True)
     data, key = (counts, year, years, args.truncation), jax.random.key(0)
     fit = bnp.NaturalSVI(model, batch_size=128).run(key, args.steps, *data)
-    found = bnp.lifetimes(key, model, fit.sample_posterior(key, 40), *data)
+    found = fit.lifetimes(num_draws=40)
     top = np.asarray(vocabulary)[np.argsort(-found.atoms["probs"])[:, :7]]
     ends = np.median(found.ends(years), 0)
     for (first, last), words, share in zip(ends, top, found.prevalence.mean((0, 2)), strict=True):

@@ -1,4 +1,4 @@
-"""The reference is complete, and every citation is in the bibliography."""
+"""The reference is complete, fits answer for themselves, and every citation is known."""
 
 import inspect
 import pkgutil
@@ -7,6 +7,8 @@ import unicodedata
 
 import pytest
 from helpers import ROOT
+
+from numpyro_bnp.fitting.base import BaseFit
 
 REFERENCE = "\n".join(path.read_text() for path in ROOT.glob("docs/reference/*.rst"))
 KEYS = set(re.findall(r"^@\w+\{(\w+),", (ROOT / "docs/references.bib").read_text(), re.MULTILINE))
@@ -41,7 +43,8 @@ def test_every_argument_is_explained():
     functions = {name: x for name, x in PUBLIC.items() if x.__name__ not in UNBUILT}
     for name, members in re.findall(r"autoclass:: ([\w.]+)\S*\n +:members:(.*)", REFERENCE):
         if name in PUBLIC and not name.endswith(".Family"):
-            own = [x for x in vars(PUBLIC[name]) if x[0] != "_" and "_request" not in x]
+            ours = (c for c in PUBLIC[name].__mro__ if c in (PUBLIC[name], BaseFit))
+            own = [x for c in ours for x in vars(c) if x[0] != "_" and "_request" not in x]
             for member in re.findall(r"\w+", members) or own:
                 if inspect.isroutine(method := getattr(PUBLIC[name], member, None)):
                     functions[f"{name}.{member}"] = method
@@ -53,6 +56,44 @@ def test_an_unexplained_argument_is_found():
         """:param a: the first."""
 
     assert unexplained(function) == {"b"}
+
+
+def test_every_answer_of_a_fit_is_in_the_table_of_methods():
+    methods = {
+        name for name, x in vars(BaseFit).items() if inspect.isfunction(x) and name[0] != "_"
+    }
+    assert methods - set(re.findall(r":meth:`~numpyro_bnp.Fit.(\w+)`", REFERENCE)) == {
+        "get_samples"
+    }
+
+
+def draws_passed_back(text):
+    """The calls of this package that are given a fit's draws, directly or through a variable."""
+    draws = r"\bfits?(?:\[[^]]+\])?\.(?:get_samples|sample_posterior)\([^()]*\)(?!\[)"
+    names = re.findall(rf"(\w+)(?:, \w+)* = {draws}", text)
+    given = "|".join([draws, *(rf"\b{name}\b(?!\[)" for name in names)])
+    return re.findall(rf"\bbnp\.[\w.]+\((?:[^()]|\([^()]*\))*?(?:{given})", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ('bnp.impute(jax.random.key(0), model,\n fits["a"].get_samples(), y)', 1),
+        ("some = fit.sample_posterior(key, 20)\nbnp.plots.density(model, some, y)", 1),
+        ("bnp.clusters(key, model, mcmc.get_samples(), y)", 0),
+        ('bnp.plots.weights(fit.get_samples()["G_weights"])', 0),
+    ],
+)
+def test_draws_that_are_passed_back_are_found(text, count):
+    assert len(draws_passed_back(text)) == count
+
+
+@pytest.mark.parametrize(
+    "pattern", ["README.md", "docs/**/*.md", "examples/*.py", "numpyro_bnp/**/*.py"]
+)
+def test_a_fit_is_never_given_its_own_draws(pattern):
+    found = {path.name: draws_passed_back(path.read_text()) for path in ROOT.glob(pattern)}
+    assert found and not {name: calls for name, calls in found.items() if calls}
 
 
 @pytest.mark.parametrize("pattern", ["numpyro_bnp/**/*.py", "docs/**/*.md"])
