@@ -1,7 +1,6 @@
 """A scikit-learn estimator over the mixture of a table. Importing it needs scikit-learn."""
 
 import math
-import warnings
 from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, Self
@@ -19,36 +18,31 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import numpyro_bnp as bnp
 from numpyro_bnp import estimator_state
-from numpyro_bnp.core import checks, memory
+from numpyro_bnp.core import checks
 from numpyro_bnp.core.process import Process
 from numpyro_bnp.core.table import NUMBER, Table
-from numpyro_bnp.core.types import Input, Key, PyTree
-from numpyro_bnp.engines.program import Model, Program, placeholder
-from numpyro_bnp.families.learned_covariance import LearnedCovariance
+from numpyro_bnp.core.types import Input, Key
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.estimator_fitting import (
+    Samples,
+    affordable_sweeps,
+    clustering,
+    draw_by_gibbs,
+    draw_by_variational_fit,
+    engine_for,
+    padded,
+    probabilities,
+)
 from numpyro_bnp.ops import threefry
-from numpyro_bnp.posterior.clustering import Clustering
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.labelling import Labelled, draws_to_label
 from numpyro_bnp.posterior.over_draws import log_predictive_density
 
 __all__ = ["DirichletProcessMixture"]
 
-Samples = dict[str, np.ndarray]
-
 _ENGINES, _PROCESSES = ("auto", "gibbs", "variational"), ("dirichlet", "finite")
-# The default prior of a finite mixture is geometric, and its mean is the inverse of this.
+# The default prior of a finite mixture is geometric, with a mean of ten components. It is that of
+# Miller and Harrison (2018), and vague enough for the data to decide.
 _STOPPING_CHANCE = 0.1
-# By default Gibbs takes a table up to this many rows, and up to this many rows times the square of
-# its number of columns.
-_MOST_GIBBS_ROWS, _MOST_GIBBS_SIZE = 3000, 500_000
-# The chains run until they meet these goals, which suit a clustering. ``bnp.fit`` asks for more.
-_CHAINS, _ESS, _R_HAT = 4, 100, 1.05
-# By default the chains stop after this much work, which takes two cores about 20 seconds.
-_GIBBS_WORK, _LEAST_SWEEPS = 330_000_000, 50
-# By default it keeps this many draws, or fewer if those would take more than this many bytes.
-_DRAWS, _BYTES_OF_DRAWS = 1000, 2**27
-# A variational fit takes this many steps, and minibatches if it has more rows than this.
-_STEPS, _BATCH_SIZE, _MOST_ROWS_IN_A_STEP = 300, 4096, 50_000
 
 
 def _prior_of_concentration(given: Any, num_components: Any) -> float | tuple[float, float]:
@@ -61,6 +55,7 @@ def _prior_of_concentration(given: Any, num_components: Any) -> float | tuple[fl
 def _model(
     base: Any, concentration: Any, truncation: int | None, num_components: Any, table: Table
 ) -> None:
+    """Pickles of version 0.1.0 name this function, so it stays in this module."""
     process: Process
     if isinstance(concentration := _prior_of_concentration(concentration, num_components), tuple):
         concentration = numpyro.sample("concentration", dist.Gamma(*concentration))
@@ -71,66 +66,6 @@ def _model(
     G = bnp.measure("G", process, truncation)
     with numpyro.plate("rows", len(table)):
         numpyro.sample("y", bnp.Mixture(G), obs=table)
-
-
-def _padded(table: Table) -> Table:
-    """Add wholly missing rows, which change nothing, so that similar sizes share one program."""
-    step = max(32, 2 ** len(table).bit_length() // 16)
-    blank = np.full((step - len(table) % step, table.shape[1]), np.nan)
-    return table.replace(values=np.concatenate([table.values, blank]))
-
-
-def _affordable_sweeps(base: Any, table: Table) -> int:
-    """The default limit on the sweeps, from a rough count of the work in one.
-
-    A row costs the square of the number of correlated columns, and a little for each other column
-    or level. The clusters' own parameters cost as much as 500 rows. Gaps make a sweep about three
-    times as dear, but the chains need no fewer for that, so they are not counted.
-    """
-    parts = zip(base.blocks, base.parts, strict=True)
-    correlated = sum(len(b.places) for b, part in parts if isinstance(part, LearnedCovariance))
-    others = sum(len(column.levels) or 1 for column in table.schema) - correlated
-    work = (len(table) + 500) * (45 + correlated**2 + 4 * others)
-    return max(_GIBBS_WORK // work, _LEAST_SWEEPS)
-
-
-def _affordable_draws(model: Model, table: Table) -> int:
-    def draw() -> PyTree:
-        run = Program(model, (table,)).run(draw=placeholder)
-        return run.latents, run.records
-
-    return min(max(_BYTES_OF_DRAWS // memory.num_bytes(jax.eval_shape(draw)), 4 * _CHAINS), _DRAWS)
-
-
-def _stop_if_interrupted(outcome: str) -> None:
-    """The engines answer Ctrl-C with the fit so far, but a search over many fits must stop."""
-    if outcome == "interrupted":
-        raise KeyboardInterrupt
-
-
-def _probabilities(found: Clustering, table: Table) -> np.ndarray:
-    """Each row's probability of each cluster, given that it is in one of them."""
-    probs = found.memberships(_padded(table))[: len(table), :-1].astype(float)
-    probs += 1e-300 * found.weights.mean(0)  # for a row that is far from every cluster
-    probs /= probs.sum(1, keepdims=True)
-    return probs
-
-
-def _clustering(key: Key, model: Model, samples: Samples, table: Table) -> Clustering:
-    """The clustering in which each row is in its most probable cluster, as ``predict`` finds it.
-
-    A cluster of the point partition that is no row's most probable one is given up, and the atoms
-    are matched anew to those that remain.
-    """
-    step = -(-len(samples["G_weights"]) // draws_to_label(len(table)))
-    some = samples if step == 1 else {name: x[::step] for name, x in samples.items()}
-    drawn = Labelled.draw(key, Program(model, (table,)), some, None)
-    labels = drawn.point_partition("vi")
-    while True:
-        found = Clustering._of(drawn, labels)
-        used, labels = np.unique(_probabilities(found, table).argmax(1), return_inverse=True)
-        if len(used) == len(found):
-            return found._relabelled(labels)
 
 
 class DirichletProcessMixture(DensityMixin, BaseEstimator):
@@ -246,17 +181,13 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
     def _law_of_components(self) -> dist.Distribution | None:
         if self.process not in _PROCESSES:
             raise ValueError(f"process must be one of {_PROCESSES}, but is {self.process!r}.")
-        if self.process == "finite":
-            return (
-                dist.Geometric(_STOPPING_CHANCE)
-                if self.num_components is None
-                else self.num_components
-            )
-        if self.num_components is not None:
+        if self.num_components is None:
+            return dist.Geometric(_STOPPING_CHANCE) if self.process == "finite" else None
+        if self.process != "finite":
             raise ValueError(
                 'num_components is a prior of the finite mixture. Pass process="finite" too.'
             )
-        return None
+        return self.num_components
 
     def _key(self) -> Key:
         return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
@@ -273,41 +204,13 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         types = None if like else dict.fromkeys(range(X.shape[1]), NUMBER) | dict(self.types or {})
         return bnp.as_table(X, like, types=types, verbose=self.verbose)
 
-    def _draw_by_gibbs(self, key: Key, model: partial, table: Table) -> tuple[Samples, bool]:
-        size = max(-(-(self.num_samples or _affordable_draws(model, table)) // _CHAINS), 4)
-        limited = self.max_sweeps is not None or self.max_seconds is not None
-        fit = bnp.fit(
-            key,
-            model,
-            _padded(table),
-            num_samples=size,
-            ess=min(_ESS, size),
-            r_hat=_R_HAT,
-            max_sweeps=self.max_sweeps if limited else _affordable_sweeps(model.args[0], table),
-            max_seconds=math.inf if self.max_seconds is None else self.max_seconds,
-            count_compiling=False,
-            progress_bar=self.verbose,
-        )
-        _stop_if_interrupted(fit._progress.outcome)
-        return fit.get_samples(), fit.converged
-
-    def _draw_by_variational_fit(
-        self, key: Key, model: Model, table: Table
-    ) -> tuple[Samples, bool]:
-        table, (key, draw_key) = _padded(table), threefry.split(key)
-        batch_size = _BATCH_SIZE if len(table) > _MOST_ROWS_IN_A_STEP else None
-        engine = bnp.NaturalSVI(model, batch_size, verbose=False)
-        fit = engine.run(key, _STEPS, table, progress_bar=self.verbose)
-        _stop_if_interrupted(fit._verdict.stop)
-        if not fit.converged:
-            warnings.warn(
-                f"The variational fit was still changing after {_STEPS} steps. For more, run "
-                "NaturalSVI on this estimator's model_ and table_.",
-                bnp.ConvergenceWarning,
-                stacklevel=3,
-            )
-        size = self.num_samples or _affordable_draws(fit.model, table)
-        return jax.device_get(fit.sample_posterior(draw_key, size)), fit.converged
+    def _draw(self, key: Key, engine: str, model: partial, table: Table) -> tuple[Samples, bool]:
+        if engine == "variational":
+            return draw_by_variational_fit(key, model, table, self.num_samples, self.verbose)
+        sweeps, seconds = self.max_sweeps, self.max_seconds
+        if sweeps is None and seconds is None:
+            sweeps = affordable_sweeps(model.args[0], table)
+        return draw_by_gibbs(key, model, table, self.num_samples, sweeps, seconds, self.verbose)
 
     def fit(self, X: Input, y: object = None) -> Self:
         """Fit the mixture to the rows of a table.
@@ -323,17 +226,11 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         law, table = self._law_of_components(), self._read(X, None)
         base = bnp.families.Columns.from_data(table, covariance=self.covariance)
         concentration = _prior_of_concentration(self.concentration, law)
-        model, (rows, columns) = (
-            partial(_model, base, concentration, self.truncation, law),
-            table.shape,
-        )
-        small = rows <= _MOST_GIBBS_ROWS and rows * columns**2 <= _MOST_GIBBS_SIZE
-        by_size = "gibbs" if small else "variational"
-        engine = by_size if self.engine == "auto" else self.engine
-        draw = self._draw_by_gibbs if engine == "gibbs" else self._draw_by_variational_fit
+        model = partial(_model, base, concentration, self.truncation, law)
+        engine = engine_for(table) if self.engine == "auto" else self.engine
         key, cluster_key = threefry.split(self._key())
-        samples, converged = draw(key, model, table)
-        found = _clustering(cluster_key, model, samples, table)
+        samples, converged = self._draw(key, engine, model, table)
+        found = clustering(cluster_key, model, samples, table)
         # Nothing is kept until now, so that a fit that is interrupted leaves no half of itself.
         self.model_, self.samples_, self.table_, self.clustering_ = model, samples, table, found
         self.engine_, self.converged_, self._is_frame = engine, converged, is_into_dataframe(X)
@@ -368,7 +265,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         :return: an array shaped ``(rows, n_components_)``, whose rows sum to 1.
         """
         table = self._new_rows(X)
-        return _probabilities(self.clustering_, table)
+        return probabilities(self.clustering_, table)
 
     def predict(self, X: Input) -> np.ndarray:
         """Find the most probable cluster of each row.
@@ -390,7 +287,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         :return: an array shaped ``(rows,)``.
         """
         table = self._new_rows(X)
-        draws = Draws(Program(self.model_, (_padded(table),)), self.samples_)
+        draws = Draws(Program(self.model_, (padded(table),)), self.samples_)
         return log_predictive_density(draws, "y")[: len(table)]
 
     def score(self, X: Input, y: object = None) -> float:
@@ -413,12 +310,13 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         """
         check_is_fitted(self, "table_")
         size, samples = checks.size("n_samples", n_samples), self.samples_
+        # Each of some draws completes a few blank rows.
         count = min(size, total := len(samples["G_weights"]))
         picks = check_random_state(self.random_state).permutation(total)[:count]
-        blank = np.full((-(-size // count), self.table_.shape[1]), np.nan)
+        blank = np.full((math.ceil(size / count), self.table_.shape[1]), np.nan)
         some = {name: x[picks] for name, x in samples.items()}
         drawn = bnp.impute(self._key(), self.model_, some, self.table_.replace(values=blank))["y"]
         values = drawn.values.swapaxes(0, 1).reshape(-1, blank.shape[1])[:size]
         frame = self.table_.replace(values=values[:0]).to_frame(values)
-        labels = _probabilities(self.clustering_, self.table_.replace(values=values)).argmax(1)
+        labels = probabilities(self.clustering_, self.table_.replace(values=values)).argmax(1)
         return frame if self._is_frame else frame.to_numpy(float), labels

@@ -22,7 +22,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import numpyro_bnp as bnp
-from numpyro_bnp import estimators
+from numpyro_bnp import estimator_fitting, estimators
 from numpyro_bnp.engines.gibbs.chains import Chains
 from numpyro_bnp.engines.variational.loop import Loop
 from numpyro_bnp.estimators import DirichletProcessMixture
@@ -75,9 +75,13 @@ def test_a_cluster_that_is_no_rows_likeliest_is_given_up(monkeypatch):
             "y", bnp.Mixture(G, dist.Normal, missing=np.isnan(y := table.values[:, 0])), obs=y
         )
 
-    monkeypatch.setattr(estimators.Labelled, "point_partition", lambda *_: np.r_[1, 2 * ~TRUTH[1:]])
+    monkeypatch.setattr(
+        estimator_fitting.Labelled, "point_partition", lambda *_: np.r_[1, 2 * ~TRUTH[1:]]
+    )
     samples = atoms | {"G_weights": np.tile([0.3318122, 0.6681878, 0], (10, 1))}
-    found = estimators._clustering(KEY, model, samples, bnp.as_table(X[:, None], verbose=False))
+    found = estimator_fitting.clustering(
+        KEY, model, samples, bnp.as_table(X[:, None], verbose=False)
+    )
     assert_array_equal(found.labels, TRUTH)
     assert_allclose(found.weights.mean(0), [0.6681878, 0.3318122], rtol=1e-5)
     assert_allclose(found.atoms[0], [0, 10])
@@ -120,7 +124,7 @@ def test_gibbs_in_a_pipeline():
 @pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning", "ignore:The early and late")
 def test_skewed_columns_give_one_partition_whatever_the_clock(monkeypatch):
     rows = np.random.default_rng(0).lognormal(size=(200, 3))
-    monkeypatch.setattr(estimators, "_GIBBS_WORK", estimators._GIBBS_WORK // 20)
+    monkeypatch.setattr(estimator_fitting, "_GIBBS_WORK", estimator_fitting._GIBBS_WORK // 20)
     first = DirichletProcessMixture(random_state=0).fit(rows)
     assert_one_partition(first, rows)
     clock = itertools.count(0.0, 100.0)  # a machine on which each step takes minutes
@@ -128,6 +132,16 @@ def test_skewed_columns_give_one_partition_whatever_the_clock(monkeypatch):
     second = DirichletProcessMixture(random_state=0).fit(rows)
     assert_array_equal(first.labels_, second.labels_)
     assert_array_equal(first.samples_["G_weights"], second.samples_["G_weights"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning", "ignore:The early and late")
+def test_the_default_draws_keep_within_their_bytes_when_the_truncation_is_raised(monkeypatch):
+    monkeypatch.setattr(estimator_fitting, "_BYTES_OF_DRAWS", budget := 200_000)
+    mixture = DirichletProcessMixture(concentration=20.0, max_sweeps=100, random_state=0)
+    samples = mixture.fit(X[:, None]).samples_
+    assert samples["G_weights"].shape[1] > 50
+    assert 0.9 * budget < sum(x.nbytes for x in samples.values()) <= budget
 
 
 @pytest.mark.slow
