@@ -36,12 +36,13 @@ class Reservoir:
         count = leaves[0].shape[1]
         sweeps = self.sweeps + [last - self.spacing * i for i in reversed(range(count))]
         kept = self._leaves + [[x[:, i].copy() for x in leaves] for i in range(count)]
+        # Drop the early draws, but only those beyond the number that is needed.
         early = int(np.searchsorted(sweeps, _DROPPED_SHARE * last, "right"))
         first = max(min(early, len(sweeps) - self.size), 0)
-        spacing = self.spacing * (2 if len(sweeps) - first >= 2 * self.size else 1)
-        picks = [i for i in range(first, len(sweeps)) if sweeps[i] % spacing == 0]
-        new = [sweeps[i] for i in picks], [kept[i] for i in picks], spacing
-        self.sweeps, self._leaves, self.spacing = new
+        if len(sweeps) - first >= 2 * self.size:
+            self.spacing *= 2
+        picks = [i for i in range(first, len(sweeps)) if sweeps[i] % self.spacing == 0]
+        self.sweeps, self._leaves = [sweeps[i] for i in picks], [kept[i] for i in picks]
 
     def draws(self, most: int | None = None) -> Draw:
         """All the draws, or this many at nearly even steps, shaped (chains, draws, ...)."""

@@ -16,9 +16,14 @@ from numpyro_bnp.posterior.mixing import central_interval
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# Matplotlib's default cycle has this many colours.
+_COLOURS = 10
+# A prior is drawn where it is at least this share of its peak, which is about a line's thickness.
+_VISIBLE_SHARE = 0.005
+
 
 def _cluster_names(found: Clustering) -> list[str]:
-    return [f"{k} ({size:,} row{'s' * int(size != 1)})" for k, size in enumerate(found.sizes)]
+    return [f"{k} ({n:,} {'row' if n == 1 else 'rows'})" for k, n in enumerate(found.sizes)]
 
 
 def profiles(
@@ -36,7 +41,7 @@ def profiles(
     level, or for the second level alone if it has two. The unit is the column's standard deviation,
     and the columns that separate the clusters most come first.
 
-    :param found: the result of :func:`numpyro_bnp.clusters`.
+    :param found: the result of :meth:`Fit.clusters <numpyro_bnp.Fit.clusters>`.
     :param num_clusters: how many of the largest clusters to show.
     :param num_quantities: the most means and shares to show.
     :param prob: the posterior probability of each central interval.
@@ -47,11 +52,13 @@ def profiles(
     for column in about.separation():
         gaps = about.gaps(column)
         names = [f"{column.name} = {level}" for level in column.levels] or [str(column.name)]
-        scores |= {name: gaps[..., i] for i, name in enumerate(names) if i or len(names) != 2}
+        first = 1 if len(names) == 2 else 0  # the share of one of two levels says it all
+        scores |= {names[i]: gaps[..., i] for i in range(first, len(names))}
     names = list(scores)[: checks.size("profiles: num_quantities", num_quantities)]
     ax, draws = axes_or_current(ax), np.stack([scores[name] for name in names], -1)
     titles = _cluster_names(found)[: checks.size("profiles: num_clusters", num_clusters)]
     for k, title in enumerate(titles):
+        # The clusters are spread over the middle 60% of each quantity's line.
         y = np.arange(len(names)) + 0.6 * ((k + 0.5) / len(titles) - 0.5)
         ax.hlines(y, *central_interval(draws[:, k], prob), color=f"C{k}", linewidth=1.2)
         ax.plot(draws[:, k].mean(0), y, "o", color=f"C{k}", markersize=4, label=title)
@@ -72,7 +79,7 @@ def scatter(
     the levels of a category are jittered. Latent rows, such as random effects, are shown at their
     posterior means.
 
-    :param found: the result of :func:`numpyro_bnp.clusters`.
+    :param found: the result of :meth:`Fit.clusters <numpyro_bnp.Fit.clusters>`.
     :param columns: the names of two columns. By default they are the two that separate the clusters
         most, with numbers before categories.
     :param ax: the Matplotlib axes to draw on. The default is the current axes.
@@ -85,16 +92,17 @@ def scatter(
         raise ValueError(f"scatter needs two of the columns {list(by_name)}, but got {columns}.")
     ax, labels, rng = axes_or_current(ax), found.labels.ravel(), np.random.default_rng(0)
     values, points = np.asarray(table.values).reshape(len(labels), -1), []
-    labels = labels[some := rows_to_show(len(labels))]
+    some = rows_to_show(len(labels))
+    labels = labels[some]
     for axis, column in zip((ax.xaxis, ax.yaxis), map(by_name.__getitem__, columns), strict=True):
         points.append(values[some, table.columns.index(column.name)] + column.origin)
         axis.set_label_text(plain(column.name))
         if column.levels:
             points[-1] = points[-1] + rng.uniform(-0.25, 0.25, len(some))
             axis.set_ticks(range(len(column.levels)), list(map(plain, column.levels)))
-    for k, title in enumerate(_cluster_names(found)[:10]):
+    for k, title in enumerate(_cluster_names(found)[:_COLOURS]):
         ax.plot(*(x[labels == k] for x in points), ".", color=f"C{k}", label=title)
-    ax.plot(*(x[labels >= 10] for x in points), ".", color="0.75")
+    ax.plot(*(x[labels >= _COLOURS] for x in points), ".", color="0.75")
     ax.legend(title="cluster", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
@@ -126,6 +134,7 @@ def similarity(
     some = live[rows_to_show(len(live))]
     labels = partitions.point_partition(z[:, some]) if labels is None else np.ravel(labels)[some]
     matrix, ax = partitions.similarity(z[:, some]), axes_or_current(ax)
+    # Within a cluster, the rows that most surely belong to it come first.
     order = np.lexsort((-(matrix * (labels == labels[:, None])).sum(1), labels))
     image = ax.imshow(matrix[np.ix_(order, order)], cmap="Blues", vmin=0, vmax=1)
     ax.figure.colorbar(image, ax=ax, label="probability of one cluster")
@@ -151,7 +160,7 @@ def num_clusters(posterior: Input, prior: Input = None, *, ax: "Axes | None" = N
     ax.bar(np.flatnonzero(shares), shares[shares > 0], label="posterior")
     if prior is not None:
         prior = np.reshape(prior, (-1, np.shape(prior)[-1])).mean(0)
-        shown = np.flatnonzero(prior > 0.005 * prior.max())
+        shown = np.flatnonzero(prior > _VISIBLE_SHARE * prior.max())
         ax.plot(shown, prior[shown], "o-", color="C1", markersize=3, label="prior")
         ax.legend(frameon=False)
     ax.set(xlabel="clusters", ylabel="probability")

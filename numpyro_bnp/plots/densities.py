@@ -26,11 +26,11 @@ from numpyro_bnp.plots import grids
 from numpyro_bnp.posterior.assignments import bound_term, draw_blind, mixture_sites
 from numpyro_bnp.posterior.draws import Draws, choose_site
 
-# How many draws to use for one feature, whose curve has a band, and for two features, whose
-# contours need only a mean.
-_MOST_DRAWS = 500, 60
-# Likewise, the points along each axis.
-_POINTS = 300, 70
+# By the number of features, how many draws to use. The band of one feature's curve needs its tails,
+# and the contours of two need only a mean. More would take longer, and look the same.
+_MOST_DRAWS = {1: 500, 2: 60}
+# Likewise, the points along each axis, which are enough for a line to look smooth.
+_POINTS = {1: 300, 2: 70}
 # Rows are simulated in batches of this many, and the draws share about this many batches. A cell's
 # mass is then right to within 0.2% of the whole.
 _BATCH, _BATCHES = 1000, 500
@@ -67,7 +67,7 @@ def _weights(key: Key, term: MixtureTerm, chosen: PerRow) -> Annotated[Array, "s
     elif term.rows.weight_features is not None:
         totals = (chosen[:, None] * jnp.exp(term.predictive_log_weights(True))).sum(0)
     else:
-        rows = jnp.zeros(measure.num_groups).at[group + 0 * chosen].add(chosen)
+        rows = jnp.zeros(measure.num_groups).at[jnp.broadcast_to(group, chosen.shape)].add(chosen)
         rows = rows.reshape(*measure.group_log_weights.shape[:-1], 1)
         totals = measure.by_pool(rows * jnp.exp(measure.group_log_weights))
     return totals.ravel() / totals.sum()
@@ -162,11 +162,11 @@ def densities(
     origins = np.array([static["schema"][i].origin if static["schema"] else 0.0 for i in picked])
     counted = np.arange(rows.size) == row if row is not None and rows.live is None else chosen
     mixtures = _Mixtures(
-        fitted.thinned(_MOST_DRAWS[len(picked) - 1]), static["site"], counted, row or 0, picked
+        fitted.thinned(_MOST_DRAWS[len(picked)]), static["site"], counted, row or 0, picked
     )
     discrete, example, volumes = static["discrete"][picked].tolist(), rows.value[chosen][0], None
     if grid is None:
-        simulated, size = mixtures.simulate(), _POINTS[len(picked) - 1]
+        simulated, size = mixtures.simulate(), _POINTS[len(picked)]
         seen = data[chosen][:, picked]
         typical = seen if simulated is None else simulated
         axes = [grids.axis(seen[:, j], typical[..., j], size, x) for j, x in enumerate(discrete)]

@@ -9,7 +9,7 @@ from numpyro_bnp.posterior.mixing import central_interval
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# A picture shows at most this many rows of data.
+# A picture shows at most this many rows of data. More would hide one another, and draw slowly.
 _MOST_ROWS = 1000
 
 

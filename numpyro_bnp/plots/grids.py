@@ -10,19 +10,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-# A grid reaches this share of the data's range beyond them. It reaches up to one whole range
-# further to leave out no more than the second share of the mass on a side.
+# A grid reaches 15% of the data's range beyond them, so that a curve is seen to fall. It reaches
+# up to one whole range further if that leaves out no more than 0.5% of the mass on that side.
 _MARGIN, _TAIL = 0.15, 0.005
-# If a column's quartiles lie within this many steps, the steps there shrink to this share of their
-# distance, and grow by this share from one to the next.
+# Fewer than five steps between a column's quartiles cannot show the shape of its bulk. The steps
+# there then shrink to a tenth of that distance, and grow by a tenth from one to the next.
 _FEW_STEPS, _GRADE = 5, 0.1
-# A cell's simulated mass is used if it differs from the other by this many standard errors, and by
-# more than this share.
+# A cell's simulated mass replaces the density at its point if they differ by five standard errors,
+# which chance does not reach in thousands of cells, and by 5%, which the eye can see.
 _ERRORS, _SHARE = 5.0, 0.05
 
 
 def _graded(points: np.ndarray, centre: float, width: float) -> np.ndarray:
     """An even grid, but with steps that shrink towards a bulk of this centre and width."""
+    # The points are sinh of even steps, as far out as their gaps are below those of the grid.
     reach = np.arccosh(max((points[1] - points[0]) / (_GRADE * width), 1))
     bulk = centre + width * np.sinh(np.arange(-reach, reach, _GRADE))
     bulk = bulk[(bulk > points[0]) & (bulk < points[-1])]

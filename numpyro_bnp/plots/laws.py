@@ -17,10 +17,15 @@ from numpyro_bnp.posterior.draws import Draws
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# These numbers choose only what is drawn and labelled.
+
+# More curves with bands than this could not be told apart.
 _MOST_CURVES = 20
-# A spike is labelled if it holds this share of the mass, and this many times that of the cells
-# around it. So is the mass beyond the grid, if it is this share.
+# A spike, or the mass beyond the grid, gets a label if it holds 3% of the mass, which is enough to
+# mislead. A spike must also hold four times what lies around it, which no smooth peak does.
 _NOTABLE, _TOWERING = 0.03, 4.0
+# The cells of a spike, and the cells of the window around it that it is compared with.
+_SPIKE_CELLS, _WINDOW_CELLS = 3, 7
 # The shares of the mass that lie outside the contours.
 _OUTSIDE = np.array([0.05, 0.25, 0.5, 0.75])
 
@@ -37,12 +42,13 @@ def _contours(ax: "Axes", found: Densities) -> None:
 
 
 def _spikes(points: np.ndarray, masses: np.ndarray) -> Iterator[tuple[int, float]]:
-    """The place of each spike along one feature, and the mass of the three cells there."""
+    """The place of each spike along one feature, and the mass of its cells."""
     heights = masses / np.gradient(points)
-    near, wider = (np.convolve(masses, np.ones(size), "same") for size in (3, 7))
-    floor = (wider - near) * 3 / 4  # what its three cells would hold without it
-    peaks = (heights == ndimage.maximum_filter(heights, 7)) & (near - floor > _NOTABLE)
-    places = np.flatnonzero(peaks & (near > _TOWERING * floor))
+    near = np.convolve(masses, np.ones(_SPIKE_CELLS), "same")
+    around = np.convolve(masses, np.ones(_WINDOW_CELLS), "same") - near
+    floor = around * _SPIKE_CELLS / (_WINDOW_CELLS - _SPIKE_CELLS)  # the cells' mass with no spike
+    peaks = heights == ndimage.maximum_filter(heights, _WINDOW_CELLS)
+    places = np.flatnonzero(peaks & (near - floor > _NOTABLE) & (near > _TOWERING * floor))
     return zip(places, near[places], strict=True)
 
 
@@ -51,14 +57,17 @@ def _label_hidden_mass(ax: "Axes", found: Densities) -> None:
     mean = found.draws.mean(0)
     masses, notes = mean * found.volumes, []
     for j, points in enumerate(found.axes):
+        if found.discrete[j]:
+            continue
         along = np.moveaxis(masses, j, 0).reshape(len(points), -1).sum(1)
-        for i, mass in () if found.discrete[j] else _spikes(points, along):
+        for i, mass in _spikes(points, along):
             if mean.ndim == 1:
                 options: dict[str, Any] = {"textcoords": "offset points", "va": "center"}
                 ax.annotate(f"{mass:.0%}", (points[i], mean[i]), (6, 0), **options)
             else:
                 digits = int(-np.ceil(np.log10(np.gradient(points)[i])))  # as many as the grid has
-                notes.append(f"{mass:.0%} near {'xy'[j]} = {round(points[i], digits) + 0:g}")
+                place = round(points[i], digits) + 0  # which turns -0 into 0
+                notes.append(f"{mass:.0%} near {'xy'[j]} = {place:g}")
     if (beyond := 1 - masses.sum()) > _NOTABLE:
         notes.append(f"{beyond:.0%} beyond the axes")
     if notes:
@@ -179,15 +188,13 @@ def curves(
         )
     if kind in on_grid:
         draws = getattr(law, kind)(x).reshape(-1, law.num_rows, len(x))
-        draws = draws[:, :1] if (draws[:1] == draws[:1, :1]).all() else draws
+        if (draws[0] == draws[0, 0]).all():  # every row has the same curve
+            draws = draws[:, :1]
     else:
         found = law.mean()[..., None] if kind == "mean" else law.quantile(np.ravel(probs))
         draws = found.reshape(-1, len(x), found.shape[-1]).swapaxes(1, 2)
-        labels = (
-            labels
-            if labels is not None
-            else ([f"{100 * q:g}%" for q in np.ravel(probs)] if kind == "quantile" else None)
-        )
+        if labels is None and kind == "quantile":
+            labels = [f"{100 * q:g}%" for q in np.ravel(probs)]
     if draws.shape[1] > _MOST_CURVES:
         raise ValueError(f"curves would draw {draws.shape[1]} curves. Give predictive fewer rows.")
     if labels is not None and len(labels) != draws.shape[1]:

@@ -25,7 +25,7 @@ def top_words(
 ) -> "Axes":
     """Plot the shares of the largest topics as bars, each labelled by its most probable words.
 
-    :param topics: the result of :func:`numpyro_bnp.topics`.
+    :param topics: the result of :meth:`Fit.topics <numpyro_bnp.Fit.topics>`.
     :param vocabulary: the words in order of their ids, or a dict from words to ids or from ids to
         words. By default the ids are shown.
     :param count: how many words to show for each topic.
@@ -60,7 +60,9 @@ def state_paths(paths: Input, *, ax: "Axes | None" = None) -> "Axes":
         raise ValueError(f"state_paths needs sequences x steps, not {paths.shape}. Pass one draw.")
     checks.whole("state_paths: a state", paths, least=-1)
     paths = paths.astype(int)
-    colours = colormaps["tab20"](2 * (paths % 10) + paths // 10 % 2, alpha=1.0 * (paths >= 0))
+    # This map alternates dark and pale shades. The first ten states take the dark ones.
+    shades = 2 * (paths % 10) + paths // 10 % 2
+    colours = colormaps["tab20"](shades, alpha=np.where(paths >= 0, 1.0, 0.0))
     ax.imshow(colours, aspect="auto", interpolation="nearest")
     ax.hlines(np.arange(1, len(paths)) - 0.5, *ax.get_xlim(), colors="white", linewidth=2)
     ax.set(xlabel="step", ylabel="sequence")
@@ -76,7 +78,7 @@ def lifetimes(
     A dot's area is proportional to the cluster's mean weight at that time. The band behind it is
     darker where the cluster is more likely to be alive.
 
-    :param found: the result of :func:`numpyro_bnp.lifetimes`.
+    :param found: the result of :meth:`Fit.lifetimes <numpyro_bnp.Fit.lifetimes>`.
     :param times: the time of each index, shaped ``(indices,)``. The default is 0, 1, 2, ...
     :param labels: a name for each cluster, shaped ``(clusters,)``. The default is its number.
     :param ax: the Matplotlib axes to draw on. The default is the current axes.

@@ -14,22 +14,31 @@ from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.posterior.mixing import split_r_hat
 from numpyro_bnp.runtime import notices
 
-# The model is run again at this many evenly spaced draws, to check that it reproduces them.
+# The model is run again at this many evenly spaced draws: an odd number, for a vote, and enough for
+# a rough standard deviation. They decide only whether the model is refused.
 _CHECKED_DRAWS = 9
+# Two programs that compute one value in float32 agree to far better than this share of its size.
+_ROUNDING = 1e-3
 # Fewer draws in a chain than this say nothing of whether it moves or mixes.
 _LEAST_DRAWS = 20
-# The R-hat that earns a warning: between chains, and between the quarters of one list of draws.
+# The R-hat that earns a warning. Between chains it is the traditional limit. The quarters of one
+# list of draws are shorter and noisier, so their limit is wider.
 _CHAINS_DISAGREE, _QUARTERS_DISAGREE = 1.1, 1.3
+# A quantity whose range is under this share of its size is a constant with float32's rounding.
+_CONSTANT = 1e-5
 
 
 def _differs(recorded: np.ndarray, computed: np.ndarray, is_weight: bool) -> bool:
     """Whether most of the draws, along the first axis, differ by more than rounding explains."""
     size = np.abs(recorded) + np.median(np.abs(recorded), 0)
-    # Values far from 0 get a wide tolerance, which could hide a shift of several posterior standard
-    # deviations. So narrow it, if there are enough draws to estimate their spread.
+    # Values far from 0 would get a tolerance that hides a shift of several posterior standard
+    # deviations. So if the draws can show their spread, allow only a hundredth of it, and 2e-5 of
+    # the value for rounding.
     if len(recorded) == _CHECKED_DRAWS:
         size = np.minimum(size, 0.02 * size + 10 * recorded.std(0))
-    wrong = np.abs(recorded - computed) > 1e-3 * (size + is_weight) + 1e-30
+    if is_weight:  # its errors are on the scale of the total, however small it is
+        size = size + 1
+    wrong = np.abs(recorded - computed) > _ROUNDING * size + 1e-30  # values near 0 may underflow
     wrong |= np.isfinite(recorded) & ~np.isfinite(computed)
     return wrong.reshape(len(wrong), -1).any(1).mean() > 0.5
 
@@ -71,25 +80,22 @@ def require_reproduced(
     found = jit(lambda some: lax.map(compared, some), level=0)(some)
     for name, computed in sorted(jax.device_get(found).items()):
         recorded = np.asarray(inputs.as_array(f"The draws of {name!r}", samples[name]))
-        if recorded.shape != lead + computed.shape[1:] or _differs(
-            recorded[np.unravel_index(picks, lead or (1,))[: len(lead)]]
-            .reshape(computed.shape)
-            .astype(float),
-            computed,
-            name in weights,
-        ):
-            # Sticks determine their weights whatever the prior, so here the model is not at fault.
-            if name.removesuffix("_weights") + "_sticks" in draws:
-                notices.warn(
-                    f"The recorded site {name!r} is not what its sticks give, so the draws seem to "
-                    "have been edited. The sticks are used."
-                )
+        if recorded.shape == lead + computed.shape[1:]:
+            places = np.unravel_index(picks, lead) if lead else ()
+            picked = recorded[places].reshape(computed.shape).astype(float)
+            if not _differs(picked, computed, name in weights):
                 continue
+        # Sticks determine their weights whatever the prior, so with them the model is not at fault.
+        if name.removesuffix("_weights") + "_sticks" not in draws:
             raise ValueError(
                 f"This model does not reproduce the recorded site {name!r} from the draws' latent "
                 "sites, so it is not the model that made them. Use the base and the priors of the "
                 "fit. If the model calls from_data, call that once outside it instead."
             )
+        notices.warn(
+            f"The recorded site {name!r} is not what its sticks give, so the draws seem to have "
+            "been edited. The sticks are used."
+        )
 
 
 def warn_if_frozen(draws: Mapping[str, Array | np.ndarray], lead: Shape) -> None:
@@ -100,7 +106,8 @@ def warn_if_frozen(draws: Mapping[str, Array | np.ndarray], lead: Shape) -> None
     for name, x in draws.items():
         if x.dtype.kind == "f" and x.size:
             chains = np.asarray(x).reshape(-1, lead[-1], x[0].size)[:, :: lead[-1] // _LEAST_DRAWS]
-            frozen += [name] * bool((chains == chains[:, :1]).all((1, 2)).any())
+            if (chains == chains[:, :1]).all((1, 2)).any():
+                frozen.append(name)
     if frozen:
         notices.warn(
             f"The sites {frozen} never move in a chain, so these are not posterior draws. Look for "
@@ -122,8 +129,9 @@ def warn_if_unmixed(watched: Mapping[str, ArrayLike], lead: Shape) -> None:
     r_hats = {}
     for name, x in watched.items():
         x = np.asarray(x, float).reshape(-1, lead[-1])
-        x = x if several_chains else x[0, : lead[-1] // 2 * 2].reshape(2, -1)
-        if np.ptp(x) > 1e-5 * np.abs(x).max():
+        if not several_chains:  # two halves, which the R-hat splits again
+            x = x[0, : lead[-1] // 2 * 2].reshape(2, -1)
+        if np.ptp(x) > _CONSTANT * np.abs(x).max():
             r_hats[name] = float(split_r_hat(x))
     worst = max(r_hats, key=r_hats.__getitem__, default=None)
     if worst and r_hats[worst] > (_CHAINS_DISAGREE if several_chains else _QUARTERS_DISAGREE):
