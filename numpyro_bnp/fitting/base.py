@@ -11,15 +11,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-import jax
 import numpy as np
 from jax import Array, random
 from numpyro.util import is_prng_key
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
-from numpyro_bnp.engines.program import Model, Program, placeholder
-from numpyro_bnp.engines.snapshot import Snapshot
+from numpyro_bnp.engines.fitted import FittedModel
+from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.fitting.inference_data import Exported, to_arviz
 from numpyro_bnp.models.haplotypes.answers.phasing import Phasing, phase, phase_from
 from numpyro_bnp.models.hmm.answers import (
@@ -36,7 +35,6 @@ from numpyro_bnp.models.spatial.answers import Lifetimes, lifetimes, lifetimes_f
 from numpyro_bnp.models.topics.answers.perplexity import perplexity
 from numpyro_bnp.models.topics.answers.topics import Topics, topic_root, topics_from
 from numpyro_bnp.posterior.angles import angles_of_sites
-from numpyro_bnp.posterior.arguments import matched
 from numpyro_bnp.posterior.assignments import sample_assignments, sample_assignments_from
 from numpyro_bnp.posterior.clustering import Clustering, clusters, clusters_from
 from numpyro_bnp.posterior.curves import Curves, predictive, predictive_from
@@ -56,8 +54,8 @@ Method = TypeVar("Method", bound=Callable[..., object])
 
 _SHARED_FIELDS = """
 :param key: a random key, such as ``jax.random.key(0)``. The default is a fixed key.
-:param num_draws: use at most this many of the fit's draws, evenly spaced, to save time or memory.
-    By default all are used.
+:param num_draws: use at most this many of the fit's draws, to save time or memory. Those of chains
+    are evenly spaced. By default all are used.
 """
 
 
@@ -90,7 +88,7 @@ def _key_and_rest(key: Key | None, args: tuple[Any, ...]) -> tuple[Key, tuple[ob
 class BaseFit(ABC):
     """Draws from a posterior, with the model and the data that were fitted."""
 
-    _data: Snapshot
+    _data: FittedModel
 
     @property
     @abstractmethod
@@ -103,7 +101,7 @@ class BaseFit(ABC):
     @property
     def model(self) -> Model:
         """The model as it was fitted, with any truncations that were raised built in."""
-        return self._data.program.model
+        return self._data.source().model
 
     @abstractmethod
     def get_samples(self, group_by_chain: bool = False) -> dict[str, np.ndarray]: ...
@@ -122,16 +120,18 @@ class BaseFit(ABC):
         """The model with the arguments that were fitted, whose data must not have changed."""
         return self._data.unchanged()
 
-    def _program_for(
-        self, args: tuple[object, ...], kwargs: Mapping[str, object], new_groups: bool = False
-    ) -> Program:
-        """The model with new arguments, matched to the fitted ones, or else with the fitted ones.
+    def _program_for(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Program:
+        """The model with new arguments, matched to the fitted ones, or else with the fitted ones."""
+        if args or kwargs:
+            return self._data.source().with_arguments(args, kwargs)
+        return self._fitted_program()
 
-        :param new_groups: whether the arguments may name groups that the fit did not have.
-        """
-        if not (args or kwargs):
-            return self._fitted_program()
-        return matched(Program(self.model, args, kwargs), self._data.program, new_groups)
+    def _program_for_groups(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Program:
+        """Likewise, but groups may have new names. A sampler will run it, so it is no recording."""
+        if args or kwargs:
+            return self._data.source().with_arguments(args, kwargs, new_groups=True)
+        program = self._fitted_program()
+        return program.source() if program.source else program
 
     def _thinned_samples(self, num_draws: int | None) -> dict[str, np.ndarray]:
         samples = self.get_samples()
@@ -156,9 +156,7 @@ class BaseFit(ABC):
 
     def _angles(self) -> dict[str, float]:
         """The start of each site that is an angle."""
-        program, found = self._data.program, {}
-        jax.eval_shape(lambda: found.update(angles_of_sites(program.run(draw=placeholder))))
-        return found
+        return self._data.unchanged().survey(angles_of_sites)
 
     # Answers for any model.
 
@@ -206,10 +204,13 @@ class BaseFit(ABC):
             with one set of observations for each posterior draw.
         """
         key, args = _key_and_rest(key, args)
-        model = self._with_params(self.model)
-        program = replace(self._program_for(args, kwargs), model=model)
-        fitted = replace(self._data.program, model=model) if args or kwargs else None
-        return predict(key, program, self.get_samples(), sorted(self._data.checksums), fitted)
+
+        def learned(program: Program) -> Program:
+            return replace(program, model=self._with_params(program.model))
+
+        program = learned(self._program_for(args, kwargs))
+        fitted = learned(self._data.unchanged()) if args or kwargs else None
+        return predict(key, program, self.get_samples(), self._data.observed, fitted)
 
     @_documented_as(predictive)
     def predictive(
@@ -267,10 +268,10 @@ class BaseFit(ABC):
     ) -> Arrays:
         """Draw the measures of new or fitted groups or documents, given their data."""
         key, args = _key_and_rest(key, args)
-        program = self._program_for(args, kwargs, new_groups=True)
+        program = self._program_for_groups(args, kwargs)
         samples = self._thinned_samples(num_draws)
         options: dict[str, Any] = {"measures": measures, "num_sweeps": num_sweeps}
-        return sample_local(key, self.model, samples, *program.args, **options, **program.kwargs)
+        return sample_local(key, program.model, samples, *program.args, **options, **program.kwargs)
 
     @_documented_as(mean_weights)
     def mean_weights(
@@ -295,7 +296,7 @@ class BaseFit(ABC):
         :param min_share: topics with a smaller share are left out.
         :return: a :class:`~numpyro_bnp.Topics`.
         """
-        return self._topics(topic_root(self._data.program, name), min_share)
+        return self._topics(topic_root(self._data.unchanged(), name), min_share)
 
     def _topics(self, name: str, min_share: float) -> Topics:
         return topics_from(self._checked_draws((), {}), name, min_share)
@@ -313,10 +314,10 @@ class BaseFit(ABC):
     ) -> float:
         """Measure how well a topic model predicts held-out documents. Lower is better."""
         key, args = _key_and_rest(key, args)
-        program = self._program_for(args, kwargs, new_groups=True)
+        program = self._program_for_groups(args, kwargs)
         samples = self._thinned_samples(num_draws)
         options: dict[str, Any] = {"measures": measures, "num_sweeps": num_sweeps}
-        return perplexity(key, self.model, samples, *program.args, **options, **program.kwargs)
+        return perplexity(key, program.model, samples, *program.args, **options, **program.kwargs)
 
     # Sequences.
 

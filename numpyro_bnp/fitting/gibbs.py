@@ -67,8 +67,8 @@ def fit(
 
     A measure with no ``truncation=`` starts with 50 atoms. If its last atom is occupied in over 1%
     of the draws, the number is doubled, up to 800, and the run starts again. A truncation that you
-    give is never changed. An open ``max_duration`` of :class:`HiddenSemiMarkov` is doubled in the
-    same way.
+    give is never changed. An open ``max_duration`` of :class:`~numpyro_bnp.HiddenSemiMarkov` is
+    doubled in the same way.
 
     :param key: a random key, such as ``jax.random.key(0)``. The same key gives the same draws,
         unless the run reaches ``max_seconds``.
@@ -158,7 +158,7 @@ def fit(
     for problem in result._problems():
         notices.warn(problem, ConvergenceWarning)
     warn_if_truncated(result._draws.binding)
-    warn_of_wild_sites(result._data.program, result.get_samples())
+    warn_of_wild_sites(result._data.unchanged(), result.get_samples())
     return result
 
 
@@ -189,6 +189,6 @@ def load(
     if chains:
         size = progress.num_samples
         draws = Reservoir.holding(size, progress.spacing, draws, progress.sweeps).draws(size)
-    fit = Fit(FittedModel.of(program), draws, progress)  # type: ignore[arg-type]
+    fit = Fit(FittedModel.of(program), draws, progress)
     warn_of_wild_sites(program, fit.get_samples())
     return fit

@@ -12,7 +12,6 @@ from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.types import Arrays
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Program, placeholder
-from numpyro_bnp.posterior.arguments import matched
 
 
 def knows_its_model(fit: object) -> bool:
@@ -55,7 +54,7 @@ def program_for(mcmc: MCMC, args: tuple[object, ...], kwargs: dict[str, object])
     """The model with these arguments, or else with its data as they were fitted."""
     fitted = Program(mcmc.sampler.model, *compat.arguments_of(mcmc))
     if args or kwargs:
-        return matched(Program(fitted.model, args, kwargs), fitted)
+        return fitted.with_arguments(args, kwargs)
     if isinstance(mcmc.sampler, AutoGibbs):
         return mcmc.sampler._as_fitted(fitted)
     if isinstance(mcmc.sampler, HMC):

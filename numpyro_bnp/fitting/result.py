@@ -10,9 +10,8 @@ import numpy as np
 
 from numpyro_bnp.core.archives import PathLike
 from numpyro_bnp.core.types import Key
+from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.gibbs.chains import Draw
-from numpyro_bnp.engines.program import Program
-from numpyro_bnp.engines.snapshot import Snapshot
 from numpyro_bnp.engines.truncation import TOLERATED
 from numpyro_bnp.fitting.base import BaseFit
 from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, watched
@@ -46,16 +45,16 @@ class Fit(BaseFit):
     Its methods answer questions about the data that were fitted. Give one arguments for the model,
     and it answers about those instead, with the columns of data frames matched by name.
 
-    It keeps its own copy of the model's arguments, and of the variables that the model reads from
-    its module or an enclosing function, so changing those afterwards does not alter it. Arrays of
-    over 64 MB are not copied. If observations of that size change, the methods that need them raise
-    an error.
+    It keeps a recording of the model with its data and priors, so changing your variables afterwards
+    does not alter it. A call on new data runs your function again, with the fitted priors put back,
+    and is refused if anything else that the function reads has changed. Arrays of over 64 MB are
+    not copied, and a change to them is refused too.
     """
 
-    def __init__(self, program: Program, draws: Draw, progress: Progress) -> None:
+    def __init__(self, fitted: FittedModel, draws: Draw, progress: Progress) -> None:
         for x in jax.tree.leaves(draws):
             x.flags.writeable = False
-        self._data, self._draws, self._progress = Snapshot.of(program), draws, progress
+        self._data, self._draws, self._progress = fitted, draws, progress
 
     @property
     def converged(self) -> bool:

@@ -74,8 +74,9 @@ class ChainLoop:
         self.rule, self.checkpoint, self.bar = rule, checkpoint, bar
         self.progress, self.reservoir = rule.start(asked), Reservoir(asked.num_samples)
         self.stored_states: Named = {}  #: those of a checkpoint, until the chains have taken them
+        self.fitted: FittedModel | None = None  #: none if a checkpoint leaves nothing to run
         #: The draws of an earlier stage, to return if the run stops before it has better ones.
-        self.fallback: tuple[Draw, Progress] | None = None
+        self.fallback: tuple[FittedModel | None, Draw, Progress] | None = None
         if checkpoint and (stored := checkpoint.read(program, asked)):
             self.program, self.stored_states = stored.program(program), stored.chains
             self.progress = progress = rule.resume(stored.progress, asked.ess, asked.r_hat)
@@ -97,14 +98,12 @@ class ChainLoop:
         if not self.stored_states:  # else no chain has moved, and the file is as it was
             self._write_checkpoint()
         if self.fallback and (self.progress.warming or not self.reservoir):
-            draws, progress = self.fallback
+            fitted, draws, progress = self.fallback
+            progress = replace(progress, outcome=self.progress.outcome)
         else:
-            draws, progress = self.reservoir.draws(self.progress.num_samples), self.progress
-        if hasattr(self, "chains") and self.chains_truncations == progress.truncations:
-            fitted = self.chains.problem.fitted
-        else:
-            fitted = FittedModel.of(self._program_of(progress))
-        return Fit(fitted, draws, replace(progress, outcome=self.progress.outcome))  # type: ignore[arg-type]
+            fitted, progress = self.fitted, self.progress
+            draws = self.reservoir.draws(progress.num_samples)
+        return Fit(fitted or FittedModel.of(self._program_of(progress)), draws, progress)
 
     def _program_of(self, progress: Progress) -> Program:
         return with_raised(self.program, progress.truncations)
@@ -117,7 +116,7 @@ class ChainLoop:
         self.bar.show("compiling", 0)
         began, truncations = now(), self.progress.truncations
         self.chains = Chains(self.kernel, self._program_of(self.progress))
-        self.chains_truncations = truncations
+        self.fitted = self.chains.problem.fitted
         with closing(self.chains):
             self.chains.start(self.keys, self.starts, self._require_room)
             self._start(seconds := now() - began)
@@ -214,7 +213,7 @@ class ChainLoop:
             if not new.sweeps:  # a new stage begins
                 self.reservoir = Reservoir(new.num_samples)
                 if not (self.fallback and old.warming):
-                    self.fallback = draws, old
+                    self.fallback = self.fitted, draws, old
                 if new.warming and not larger:
                     self.chains.set_warm_up(new.warm_up, anew=True)
 

@@ -7,7 +7,6 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import arviz as az
 import jax
@@ -30,10 +29,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.infer import Predictive, log_likelihood
 
 import numpyro_bnp as bnp
-from numpyro_bnp.engines.frozen import frozen
 from numpyro_bnp.engines.gibbs import chains
-from numpyro_bnp.engines.program import Program
 from numpyro_bnp.fitting import checkpoints, run
+from numpyro_bnp.runtime import policy
 
 Y = two_bumps(20)
 PRIORS = {"alpha": dist.Gamma(2.0, 4.0)}
@@ -81,7 +79,7 @@ def test_the_verdict_names_a_latent_vector_that_falls_short(fit):
     noise = np.random.default_rng(0).normal(size=(4, 200, 2))
     for drift, named in (0, False), (np.arange(4)[:, None, None] * np.array([0, 1]), True):
         draws = fit._draws._replace(sites=fit._draws.sites | {"b": noise + drift})
-        other = bnp.Fit(Program(model, (Y,)), draws, replace(fit._progress, shown=["b"]))
+        other = bnp.Fit(fit._data, draws, replace(fit._progress, shown=["b"]))
         text = " ".join(str(other).split())
         assert text.startswith("Converged") and ("of which b[1] has an R-hat" in text) == named
 
@@ -97,10 +95,10 @@ def test_answers_use_the_data_and_priors_as_they_were(fit, monkeypatch):
 
 
 def test_a_second_fit_compiles_nothing_and_sees_its_own_data(fit, capsys):
-    bnp.check_truncation(model, fit.get_samples(), Y)
+    fit.check_truncation()
     with compilations() as names:
         other = quietly(model, Y + 1, progress_bar=True)
-        bnp.check_truncation(model, other.get_samples(), Y + 1)
+        other.check_truncation()
     assert not names
     means = [
         (x["G_weights"] * x["G_loc"]).sum(1).mean()
@@ -230,27 +228,6 @@ def test_bad_requests_are_refused(options, message):
         quietly(model, Y, **options)
 
 
-def test_a_frozen_model_keeps_what_it_reads():
-    class Holder:
-        def __init__(self):
-            self.x = np.ones(1)
-
-        def read(self):
-            return self.x
-
-    array, holder, settings = np.ones(1), Holder(), SimpleNamespace(inner={"x": [1.0]})
-
-    def helper():
-        return array
-
-    def reader(y, default=array):
-        return helper(), holder.read(), settings.inner["x"], default, y["y"]
-
-    program = frozen(Program(reader, ({"y": array},)))
-    array[0] = holder.x[0] = settings.inner["x"][0] = 5
-    assert_array_equal(program.model(*program.args), np.ones((5, 1)))
-
-
 POINTS = np.array([-1.5, -1.0, 0.3, 1.6, 2.0, 4.0])
 
 
@@ -259,10 +236,10 @@ POINTS = np.array([-1.5, -1.0, 0.3, 1.6, 2.0, 4.0])
 @pytest.mark.parametrize(
     "way", [pytest.param("threads", marks=pytest.mark.core), "batch", "sharded", "float64"]
 )
-def test_the_number_of_clusters_matches_enumeration(way, monkeypatch, tmp_path):
-    monkeypatch.setattr(chains, "in_one_batch", lambda: way == "batch")
+def test_the_number_of_clusters_matches_enumeration(way, tmp_path):
     small, y = mixture_model(NORMAL, 4, 1.0), bnp.shard(POINTS) if way == "sharded" else POINTS
-    with jax.enable_x64(way == "float64"):
+    batching = policy.impose(replace(policy.CPU, batches_chains=way == "batch"))
+    with jax.enable_x64(way == "float64"), batching:
         options = {"num_samples": 2000, "checkpoint": tmp_path / "run.npz"}
         assert quietly(small, y, ess=1000, **options).converged
         fit = quietly(small, y, ess=3000, **options)
