@@ -121,13 +121,15 @@ class BaseFit(ABC):
         return self._data.unchanged()
 
     def _program_for(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Program:
-        """The model with new arguments, matched to the fitted ones, or else with the fitted ones."""
+        """The model with new arguments, matched to those of the fit, or else with the fit's own."""
         if args or kwargs:
             return self._data.source().with_arguments(args, kwargs)
         return self._fitted_program()
 
-    def _program_for_groups(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Program:
-        """Likewise, but groups may have new names. A sampler will run it, so it is no recording."""
+    def _program_for_groups(
+        self, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> Program:
+        """Likewise, but groups may have new names. It is always the user's own function."""
         if args or kwargs:
             return self._data.source().with_arguments(args, kwargs, new_groups=True)
         program = self._fitted_program()

@@ -8,7 +8,6 @@ import numpy as np
 
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.gibbs.chains import Draw
-from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.posterior.mixing import FEWEST_DRAWS, Series, bulk_ess, rank_r_hat
 
 # These two choose only the advice. A chain with 30 effective draws of its own has crossed its mode
@@ -58,14 +57,12 @@ def scalar_sites(structure: Structure) -> list[str]:
     return names
 
 
-def vector_sites(plan: Plan) -> list[str]:
+def vector_sites(structure: Structure) -> list[str]:
     """The latent arrays of the user's own, which a summary lists but the verdict leaves out."""
-    structure, nodes = plan.structure, plan.structure.nodes.values()
-    owned = {site for node in nodes for site in node.weight_sites + node.atom_sites}
-    owned |= {*structure.label_sites.values(), *structure.local_sites}
-    claimed = (site for sites in plan.claimed.values() for site in sites)
-    of_bases = (site for node in nodes for site in node.base_sites)
-    owned |= {site for site in (*claimed, *of_bases) if "_raw_" in site}
+    owned = {*structure.label_sites.values(), *structure.local_sites}
+    owned.update(*structure.cluster_sites.values())
+    for node in structure.nodes.values():
+        owned.update(node.weight_sites, node.atom_sites, node.coordinate_sites)
     return [name for name, shape in structure.latents.items() if shape and name not in owned]
 
 

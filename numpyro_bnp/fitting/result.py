@@ -12,7 +12,7 @@ from numpyro_bnp.core.archives import PathLike
 from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.gibbs.chains import Draw
-from numpyro_bnp.engines.truncation import TOLERATED
+from numpyro_bnp.engines.truncation import TOLERATED, describe_binding, describe_raised
 from numpyro_bnp.fitting.base import BaseFit
 from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, watched
 from numpyro_bnp.fitting.inference_data import Exported
@@ -45,7 +45,7 @@ class Fit(BaseFit):
     Its methods answer questions about the data that were fitted. Give one arguments for the model,
     and it answers about those instead, with the columns of data frames matched by name.
 
-    It keeps a recording of the model with its data and priors, so changing your variables afterwards
+    It keeps a recording of the model with its data and priors, so changing your variables later
     does not alter it. A call on new data runs your function again, with the fitted priors put back,
     and is refused if anything else that the function reads has changed. Arrays of over 64 MB are
     not copied, and a change to them is refused too.
@@ -195,14 +195,9 @@ class Fit(BaseFit):
                 "The chains all began at one variational fit, so their agreement does not show "
                 "that there is no other mode."
             )
-        for name, atoms in progress.truncations.items():
-            lines.append(f"The truncation of measure {name!r} was raised to {atoms}.")
-        for name, x in self._draws.binding.items():
-            if x.mean() > TOLERATED:
-                lines.append(
-                    f"The truncation of measure {name!r} binds: its last atom is occupied in "
-                    f"{x.mean():.0%} of the draws. Raise truncation= in measure({name!r}, ...)."
-                )
+        lines += [describe_raised(name, size) for name, size in progress.truncations.items()]
+        shares = {name: float(x.mean()) for name, x in self._draws.binding.items()}
+        lines += [describe_binding(name, x) for name, x in shares.items() if x > TOLERATED]
         return "\n".join(textwrap.fill(line, 100) for line in lines if line)
 
     __repr__ = __str__

@@ -151,7 +151,7 @@ class ChainLoop:
             progress = replace(
                 progress,
                 scalars=scalar_sites(chains.plan.structure),
-                shown=vector_sites(chains.plan),
+                shown=vector_sites(chains.plan.structure),
                 from_variational_fit=bool(self.starts),
             )
         elif self.stored_states.keys() == chains.arrays().keys():
