@@ -17,7 +17,6 @@ from numpyro.util import is_prng_key
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
-from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.fitting.inference_data import Exported, to_arviz
 from numpyro_bnp.models.haplotypes.answers.phasing import Phasing, phase, phase_from
@@ -88,7 +87,7 @@ def _key_and_rest(key: Key | None, args: tuple[Any, ...]) -> tuple[Key, tuple[ob
 class BaseFit(ABC):
     """Draws from a posterior, with the model and the data that were fitted."""
 
-    _data: FittedModel
+    _data: Any
 
     @property
     @abstractmethod
