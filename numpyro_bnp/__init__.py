@@ -48,23 +48,19 @@ from numpyro_bnp.models.hmm.answers import (
 from numpyro_bnp.models.spatial.answers import Lifetimes, lifetimes
 from numpyro_bnp.models.topics.answers.perplexity import perplexity
 from numpyro_bnp.models.topics.answers.topics import Topics
-from numpyro_bnp.posterior import (
-    Clustering,
-    CompletedTables,
+from numpyro_bnp.posterior.assignments import sample_assignments
+from numpyro_bnp.posterior.clustering import Clustering, clusters
+from numpyro_bnp.posterior.curves import Curves, predictive
+from numpyro_bnp.posterior.imputation import CompletedTables, impute
+from numpyro_bnp.posterior.local import sample_local
+from numpyro_bnp.posterior.mean_weights import mean_weights
+from numpyro_bnp.posterior.partitions import (
     CredibleBall,
-    Curves,
-    TruncationCheck,
-    check_truncation,
-    clusters,
     credible_ball,
-    impute,
-    mean_weights,
     point_partition,
-    predictive,
-    sample_assignments,
-    sample_local,
     similarity,
 )
+from numpyro_bnp.posterior.truncation import TruncationCheck, check_truncation
 from numpyro_bnp.processes import (
     DirichletProcess,
     GammaProcess,

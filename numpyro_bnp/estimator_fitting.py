@@ -14,6 +14,7 @@ from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.fitting import ConvergenceWarning, NaturalSVI, fit
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.clustering import Clustering
+from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.labelling import Labelled, draws_to_label
 from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
 from numpyro_bnp.runtime import notices
@@ -154,7 +155,7 @@ def clustering(key: Key, model: Model, samples: Samples, table: Table) -> Cluste
     """
     step = math.ceil(len(samples["G_weights"]) / draws_to_label(len(table)))
     some = samples if step == 1 else {name: x[::step] for name, x in samples.items()}
-    drawn = Labelled.draw(key, Program(model, (table,)), some, None)
+    drawn = Labelled.draw(Draws(Program(model, (table,)), some), key)
     labels = drawn.point_partition("vi")
     while True:
         found = Clustering._of(drawn, labels)

@@ -3,8 +3,8 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,22 @@ from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.summaries import Summaries, Summary
-from numpyro_bnp.core.types import Arrays, Key, Options, Order, PoolsByAtoms, PyTree, Scalar, Shape
+from numpyro_bnp.core.types import (
+    AnyClusters,
+    AnyStructure,
+    Arrays,
+    Key,
+    Moves,
+    Options,
+    Order,
+    PoolsByAtoms,
+    Proposers,
+    PyTree,
+    Scalar,
+    Shape,
+)
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import matmul
-
-if TYPE_CHECKING:
-    from numpyro_bnp.core.clusters import Clusters
-    from numpyro_bnp.core.moves import Move
-    from numpyro_bnp.core.proposals import Proposer, Schedule
-    from numpyro_bnp.core.structure import Structure
 
 #: All that a term draws in a sweep, as a pytree: labels, and perhaps imputed values or durations.
 L = TypeVar("L")
@@ -192,7 +199,7 @@ class Term(ABC, Generic[L]):
         return blind.log_prob_given(labels, False), blind.log_prob_given(labels, True), statistics
 
     @classmethod
-    def start_chain(cls, keys: Keys, clusters: "Clusters", known: Known) -> Start:
+    def start_chain(cls, keys: Keys, clusters: AnyClusters, known: Known) -> Start:
         """Start all the terms of a hierarchy that share this method: ``clusters.terms``."""
         drawn = {site: term.draw(keys, {}, False) for site, term in clusters.terms.items()}
         return Start(clusters.report(drawn), {})
@@ -202,7 +209,7 @@ class Term(ABC, Generic[L]):
         return self.draw(Keys(jax.random.key(0)), reported, False)
 
     @classmethod
-    def moves(cls, site: str, structure: "Structure", options: Options) -> Sequence["Move"]:
+    def moves(cls, site: str, structure: AnyStructure, options: Options) -> Moves:
         """The moves that a term of this class brings to its hierarchy."""
         return ()
 
@@ -329,7 +336,7 @@ class Expecting(Term[L]):
 
     @classmethod
     @abstractmethod
-    def start_fit(cls, keys: Keys, clusters: "Clusters", scales: Mapping[str, ArrayLike]) -> Start:
+    def start_fit(cls, keys: Keys, clusters: AnyClusters, scales: Mapping[str, ArrayLike]) -> Start:
         """As :meth:`start_chain`, for a variational fit.
 
         :param scales: by site, how many rows of the whole data each of these rows stands for.
@@ -343,6 +350,6 @@ class Expecting(Term[L]):
         return jnp.zeros(())
 
     @classmethod
-    def proposers(cls, site: str, structure: "Structure") -> Sequence["Proposer | Schedule"]:
+    def proposers(cls, site: str, structure: AnyStructure) -> Proposers:
         """The edits of a fit that a term of this class brings to its hierarchy."""
         return ()

@@ -40,9 +40,9 @@ from numpyro_bnp.posterior.curves import Curves, predictive, predictive_from
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.imputation import impute, impute_from
 from numpyro_bnp.posterior.local import sample_local
-from numpyro_bnp.posterior.matching import MIN_SHARE
 from numpyro_bnp.posterior.mean_weights import mean_weights, mean_weights_from
 from numpyro_bnp.posterior.prediction import predict
+from numpyro_bnp.posterior.tokens import MIN_SHARE
 from numpyro_bnp.posterior.truncation import (
     TruncationCheck,
     check_truncation,
@@ -145,7 +145,12 @@ class BaseFit(ABC):
     def _checked_draws(
         self, args: tuple[object, ...], kwargs: Mapping[str, object], num_draws: int | None = None
     ) -> Draws:
-        return Draws(self._program_for(args, kwargs), self._thinned_samples(num_draws))
+        program, samples = self._program_for(args, kwargs), self._thinned_samples(num_draws)
+        return Draws(program, samples, fitted_counts=self._fitted_counts(args, kwargs))
+
+    def _fitted_counts(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Arrays:
+        """By measure, any expected counts that the fit has for the data in these arguments."""
+        return {}
 
     def _samples_to_label_by(self) -> Mapping[str, np.ndarray]:
         """The draws behind a clustering. Chains are kept apart, so that they can be compared."""

@@ -31,12 +31,12 @@ class Exported(NamedTuple):
     fields: dict[str, Any] = {}  #: the sampler's statistics, as ``MCMC`` names them
     #: By measure, the numbers of clusters that the chains were judged on, if their data are scored.
     num_clusters: Mapping[str, Input] = {}
-    expected_counts: Arrays | None = None  #: the ``counts`` of a variational fit
+    expected_counts: Arrays = {}  #: the ``counts`` of a variational fit, if its own data are scored
 
     def gathered(self, key: Key, **options: Any) -> Gathered:
         """ArviZ's groups as plain arrays. The options are those of ``gather``."""
-        draws = Draws(self.program, self.samples, learns=False)
-        found = gather(draws, key, expected_counts=self.expected_counts, **options)
+        draws = Draws(self.program, self.samples, learns=False, fitted_counts=self.expected_counts)
+        found = gather(draws, key, **options)
         posterior = found.groups["posterior"]
         for measure, x in self.num_clusters.items():
             if (name := f"{measure}_num_clusters") in posterior and posterior[

@@ -14,7 +14,7 @@ from numpyro_bnp.models.topics.answers.topics import (
     topics_of_samples,
 )
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.matching import MIN_SHARE
+from numpyro_bnp.posterior.tokens import MIN_SHARE
 
 
 def topics(

@@ -15,7 +15,6 @@ from numpyro_bnp.core.product import Product
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Arrays, Input, Key, PerRow, PyTree
 from numpyro_bnp.engines.program import Run, placeholder
-from numpyro_bnp.models.haplotypes.likelihood import Genotype
 from numpyro_bnp.models.hmm.term import ChainTerm
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.models.mixture.term import MixtureTerm
@@ -23,7 +22,7 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.plots import grids
-from numpyro_bnp.posterior.assignments import bound_term, draw_blind, mixture_sites
+from numpyro_bnp.posterior.assignments import row_sites
 from numpyro_bnp.posterior.draws import Draws, choose_site
 
 # By the number of features, how many draws to use. The band of one feature's curve needs its tails,
@@ -62,7 +61,7 @@ def _weights(key: Key, term: MixtureTerm, chosen: PerRow) -> Annotated[Array, "s
     """
     measure, group = term.measure, 0 if term.rows.group is None else term.rows.group
     if isinstance(term, ChainTerm):
-        slots = measure.slots(term.rows.group, draw_blind(key, term))
+        slots = measure.slots(term.rows.group, term.draw_by_weight(key))
         totals = jnp.zeros(measure.num_pools * measure.truncation).at[slots].add(chosen)
     elif term.rows.weight_features is not None:
         totals = (chosen[:, None] * jnp.exp(term.predictive_log_weights(True))).sum(0)
@@ -85,7 +84,7 @@ class _Mixtures(NamedTuple):
     def _at(self, key: Key, run: Run, size: int) -> tuple[Measure, kernels.Kernel, PyTree]:
         """Its measure and kernel, and the covariates of ``size`` new rows."""
         group_key, key = threefry.split(key)
-        term = bound_term(group_key, run, self.site)
+        term = run.term(self.site).given_other_labels(group_key)
         weights = safe_log(_weights(key, term, jnp.asarray(self.counted, int)))
         mixed = Measure(term.measure.name, weights, term.measure.flat_atoms, (), None)
         return mixed, term.any_kernel, take_rows(term.rows.covariates, np.full(size, self.row))
@@ -139,8 +138,7 @@ def densities(
 
     def survey(values: Arrays) -> tuple[Rows, Array]:
         run = fitted.program.run(values, draw=placeholder)
-        sites = [name for name in mixture_sites(run) if not isinstance(run.fn(name), Genotype)]
-        name = choose_site("density needs a Mixture site, or a relative", site, sites)
+        name = choose_site("density needs a Mixture site, or a relative", site, row_sites(run))
         term = run.term(name)
         schema = getattr(term.measure.family, "schema", None)
         static.update(site=name, discrete=_are_discrete(term), schema=schema)

@@ -18,7 +18,6 @@ from numpyro_bnp.core import checks, compat, kernels
 from numpyro_bnp.core.censoring import by_feature
 from numpyro_bnp.core.types import Message, PyTree
 from numpyro_bnp.engines.program import Run, placeholder
-from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.posterior.draws import root_of
 
@@ -57,20 +56,16 @@ def _laws_of_fields(base: Any) -> dict[str, dist.Distribution]:
     return {name: laws[id(x)] for name, x in fields.items() if id(x) in laws}
 
 
-def angles_of_atoms(run: Run, term: MixtureTerm) -> dict[str, float]:
+def angles_of_atoms(run: Run, site: str) -> dict[str, float]:
     """The start of each parameter that a base draws from a turn, or that centres a von Mises."""
-    found = {}
-
-    def probe() -> None:
-        atom, row = take_rows((term.measure.flat_atoms, term.rows.covariates), 0)
-        law = by_feature(kernels.component(term.any_kernel, atom, row))
-        if isinstance(law, dist.VonMises):
-            found.update({name: -np.pi for name, x in fields_of(atom).items() if x is law.loc})
-        for name, law in _laws_of_fields(run.base(root_of(run, term.measure))).items():
-            if (start := start_of(law.support)) is not None:
-                found[name] = start
-
-    jax.eval_shape(probe)
+    term, found = run.term(site), {}
+    atom, row = take_rows((term.measure.flat_atoms, term.rows.covariates), 0)
+    law = by_feature(kernels.component(term.any_kernel, atom, row))
+    if isinstance(law, dist.VonMises):
+        found = {name: -np.pi for name, x in fields_of(atom).items() if x is law.loc}
+    for name, law in _laws_of_fields(run.base(root_of(run, term.measure))).items():
+        if (start := start_of(law.support)) is not None:
+            found[name] = start
     return found
 
 

@@ -8,34 +8,48 @@ from jax import Array
 
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.likelihood import Likelihood
+from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.row_terms import RowTerm
 from numpyro_bnp.core.types import Arrays, Input, Key
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.engines.truncation import truncation_binds
-from numpyro_bnp.models.mixture.term import MixtureTerm
-from numpyro_bnp.models.nested.term import NestedTerm, groups_of
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import Draws, Health, root_of
 
 
-def mixture_sites(run: Run) -> list[str]:
-    """The sites whose rows have labels: mixtures, sequences, genotypes and nested mixtures."""
-    return [name for name in run.likelihoods if isinstance(run.term(name), MixtureTerm)]
+def labelled_sites(run: Run) -> list[str]:
+    """The sites whose terms report labels."""
+    return [name for name in run.likelihoods if run.term(name).reported]
 
 
-def other_labelled_sites(run: Run) -> list[str]:
-    """The sites whose terms report labels, but offer nothing beyond the protocol ``Term``."""
-    mixtures = mixture_sites(run)
-    return [name for name in run.likelihoods if name not in mixtures and run.term(name).reported]
+def row_sites(run: Run) -> list[str]:
+    """The sites whose rows each follow a kernel, given their label."""
+    return [name for name in run.likelihoods if isinstance(run.term(name), RowTerm)]
 
 
-def draw_other(keys: Keys, run: Run, site: str) -> tuple[Arrays, Array]:
-    """Such a site's labels by suffix, and its draws of each atom, shaped (pools, atoms)."""
-    term, root = run.term(site), root_of(run, run.fn(site).measure)
+def require_labels(run: Run) -> None:
+    """Raise an error that says why, if a site draws from a measure but has no labels to give."""
+    for name in run.sites_of(Likelihood):
+        if not run.fn(name).has_term:
+            run.term(name)
+
+
+def hierarchy_of(run: Run, measure: Measure) -> Hierarchy:
+    """All the measures that share this one's atoms, with none of their weights integrated out."""
+    root = root_of(run, measure)
     names = (name for name in run.messages if root_of(run, run.measure(name)) == root)
-    hierarchy = Hierarchy({n: Level(run.measure(n), run.process(n), False) for n in names})
-    drawn = term.draw(keys, {}, False)
-    own = {n: x for n, x in term.counts(drawn, hierarchy).items() if n in hierarchy.levels}
-    return term.report(drawn), hierarchy.sizes(own)
+    return Hierarchy({n: Level(run.measure(n), run.process(n), collapsed=False) for n in names})
+
+
+def draw_site(key: Key, run: Run, site: str) -> tuple[Arrays, Arrays]:
+    """A draw of a site's labels by suffix, and by root measure the rows on each atom."""
+    term, measures = run.term(site), {x.name: x for x in run.fn(site).measures}
+    labels, by_measure = term.draw_report(key, hierarchy_of(run, term.measure))
+    sizes = Arrays()
+    for name, by_pool in by_measure.items():
+        root = root_of(run, measures[name])
+        sizes[root] = sizes.get(root, 0) + by_pool.reshape(*measures[name].pool_shape, -1)
+    return labels, sizes
 
 
 def draw_labels(key: Key, run: Run) -> tuple[Arrays, Arrays]:
@@ -43,23 +57,11 @@ def draw_labels(key: Key, run: Run) -> tuple[Arrays, Arrays]:
 
     :return: the labels by site, and by root measure the rows on each atom, shaped as the atoms are.
     """
-    keys, labels, sizes = Keys(key), {}, Arrays()
-    for name in mixture_sites(run):
-        term = run.term(name)
-        if isinstance(term, NestedTerm):
-            labels[groups_of(name)] = groups = term.draw_groups(keys())
-            sizes[term.outer.name] = sizes.get(term.outer.name, 0) + term.group_counts(groups)
-            term = term.given(groups)
-        measure, drawn = term.measure, draw_blind(keys(), term)
-        labels[name] = term.shaped(drawn)
-        by_pool = term.sizes(drawn).reshape(*measure.pool_shape, -1)
-        root = root_of(run, measure)
-        sizes[root] = sizes.get(root, 0) + by_pool
-    for name in other_labelled_sites(run):
-        reported, by_pool = draw_other(keys, run, name)
-        labels |= {name + suffix: x for suffix, x in reported.items()}
-        root = root_of(run, measure := run.fn(name).measure)
-        sizes[root] = sizes.get(root, 0) + by_pool.reshape(*measure.pool_shape, -1)
+    keys, labels, sizes = Keys(key), Arrays(), Arrays()
+    for site in labelled_sites(run):
+        by_suffix, by_root = draw_site(keys(), run, site)
+        labels |= {site + suffix: x for suffix, x in by_suffix.items()}
+        sizes |= {root: sizes.get(root, 0) + x for root, x in by_root.items()}
     return labels, sizes
 
 
@@ -68,34 +70,13 @@ def health(run: Run, sites: Iterable[str], sizes: Arrays) -> Health:
 
     :param sizes: by root measure, the rows on each atom.
     """
-    mixtures = mixture_sites(run)  # their terms sum out any labels that instantiate has made
-    log_likelihoods = {
-        name: (run.term(name).log_prob() if name in mixtures else run.log_prob(name)).sum()
-        for name in sites
-    }
+
+    def log_likelihood(site: str) -> Array:
+        term = run.term(site)  # it sums out any labels that instantiate has made
+        return (term.log_prob() if isinstance(term, RowTerm) else run.log_prob(site)).sum()
+
     counts = {name: (x > 0).sum() for name, x in sizes.items()}
-    return Health(log_likelihoods, truncation_binds(run, sizes), counts)
-
-
-def require_labels(run: Run) -> None:
-    """Raise an error that says why, if a site draws from a measure but has no labels to give."""
-    for name in run.sites_of(Likelihood):
-        run.term(name)
-
-
-def bound_term(key: Key, run: Run, site: str) -> MixtureTerm:
-    """A site's term. A nested mixture first draws which inner measure each owner of rows uses."""
-    term = run.term(site)
-    return term.given(term.draw_groups(key)) if isinstance(term, NestedTerm) else term
-
-
-def draw_blind(key: Key, term: MixtureTerm) -> Array:
-    """Draw labels so that, for one key, the partition does not depend on the atoms' numbers.
-
-    To that end the CDF is inverted with the atoms in order of weight.
-    """
-    weights = jnp.exp(term.measure.group_log_weights).reshape(-1, term.measure.truncation).sum(0)
-    return term.draw_labels(key, jnp.argsort(-weights).astype(jnp.int32))
+    return Health({s: log_likelihood(s) for s in sites}, truncation_binds(run, sizes), counts)
 
 
 def sample_assignments(
@@ -143,7 +124,7 @@ def sample_assignments_from(draws: Draws, key: Key) -> Arrays:
             raise ValueError(
                 "sample_assignments needs a model with a Mixture site, or one of its relatives."
             )
-        return labels, health(run, mixture_sites(run) + other_labelled_sites(run), sizes)
+        return labels, health(run, labelled_sites(run), sizes)
 
     labels, found = draws.map(key, one)
     draws.report(found)

@@ -12,10 +12,10 @@ from jax import Array
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
 from numpyro_bnp.engines.program import Program, Run
-from numpyro_bnp.engines.snapshot import matched
 from numpyro_bnp.posterior.angles import fields_of
+from numpyro_bnp.posterior.columns import entry_names
 from numpyro_bnp.posterior.draws import Draws, require_scored
-from numpyro_bnp.posterior.labelling import Labelled, draw_items
+from numpyro_bnp.posterior.labelling import Labelled, Target
 from numpyro_bnp.posterior.matching import shares_of_atoms
 from numpyro_bnp.posterior.over_draws import posterior_mean
 from numpyro_bnp.posterior.profiles import Profiles, estimates
@@ -62,8 +62,9 @@ class Clustering:
         weights = np.einsum("sa,sak->sk", drawn.weights, shares, dtype=float)[:, :-1]
         picks = np.arange(len(overlaps))[:, None], overlaps.argmax(1)
         atoms = jax.tree.map(lambda x: x[picks], drawn.atoms)
-        hidden = shares, drawn.fit, drawn.weights, drawn.angles
-        return cls(labels, weights, atoms, drawn.labels, *hidden)
+        return cls(
+            labels, weights, atoms, drawn.labels, shares, drawn.fit, drawn.weights, drawn.angles
+        )
 
     def _relabelled(self, labels: np.ndarray) -> Self:
         """The same clusters with these rows, numbered anew from the largest. None may be empty."""
@@ -106,7 +107,7 @@ class Clustering:
         for name, draws in ({"weight": self.weights} | fields_of(self.atoms)).items():
             found = estimates(draws, prob, (self._angles or {}).get(name))
             tables.append(np.stack([*found.values()], -1).reshape(len(self), -1, len(found)))
-            parameters += [f"{name}{list(index) or ''}" for index in np.ndindex(draws.shape[2:])]
+            parameters += entry_names(name, draws.shape[2:])
         rows = [range(len(self)), parameters]
         index = pd.MultiIndex.from_product(rows, names=["cluster", "parameter"])
         return pd.DataFrame(np.concatenate(tables, 1).reshape(len(index), -1), index, list(found))
@@ -175,11 +176,12 @@ class Clustering:
             with 0 in the padding. The last column is the probability of none of these clusters.
         """
         clustered, samples, site = self._fit
-        draws = Draws(matched(Program(clustered.model, args, kwargs), clustered), samples)
+        draws = Draws(clustered.with_arguments(args, kwargs), samples)
+        target = Target.choose(draws, site)
 
         def one(key: Key, run: Run, shares: Array) -> tuple[Array, Arrays]:
-            draw, probabilities = draw_items(key, run, site)
-            return probabilities(shares), draw.health.log_likelihoods
+            items, health = target.draw(key, run)
+            return items.memberships(shares), health.log_likelihoods
 
         probs, scores = posterior_mean(draws, one, self._shares)
         require_scored(jax.tree.map(np.isfinite, scores))
@@ -234,12 +236,11 @@ def clusters(
     ...         numpyro.sample("y", bnp.Mixture(G), obs=y)
     >>> key = jax.random.key(0)
     >>> fit = bnp.NaturalSVI(model, verbose=False).run(key, 50, y, progress_bar=False)
-    >>> samples = fit.sample_posterior(key, 50)
-    >>> found = bnp.clusters(key, model, samples, y)
+    >>> found = fit.clusters()
     >>> found.sizes.tolist()
     [60, 40]
     >>> found.atoms["loc"].shape  # draws of the mean of each cluster
-    (50, 2)
+    (1000, 2)
     """
     return clusters_from(
         Draws(Program(model, args, kwargs), samples), rng_key, site=site, loss=loss
@@ -250,5 +251,5 @@ def clusters_from(
     draws: Draws, key: Key, *, site: str | None = None, loss: str = "vi"
 ) -> Clustering:
     """:func:`clusters`, of draws that have been checked against their model."""
-    drawn = Labelled.draw(key, draws.source, draws.samples, site)
+    drawn = Labelled.draw(draws, key, site)
     return Clustering._of(drawn, drawn.point_partition(loss))

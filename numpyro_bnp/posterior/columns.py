@@ -6,7 +6,13 @@ import numpy as np
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.table import Column, Table
+from numpyro_bnp.core.types import Shape
 from numpyro_bnp.engines.program import Run
+
+
+def entry_names(name: str, shape: Shape) -> list[str]:
+    """A name such as ``loc[0, 1]`` for each entry of an array. A scalar keeps the plain name."""
+    return [f"{name}{list(index)}" for index in np.ndindex(shape)] if shape else [name]
 
 
 def given_table(run: Run, site: str) -> Table | None:
@@ -32,9 +38,7 @@ def as_any_table(run: Run, site: str) -> Table:
     fn, value = run.fn(site), run.sites[site]["value"]
     shape = run.term(site).rows.value.shape[1:]
     schema = getattr(fn.measure.family, "schema", None)
-    names = getattr(
-        fn.measure.family, "names", [f"{site}{list(i) or ''}" for i in np.ndindex(shape)]
-    )
+    names = getattr(fn.measure.family, "names", entry_names(site, shape))
     value = value if checks.is_traced(value) else np.asarray(value)
     values = value.reshape(*value.shape[: value.ndim - len(shape)], len(names))
     return Table(values, schema or tuple(map(Column, names)))

@@ -1,7 +1,7 @@
 """The law of a new scalar observation: its density, CDF, survival, hazard, quantiles and mean."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,20 +14,18 @@ from numpyro.distributions import Distribution, constraints
 from numpyro_bnp.core import censoring, checks, compat, inputs, kernels
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import Likelihood
-from numpyro_bnp.core.types import Arrays, Input, Key, PyTree, Shape
+from numpyro_bnp.core.types import Input, Key, PyTree, Shape
 from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.models.haplotypes.term import GenotypeTerm
-from numpyro_bnp.models.nested.term import NestedTerm
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.posterior.angles import mean_point
-from numpyro_bnp.posterior.assignments import bound_term, mixture_sites
+from numpyro_bnp.posterior.assignments import row_sites
 from numpyro_bnp.posterior.draws import Draws, root_of
 from numpyro_bnp.posterior.tails import warn_if_wild
 
 #: Takes one distribution, and gives a vector.
 Function = Callable[[Distribution], Array]
 
-# The means of up to this many rows are checked for wild draws.
+# The means of up to this many rows are checked for wild draws, which wild atoms give to most rows.
 _CHECKED_ROWS = 1000
 _SCALARS_ONLY = (
     "It needs a site of scalar observations. For vectors, use plots.density or draws from "
@@ -35,7 +33,7 @@ _SCALARS_ONLY = (
 )
 
 
-class _Law(NamedTuple):
+class _RowLaw(NamedTuple):
     """One row's law at one draw, as a mixture. ``each(fn)`` is shaped (components, points)."""
 
     log_weights: Array
@@ -51,37 +49,61 @@ class _Law(NamedTuple):
         return jnp.minimum(self.log_mean(lambda law: censoring.log_tails(law, x)[upper]), 0.0)
 
 
-def _row_shape(run: Run, site: str) -> Shape:
-    if isinstance(run.fn(site), Likelihood):
-        return run.term(site).shape
+def _plain_shape(run: Run, site: str) -> Shape:
+    """The shape of the rows of a site that draws from no measure."""
     return np.broadcast_shapes(run.sites[site]["fn"].shape(), np.shape(run.sites[site]["value"]))
 
 
-def _for_rows(key: Key, run: Run, site: str, fn: Callable[[_Law, Array], Array], x: Array) -> Array:
+class _Observation(NamedTuple):
+    """What is known of a site's observations before any draw."""
+
+    shape: Shape  #: that of its rows
+    support: constraints.Constraint  #: that of one row
+    measures: list[str]  #: the root measure that it draws from, if any
+
+
+def _scalar_sites(run: Run, drawn: Collection[str]) -> dict[str, _Observation]:
+    """The sites of scalars that draw from a measure, or are not among the ``drawn`` sites."""
+    found = {}
+    for name in row_sites(run):
+        fn, term = run.fn(name), run.term(name)
+        if term.rows.value.ndim == 1:
+            found[name] = _Observation(term.shape, fn.row_support, [root_of(run, fn.measure)])
+    for name in (name for name in run.sites if name not in drawn):
+        fn, auxiliary = run.fn(name), run.sites[name]["infer"].get("is_auxiliary")
+        if not (isinstance(fn, Likelihood | Labels) or fn.event_shape or auxiliary):
+            found[name] = _Observation(_plain_shape(run, name), kernels.fixed_support(fn), [])
+    return found
+
+
+def _for_rows(
+    key: Key, run: Run, site: str, fn: Callable[[_RowLaw, Array], Array], x: Array
+) -> Array:
     """``fn`` of each row's law at ``x``, shaped (rows, points), or (1, points) if all are alike."""
     if not isinstance(plain := run.fn(site), Likelihood):
-        shape = _row_shape(run, site)
+        shape = _plain_shape(run, site)
         points = jnp.broadcast_to(x.reshape(-1, *(1,) * len(shape)), (len(x), *shape))
-        return fn(_Law(jnp.zeros(1), lambda f: f(plain)[None]), points).reshape(len(x), -1).T
+        return fn(_RowLaw(jnp.zeros(1), lambda f: f(plain)[None]), points).reshape(len(x), -1).T
     observed = site in run.observed
     term = run.term(site)
-    if isinstance(term, NestedTerm) and not observed:
+    if len(term.reported) > 1 and not observed:  # it has labels besides those of its rows
         raise ValueError(f"predictive needs the data of site {site!r}, to place its groups.")
-    term = bound_term(key, run, site)
+    term = term.given_other_labels(key)
     measure = term.measure
     rows = term.predictive_log_weights(observed), term.rows.group, term.rows.covariates
     if measure.initial is None and not jax.tree.leaves((rows[1:], term.rows.weight_features)):
-        rows = rows[0][:1], None, None
+        rows = rows[0][:1], None, None  # all the rows have one law
 
     def of_row(log_weights: Array, group: Array | None, covariates: PyTree) -> Array:
         atoms = measure.atoms_of(group, jnp.arange(measure.truncation))
 
-        def each(f: Function) -> Array:
-            return jax.vmap(lambda atom: f(kernels.component(term.any_kernel, atom, covariates)))(
-                atoms
-            )
+        def law_given(atom: PyTree) -> Distribution:
+            return kernels.component(term.any_kernel, atom, covariates)
 
-        return fn(_Law(log_weights, each), x)
+        def each(f: Function) -> Array:
+            return jax.vmap(lambda atom: f(law_given(atom)))(atoms)
+
+        return fn(_RowLaw(log_weights, each), x)
 
     return map_rows(lambda chunk: jax.vmap(of_row)(*chunk), rows, measure.truncation * len(x))
 
@@ -97,12 +119,9 @@ class Curves:
     as its own argument. The shapes below are for one axis of each.
     """
 
-    def __init__(self, draws: Draws, site: str, run: Run) -> None:
-        self._draws, self._site, self._shape = draws, site, _row_shape(run, site)
-        if isinstance(fn := run.fn(site), Likelihood):
-            self._support, self._measures = fn.row_support, [root_of(run, fn.measure)]
-        else:
-            self._support, self._measures = kernels.fixed_support(fn), []
+    def __init__(self, draws: Draws, site: str, observation: _Observation) -> None:
+        self._draws, self._site = draws, site
+        self._shape, self._support, self._measures = observation
 
     @property
     def num_rows(self) -> int:
@@ -114,7 +133,7 @@ class Curves:
         """Whether the observation takes only whole numbers."""
         return self._support.is_discrete
 
-    def _at(self, name: str, points: Input, fn: Callable[[_Law, Array], Array]) -> np.ndarray:
+    def _at(self, name: str, points: Input, fn: Callable[[_RowLaw, Array], Array]) -> np.ndarray:
         points, site = inputs.as_float(f"{name}: the points", points), self._site
         checks.require(f"{name}: each point", points, lambda x: ~np.isnan(x), "a number")
 
@@ -163,8 +182,9 @@ class Curves:
         :return: an array shaped ``(draws, rows, points)``.
         """
 
-        def hazard(law: _Law, x: Array) -> Array:
-            density, at_risk = law.log_density(x), law.log_tail(x - self.is_discrete, upper=True)
+        def hazard(law: _RowLaw, x: Array) -> Array:
+            density = law.log_density(x)
+            at_risk = law.log_tail(x - 1 if self.is_discrete else x, upper=True)
             return jnp.where(density > -jnp.inf, jnp.exp(density - at_risk), 0.0)
 
         return self._at("hazard", grid, hazard)
@@ -179,7 +199,7 @@ class Curves:
         """
         checks.require("quantile: probs", probs, lambda q: (q > 0) & (q < 1), "between 0 and 1")
 
-        def quantile(law: _Law, q: Array) -> Array:
+        def quantile(law: _RowLaw, q: Array) -> Array:
             return censoring.quantile(lambda x: jnp.exp(law.log_tail(x, False)), self._support, q)
 
         return self._at("quantile", probs, quantile)
@@ -194,7 +214,7 @@ class Curves:
         """
         circular = isinstance(self._support, type(constraints.circular))
 
-        def mean(law: _Law, x: Array) -> Array:
+        def mean(law: _RowLaw, x: Array) -> Array:
             weights = jnp.exp(law.log_weights)[:, None]
             means = law.each(lambda d: (mean_point(d) if circular else d.mean) + x)
             total = jnp.where(weights > 0, weights * means, 0).sum(0)
@@ -202,7 +222,7 @@ class Curves:
 
         found = self._at("mean", 0.0, mean)
         by_draw = found.reshape(self._draws.size, -1)
-        some = by_draw[:, :: -(-self.num_rows // _CHECKED_ROWS)]
+        some = by_draw[:, :: math.ceil(self.num_rows / _CHECKED_ROWS)]
         warn_if_wild(f"The mean of site {self._site!r}", some, self._measures)
         return found
 
@@ -254,8 +274,7 @@ def predictive(
     ...         numpyro.sample("y", bnp.Mixture(G), obs=y)
     >>> key = jax.random.key(0)
     >>> fit = bnp.NaturalSVI(model, verbose=False).run(key, 50, y, progress_bar=False)
-    >>> samples = fit.sample_posterior(key, 50)
-    >>> law = bnp.predictive(model, samples, y[:1])["y"]  # one row will do: all are alike
+    >>> law = fit.predictive(y[:1], num_draws=50)["y"]  # one row will do: all are alike
     >>> law.pdf(np.linspace(-15, 15, 200)).shape
     (50, 1, 200)
     """
@@ -264,32 +283,31 @@ def predictive(
 
 def predictive_from(draws: Draws) -> dict[str, Curves]:
     """:func:`predictive`, of draws that have been checked against their model."""
-    found = _BySite()
+    sites = draws.program.survey(lambda run: _scalar_sites(run, draws.samples))
+    if not sites:
+        raise ValueError(f"predictive found no site. {_SCALARS_ONLY}")
+    _require_known_laws(draws, sites)
+    return _BySite({name: Curves(draws, name, found) for name, found in sites.items()})
 
-    def survey() -> Arrays:
-        run = draws.program.run(draw=placeholder)
-        mixtures = [n for n in mixture_sites(run) if not isinstance(run.term(n), GenotypeTerm)]
-        for name in mixtures:
-            if run.term(name).rows.value.ndim == 1:
-                found[name] = Curves(draws, name, run)
-        for name in (name for name in run.sites if name not in draws.samples):
-            fn, auxiliary = run.fn(name), run.sites[name]["infer"].get("is_auxiliary")
-            if not (isinstance(fn, Likelihood | Labels) or fn.event_shape or auxiliary):
-                found[name] = Curves(draws, name, run)
-        return {name: x for name, x in run.latents.items() if name not in draws.values}
 
-    blank = jax.eval_shape(survey)
+def _require_known_laws(draws: Draws, sites: Collection[str]) -> None:
+    """Refuse sites whose laws depend on a site that has neither draws nor data."""
+    latents = draws.program.outline.latents
+    blank = {
+        n: jax.ShapeDtypeStruct(x.shape, x.dtype)
+        for n, x in latents.items()
+        if n not in draws.values
+    }
+    if not blank:
+        return
 
     def laws(**values: Array) -> dict[str, PyTree]:
         run = draws.program.run(values, draw=placeholder)
-        return {name: jax.tree.map(jnp.asarray, jax.tree.leaves(run.fn(name))) for name in found}
+        return {name: jax.tree.map(jnp.asarray, jax.tree.leaves(run.fn(name))) for name in sites}
 
-    for name, reads in compat.eval_provenance(laws, **blank).items() if blank else ():
+    for name, reads in compat.eval_provenance(laws, **blank).items():
         if lacking := frozenset().union(*reads):
             raise ValueError(
                 f"predictive: the law of site {name!r} depends on {sorted(lacking)}, which have "
                 "neither draws nor data. Pass those, or use fit.predict to draw them."
             )
-    if not found:
-        raise ValueError(f"predictive found no site. {_SCALARS_ONLY}")
-    return found

@@ -1,11 +1,12 @@
 """Running a model at each of any engine's draws."""
 
 import copy
-import warnings
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +16,19 @@ from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import checks, compat, inputs, names
+from numpyro_bnp.core import checks, compat, inputs, limits, names
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.migrations import AsStored
 from numpyro_bnp.core.primitives import WithTruncations
 from numpyro_bnp.core.process import DEFAULT_TRUNCATION
-from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree, Shape
+from numpyro_bnp.core.types import Arrays, Input, Key, Message, Shape
 from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.program import Program, Run, flat_params, placeholder
 from numpyro_bnp.engines.refusals import check_observations
 from numpyro_bnp.engines.truncation import warn_if_truncated
-from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.posterior.agreement import require_reproduced, warn_if_frozen, warn_if_unmixed
+from numpyro_bnp.runtime import notices
 
 T = TypeVar("T")
 
@@ -39,10 +40,18 @@ def root_of(run: Run, measure: Measure) -> str:
     return measure.name
 
 
-def absent_documents(run: Run, samples: Mapping[str, Input]) -> set[str]:
-    """The measures of documents that the draws leave out, as they do by default."""
-    measures = [run.fn(name).measure for name in run.sites_of(BagOfWords)]
-    return {m.name for m in measures if m.parent and f"{m.name}_raw_weights" not in samples}
+def _absent_measures(run: Run, lacking: Collection[str]) -> set[str]:
+    """The measures of single units, such as documents, which engines leave out of their draws.
+
+    :param lacking: the latent sites that have no draws.
+    """
+    return {
+        measure.name
+        for site in run.likelihoods
+        if (measure := run.fn(site).measure).parent is not None
+        and any(name in lacking for name in run.messages[measure.name]["weights"].sites)
+        and run.term(site).owns_groups
+    }
 
 
 def _unobserved(run: Run, samples: Mapping[str, Input]) -> list[str]:
@@ -65,7 +74,7 @@ class _WholePlates(Messenger):
             msg["value"], msg["args"] = jnp.arange(msg["args"][0]), (msg["args"][0], None)
 
 
-def as_fitted(program: Program, samples: Mapping[str, Input], learns: bool = True) -> Program:
+def with_settings(program: Program, samples: Mapping[str, Input], learns: bool = True) -> Program:
     """The program without subsampling, and with the params, truncations and names of the draws.
 
     :param learns: whether to warn of params that the draws lack, as the engine may have learned
@@ -74,29 +83,27 @@ def as_fitted(program: Program, samples: Mapping[str, Input], learns: bool = Tru
     weights = {n: np.shape(x) for n, x in samples.items() if n.endswith("_weights")}
     sizes = {name.removesuffix("_weights"): shape[-1] for name, shape in weights.items() if shape}
     raised = {name: size for name, size in sizes.items() if size > DEFAULT_TRUNCATION}
-    model = WithTruncations(_WholePlates(program.model), raised)
+    model = WithTruncations(_WholePlates(program.model), raised | limits.among(samples))
     model = handlers.substitute(AsStored(model, samples, from_file=False), names.among(samples))
-    program, initial = replace(program.uncached(), model=model), set[str]()
-
-    def survey() -> dict[str, PyTree]:
-        run = program.run(draw=placeholder)
-        check_observations(run)
-        initial.update(run.initial_params)
-        return {name: site["value"] for name, site in run.params.items()}
-
-    params = {}
-    for name, like in jax.eval_shape(survey).items():
-        leaves = flat_params({name: like})
+    program, params = replace(program.uncached(), model=model), {}
+    for name, site in program.outline.params.items():
+        leaves = flat_params({name: site["value"]})
         if leaves.keys() <= samples.keys():
-            values = [_constant(n, samples[n], x.shape) for n, x in leaves.items()]
-            params[name] = jax.tree.unflatten(jax.tree.structure(like), values)
-    if learns and (initial := initial - params.keys()):
-        warnings.warn(
+            values = [_constant(n, samples[n], np.shape(x)) for n, x in leaves.items()]
+            params[name] = jax.tree.unflatten(jax.tree.structure(site["value"]), values)
+    if learns and (initial := program.outline.initial_params - params.keys()):
+        notices.warn(
             f"The draws lack the params {sorted(initial)}, so those keep their initial values. If "
-            "they were learned, wrap the model in numpyro.handlers.substitute(model, params).",
-            stacklevel=4,
+            "they were learned, wrap the model in numpyro.handlers.substitute(model, params)."
         )
-    return replace(program, model=handlers.substitute(program.model, params))
+    return replace(program, model=handlers.substitute(model, params)) if params else program
+
+
+def as_fitted(program: Program, samples: Mapping[str, Input], learns: bool = True) -> Program:
+    """The program of :func:`with_settings`, once its observations have been checked."""
+    program = with_settings(program, samples, learns)
+    program.survey(check_observations)
+    return program
 
 
 def _constant(name: str, draws: Input, shape: Shape) -> Array:
@@ -109,6 +116,26 @@ def _constant(name: str, draws: Input, shape: Shape) -> Array:
     if not np.array_equal(first, draws[(-1,) * extra]):
         raise ValueError(f"The param {name!r} differs between draws. Pass one fit's at a time.")
     return jnp.asarray(first)
+
+
+def _read_draws(samples: Mapping[str, Input], shapes: Mapping[str, Shape]) -> tuple[Arrays, Shape]:
+    """The draws of the sites that have these shapes, and the leading axes that they all share."""
+    if lacking := [name for name in shapes if name not in samples]:
+        raise ValueError(
+            f"The draws lack the latent sites {lacking}. Pass everything that the engine "
+            "returned, and the arguments that make the model observe its data."
+        )
+    draws = {name: inputs.as_array(f"The draws of {name!r}", samples[name]) for name in shapes}
+    lead = next((x.shape[: x.ndim - len(shapes[name])] for name, x in draws.items()), (1,))
+    for name, shape in shapes.items():
+        if draws[name].shape != lead + shape:
+            raise ValueError(
+                f"The draws of site {name!r} have shape {draws[name].shape}, but each draw "
+                f"needs shape {shape}. Use the truncation and the plate sizes of the fit."
+            )
+    if 0 in lead:
+        raise ValueError("There are no draws. Pass what the engine returned.")
+    return draws, lead
 
 
 class Health(NamedTuple):
@@ -128,56 +155,51 @@ class Draws:
         samples: Mapping[str, Input],
         learns: bool = True,
         needs_data: bool = True,
+        fitted_counts: Mapping[str, ArrayLike] = {},
     ) -> None:
-        """:param needs_data: if false, the last sites may lack both draws and data."""
-        self.source, self.samples = program, samples  #: as they were given
-        self.program = as_fitted(program, samples, learns)
-        shapes: dict[str, Shape] = {}
-        # The latent sites of weights and atoms. Labels switch, so their R-hat means nothing.
-        self._of_measures: set[str] = set()
-        of_bases: set[str] = set()  # a variational fit holds these at point estimates
-
-        def survey() -> None:
-            run = self.program.run(draw=placeholder)
-            latents = (n for n in run.latents if not isinstance(run.fn(n), Labels))
-            shapes.update({name: run.latents[name].shape for name in latents})
-            if not needs_data:
-                for name in _unobserved(run, samples):
-                    shapes.pop(name)
-            for measure in absent_documents(run, samples):
-                shapes.pop(f"{measure}_raw_weights", None)
-            for msg in run.messages.values():
-                self._of_measures.update(msg["weights"].sites, msg["atoms"].sites)
-                of_bases.update(msg["base"].sites)
-
-        jax.eval_shape(survey)
-        if absent := [name for name in shapes if name not in samples]:
-            raise ValueError(
-                f"The draws lack the latent sites {absent}. Pass everything that the engine "
-                "returned, and the arguments that make the model observe its data."
-            )
-        draws = {n: inputs.as_array(f"The draws of {n!r}", samples[n]) for n in shapes}
-        leads = (draws[n].shape[: draws[n].ndim - len(shapes[n])] for n in shapes)
-        #: The leading axes of the draws, such as (chains, draws).
-        self.lead = lead = next(leads, (1,))
-        for name, shape in shapes.items():
-            if draws[name].shape != lead + shape:
-                raise ValueError(
-                    f"The draws of site {name!r} have shape {draws[name].shape}, but each draw "
-                    f"needs shape {shape}. Use the truncation and the plate sizes of the fit."
-                )
-        self.size = int(np.prod(lead))
-        if not self.size:
-            raise ValueError("There are no draws. Pass what the engine returned.")
+        """
+        :param learns: as for :func:`with_settings`.
+        :param needs_data: if false, the last sites may lack both draws and data.
+        :param fitted_counts: by measure, any expected counts of these data that a variational fit
+            has found already.
+        """
+        self.given_program, self.samples = program, samples
+        self.program, self.fitted_counts = as_fitted(program, samples, learns), fitted_counts
+        run = self.program.outline
+        skipped = {*run.sites_of(Labels), *(() if needs_data else _unobserved(run, samples))}
+        #: The measures whose weights the draws leave out, and whose sites get placeholders.
+        self.absent = _absent_measures(run, run.latents.keys() - skipped - samples.keys())
+        skipped.update(site for name in self.absent for site in run.messages[name]["weights"].sites)
+        shapes = {name: x.shape for name, x in run.latents.items() if name not in skipped}
+        draws, lead = _read_draws(samples, shapes)
+        self.lead = lead  #: the leading axes of the draws, such as (chains, draws)
+        self.size = math.prod(lead)
         #: The latent sites, along one axis of draws.
-        self.values = {name: x.reshape(self.size, *shapes[name]) for name, x in draws.items()}
+        self.values: dict[str, Any] = {
+            name: x.reshape(self.size, *shapes[name]) for name, x in draws.items()
+        }
         if not compat.is_tracing():
-            require_reproduced(self.program, self.values, samples, lead)
+            if program.source is None:  # a fit's recording of its model cannot have changed
+                require_reproduced(self.program, self.values, samples, lead)
+            of_bases = self._sites_of("base")  # a variational fit holds these at point estimates
             warn_if_frozen({n: x for n, x in self.values.items() if n not in of_bases}, lead)
+
+    def _sites_of(self, part: str) -> set[str]:
+        """The latent sites of this part of any measure."""
+        return {site for msg in self.program.outline.messages.values() for site in msg[part].sites}
+
+    @cached_property
+    def terms(self) -> dict[str, Any]:
+        """Each site's term, with only the shapes of its traced arrays."""
+        return self.program.survey(lambda run: {site: run.term(site) for site in run.likelihoods})
+
+    def spacing(self, most: int) -> int:
+        """The step along each chain that leaves about ``most`` of the draws."""
+        return math.ceil(self.size / most)
 
     def evenly_spaced(self, most: int) -> np.ndarray:
         """The numbers of about ``most`` of the draws, evenly spaced within each chain."""
-        return np.arange(self.size).reshape(self.lead or (1,))[..., :: -(-self.size // most)]
+        return np.arange(self.size).reshape(self.lead or (1,))[..., :: self.spacing(most)]
 
     def thinned(self, most: int) -> "Draws":
         """The draws that :meth:`evenly_spaced` picks."""
@@ -197,13 +219,17 @@ class Draws:
         results = map_in_pieces(one, key, self.size, self.values, what, cure)
         return jax.tree.map(lambda x: x.reshape(self.lead + x.shape[1:]), results)
 
+    def along_one_axis(self, results: T) -> T:
+        """The results of :meth:`map`, with the chains joined end to end."""
+        return jax.tree.map(lambda x: x.reshape(self.size, *x.shape[len(self.lead) :]), results)
+
     def report(self, health: Health) -> None:
         """Refuse draws with no finite density. Warn of a tight truncation, and of disagreement."""
         require_scored(jax.tree.map(np.isfinite, health.log_likelihoods))
         warn_if_truncated(health.binding)
-        watched = {
-            n: x for n, x in self.values.items() if x.ndim == 1 and n not in self._of_measures
-        }
+        # Atoms swap their numbers, so the R-hat of these sites means nothing.
+        numbered = self._sites_of("weights") | self._sites_of("atoms")
+        watched = {n: x for n, x in self.values.items() if x.ndim == 1 and n not in numbered}
         watched |= {f"the log likelihood of {n}": x for n, x in health.log_likelihoods.items()}
         watched |= {f"the number of clusters of {n}": x for n, x in health.num_clusters.items()}
         warn_if_unmixed(watched, self.lead)

@@ -1,8 +1,9 @@
-"""What ``to_arviz`` reports of any engine's fit, as plain arrays that need no ArviZ."""
+"""What ``to_arviz`` reports of any engine's draws, as plain arrays that need no ArviZ."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Annotated, NamedTuple
+from functools import partial
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,55 +18,90 @@ from numpyro_bnp.core.table import Table
 from numpyro_bnp.core.types import Arrays, Input, Key
 from numpyro_bnp.engines.program import Run, flat_params, placeholder
 from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
-from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
-from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
-from numpyro_bnp.models.nested.likelihood import NestedMixture
-from numpyro_bnp.models.nested.term import groups_of
-from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.columns import given_table
-from numpyro_bnp.posterior.dimensions import layout, named_groups, transitions
-from numpyro_bnp.posterior.draws import Draws, absent_documents, root_of
-from numpyro_bnp.posterior.matching import MIN_SHARE
+from numpyro_bnp.posterior.dimensions import dimensions, named_groups, raw_sites, transitions
+from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.prediction import replicate
 from numpyro_bnp.posterior.subjects import Subjects
-
-
-def _pointwise(run: Run, name: str) -> Array:
-    """A site's log likelihood, in the smallest parts that cross-validation can leave out."""
-    fn = run.sites[name]["fn"]
-    base, mask = unwrap(fn)
-    if isinstance(base, HiddenMarkov) and base.has_term:
-        return run.term(name).log_prob_steps()
-    # A subclass that overrides log_prob alone cannot use the pointwise form that it inherits.
-    stock = not is_outdated(type(base), ["log_prob_pointwise"], ["log_prob"])
-    if isinstance(base, NestedMixture | PolyaUrn) and stock and mask is None:
-        return base.log_prob_pointwise(run.sites[name]["value"])
-    return fn.log_prob(run.sites[name]["value"])
-
-
-def _seen_rows(
-    log_likelihood: Annotated[ArrayLike, "chains draws *rows"],
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Drop the rows that are missing, masked or padding.
-
-    Such rows score 0 in every draw, and ArviZ's importance sampling cannot smooth a constant.
-
-    :return: the log likelihoods that remain, and their rows' numbers, or ``None`` if none was
-        dropped.
-    """
-    values = np.asarray(log_likelihood)
-    seen = values.any((0, 1))
-    return (
-        (values, None)
-        if seen.all() or not seen.any()
-        else (values[:, :, seen], np.flatnonzero(seen))
-    )
+from numpyro_bnp.posterior.tokens import count_sites, expected_tokens, in_use, most_draws_to_count
 
 
 def portable(name: str) -> str:
     return name.replace("/", ".")  # scope's default divider, which ArviZ 1 refuses
+
+
+def _pointwise(run: Run, name: str) -> Array:
+    """A site's log likelihood, in the smallest parts that cross-validation can leave out."""
+    if name in run.likelihoods and (parts := run.term(name).log_prob_pointwise()) is not None:
+        return parts
+    fn, value = run.sites[name]["fn"], run.sites[name]["value"]
+    base, mask = unwrap(fn)
+    # A subclass that overrides log_prob alone cannot use the pointwise form that it inherits.
+    outdated = is_outdated(type(base), ["log_prob_pointwise"], ["log_prob"])
+    if hasattr(base, "log_prob_pointwise") and not outdated and mask is None:
+        return base.log_prob_pointwise(value)
+    return fn.log_prob(value)
+
+
+def _replicates(keys: Keys, run: Run, sites: Collection[str]) -> Arrays:
+    """A fresh draw of each of these sites that can be sampled."""
+    found = {}
+    for name in sites:
+        with suppress(NotImplementedError):
+            found[name] = replicate(keys(), run.sites[name])
+    return found
+
+
+def _of_measures(run: Run, sizes: Arrays, absent: Collection[str]) -> Arrays:
+    """The summaries of the measures that do not depend on how their atoms are numbered."""
+    found = {}
+    for name, x in sizes.items():
+        # The measures that are atoms of another swap their numbers, so they are counted together.
+        found[f"{name}_num_clusters"] = (x > 0).sum(None if name in run.inner_measures else -1)
+    for name in run.messages.keys() - absent - transitions(run) - run.inner_measures:
+        found[f"{name}_max_weight"] = run.measure(name).weights.max(-1)
+    return found
+
+
+def _numbers_by_tokens(key: Key, draws: Draws) -> Arrays:
+    """The number of clusters of each root that has a site of counts, as ``G_num_topics`` is.
+
+    If only some draws can be counted, each stands for those up to the next. The series then has no
+    more effective draws than were counted.
+    """
+    words = {root: draws.terms[site].cluster_word for site, root in count_sites(draws).items()}
+    if not words:
+        return {}
+
+    def one(key: Key, run: Run) -> Arrays:
+        tokens = expected_tokens(key, run, draws).items()
+        return {f"{root}_num_{words[root]}": in_use(x).sum(-1) for root, x in tokens}
+
+    most = most_draws_to_count(draws)
+    counted = jax.device_get(draws.thinned(most).map(key, one))
+    last_counted = np.arange(draws.lead[-1]) // draws.spacing(most)
+    return {name: x.take(last_counted, len(draws.lead) - 1) for name, x in counted.items()}
+
+
+def _seen_rows(log_likelihood: Annotated[ArrayLike, "chains draws *rows"]) -> np.ndarray | None:
+    """Which rows are not missing, masked or padding, or ``None`` if all of them or none are.
+
+    Such rows score 0 in every draw, and ArviZ's importance sampling cannot smooth a constant.
+    """
+    seen = np.asarray(log_likelihood).any((0, 1))
+    return None if seen.all() or not seen.any() else seen
+
+
+def _observed_data(draws: Draws, sites: Collection[str]) -> Arrays:
+    """The data of these sites, which the model may compute from its arguments."""
+
+    def observed(draw: Arrays) -> Arrays:
+        values = draws.program.run(draw, draw=placeholder).observed
+        return {name: values[name] for name in sites}
+
+    return jit(observed, level=0)(jax.tree.map(lambda x: np.asarray(x)[0], draws.values))
 
 
 class Gathered(NamedTuple):
@@ -77,6 +113,19 @@ class Gathered(NamedTuple):
     coords: dict[str, Input]
 
 
+def _named_axes(draws: Draws) -> tuple[dict[str, Sequence[str]], dict[str, Input]]:
+    """The dimensions of every variable, and the names along those of groups and of columns."""
+    run, dims = draws.program.outline, dict[str, Sequence[str]](dimensions(draws))
+    coords = dict[str, Input](named_groups(draws.samples, dims))
+    for name in run.observed:
+        if isinstance(run.given.get(name), Table):
+            table = draws.program.survey(partial(given_table, site=name))  # in the base's order
+            assert table is not None
+            dims[name] = [*dims[name][:-1], f"{name}_column"]
+            coords[f"{name}_column"] = list(map(str, table.columns))
+    return dims, {portable(dim): x for dim, x in coords.items()}
+
+
 def gather(
     draws: Draws,
     key: Key,
@@ -85,75 +134,52 @@ def gather(
     log_likelihood: bool = False,
     posterior_predictive: bool = False,
     integrate_out: str | Sequence[str] | None = None,
-    expected_counts: Arrays | None = None,
 ) -> Gathered:
     """Run the model at each draw. The options are those of ``to_arviz``."""
-    samples = draws.samples
-    # These are filled in while the function below is traced: each variable's dimension names, the
-    # sites to leave out of the posterior, and the nested mixtures.
-    names: dict[str, Sequence[str]] = {}
-    hidden, nested, columns = set[str](), set[str](), dict[str, Input]()
+    outline, hidden = draws.program.outline, raw_sites(draws)
+    # Counts are never copied, and a site cannot be scored without the weights that it draws from.
+    arrays = [name for name, x in outline.observed.items() if not isinstance(x, Counts)]
+    unscored = {name for name, term in draws.terms.items() if term.measure.name in draws.absent}
+    scored = [name for name in outline.observed if name not in hidden | unscored]
+    replicated = [name for name in scored if name in arrays] if posterior_predictive else []
     subjects = Subjects.of(draws, integrate_out) if integrate_out else None
+    by_subject = subjects.owners if subjects else {}
 
-    def one(key: Key, run: Run) -> tuple[dict, ...]:
-        found, numbered = layout(run)
-        names.update(found)
-        hidden.update(
-            () if raw else numbered, flat_params({n: s["value"] for n, s in run.params.items()})
-        )
-        keys, replicates = Keys(key), {}
-        labels, sizes = draw_labels(keys(), run)
-        for name, value in run.observed.items() if posterior_predictive else ():
-            if not isinstance(value, Counts) and name not in numbered:
-                with suppress(NotImplementedError):
-                    replicates[name] = replicate(keys(), run.sites[name])
-        nested.update(site for site in run.observed if groups_of(site) in labels)
-        summaries = {f"{name}_num_clusters": (s > 0).sum(-1) for name, s in sizes.items()}
-        for name in run.inner_measures & sizes.keys():
-            summaries[f"{name}_num_clusters"] = (sizes[name] > 0).sum()
-        absent = absent_documents(run, samples)
-        for name in run.messages.keys() - absent - transitions(run) - run.inner_measures:
-            summaries[f"{name}_max_weight"] = run.measure(name).weights.max(-1)
-        for name in run.sites_of(BagOfWords):
-            root = root_of(run, measure := run.fn(name).measure)
-            summaries[f"{root}_num_topics"] = (run.measure(root).weights >= MIN_SHARE).sum(-1)
-            # Without the documents' weights there is no log likelihood, so skip this site below.
-            if measure.name in absent:
-                numbered.add(name)
-        pointwise = {name: _pointwise(run, name) for name in run.observed if name not in numbered}
-        summaries |= {f"{name}_log_likelihood": value.sum() for name, value in pointwise.items()}
-        if subjects:
-            pointwise = {name: x for name, x in pointwise.items() if name not in subjects.owners}
-            pointwise["+".join(subjects.owners)] = subjects.log_likelihood(keys(), run)
-        pointwise = pointwise if log_likelihood else {}
-        for name in run.observed:
-            if isinstance(run.given.get(name), Table) and (table := given_table(run, name)):
-                names[name] = [*names[name][:-1], f"{name}_column"]
-                columns[portable(f"{name}_column")] = list(map(str, table.columns))
-        return summaries, pointwise, replicates, truncation_binds(run, sizes)
+    def one(key: Key, run: Run) -> tuple[dict[str, Any], ...]:
+        keys = Keys(key)
+        sizes = draw_labels(keys(), run)[1]
+        pointwise = {name: _pointwise(run, name) for name in scored}
+        summaries = {f"{name}_log_likelihood": x.sum() for name, x in pointwise.items()}
+        summaries |= _of_measures(run, sizes, draws.absent)
+        kept = {n: x for n, x in pointwise.items() if log_likelihood and n not in by_subject}
+        if log_likelihood and subjects:
+            kept["+".join(by_subject)] = subjects.log_likelihood(keys(), run)
+        return summaries, kept, _replicates(keys, run, replicated), truncation_binds(run, sizes)
 
     summaries, pointwise, replicates, binding = draws.map(key, one)
     warn_if_truncated(binding)
-    columns |= {portable(dim): x for dim, x in named_groups(samples, names).items()}
+    summaries |= _numbers_by_tokens(key, draws)
 
-    def observed(draw: Arrays) -> Arrays:
-        values = draws.program.run(draw, draw=placeholder).observed
-        return {name: x for name, x in values.items() if not isinstance(x, Counts)}
-
-    first = jax.tree.map(lambda x: np.asarray(x)[0], draws.values)
-    seen_rows: dict[str, Input] = {}
-    likelihood_dims = {site: [f"{portable(site)}_group"] for site in nested}
+    dims, coords = _named_axes(draws)
+    likelihood_dims = {
+        site: [f"{portable(site)}_{term.pointwise_axis}"]
+        for site, term in draws.terms.items()
+        if term.pointwise_axis
+    }
     if subjects:
-        likelihood_dims["+".join(subjects.owners)] = [portable(subjects.dimension)]
+        likelihood_dims["+".join(by_subject)] = [portable(subjects.dimension)]
     for site, values in pointwise.items():
-        pointwise[site], rows = _seen_rows(values)
-        if rows is not None:
-            likelihood_dims[site] = [f"{portable(site)}_seen"]
-            seen_rows[likelihood_dims[site][0]] = rows
+        if (seen := _seen_rows(values)) is not None:
+            dim = f"{portable(site)}_seen"
+            pointwise[site] = np.asarray(values)[:, :, seen]
+            likelihood_dims[site], coords[dim] = [dim], np.flatnonzero(seen)
+
+    params = flat_params({name: site["value"] for name, site in outline.params.items()})
+    left_out = set(params) if raw else hidden.union(params)
     groups = {
-        "posterior": summaries | {n: v for n, v in samples.items() if n not in hidden},
+        "posterior": summaries | {n: x for n, x in draws.samples.items() if n not in left_out},
         "log_likelihood": pointwise,
         "posterior_predictive": replicates,
-        "observed_data": jit(observed, level=0)(first),
+        "observed_data": _observed_data(draws, arrays),
     }
-    return Gathered(groups, names, likelihood_dims, columns | seen_rows)
+    return Gathered(groups, dims, likelihood_dims, coords)

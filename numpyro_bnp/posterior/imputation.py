@@ -1,8 +1,7 @@
 """Completed data: the gaps and the censored values drawn from their conditional law."""
 
-import warnings
+import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,31 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, random
-from numpyro.diagnostics import gelman_rubin
 
 from numpyro_bnp.core import checks, kernels
 from numpyro_bnp.core.product import Product, join
+from numpyro_bnp.core.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.table import CATEGORY, Table
 from numpyro_bnp.core.types import Arrays, Input, Key, PerRow
-from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.models.haplotypes.term import GenotypeTerm
-from numpyro_bnp.models.mixture.likelihood import Mixture
-from numpyro_bnp.models.mixture.term import MixtureTerm
+from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.ops import gaussian, threefry
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.gaps import Gaps
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior import angles
-from numpyro_bnp.posterior.assignments import bound_term, draw_blind, health, mixture_sites
+from numpyro_bnp.posterior.assignments import health, row_sites
 from numpyro_bnp.posterior.columns import given_table
 from numpyro_bnp.posterior.draws import Draws, Health
+from numpyro_bnp.posterior.mixing import split_r_hat
+from numpyro_bnp.runtime import notices
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# The quarters of the draws of up to so many cells are compared, if each has at least so many draws.
-_CHECKED_CELLS, _LEAST_DRAWS = 1000, 50
+# These bear only on a warning. It compares the quarters of the draws of up to so many cells, which
+# is quick, and finds a column of which a whole cluster mixes badly.
+_CHECKED_CELLS = 1000
+# With fewer draws in a quarter, the worst of so many R-hats would be high by chance.
+_LEAST_DRAWS = 50
 # The R-hat of a cell that earns a warning. Independent draws practically never reach it.
 _CELL_DISAGREES = 1.15
 
@@ -64,7 +65,7 @@ class CompletedTables(Sequence):
     def _filled(self, values: np.ndarray) -> "pd.DataFrame":
         """The cells that were given keep all their digits."""
         given = np.asarray(self._table.values, float)
-        kept = np.isclose(given, values, rtol=1e-6, atol=0)
+        kept = np.isclose(given, values, rtol=1e-6, atol=0)  # equal but for float32's rounding
         return self._table.to_frame(np.where(kept, given, values))
 
     def point_estimate(self) -> "pd.DataFrame":
@@ -100,7 +101,7 @@ def _conditional(key: Key, law: dist.Distribution, value: Array, missing: Array)
     return gaussian.draw_missing(noise, law.loc, law.scale_tril, value, Gaps.of(missing[None]))
 
 
-def _filled_rows(keys: Keys, term: MixtureTerm, labels: PerRow) -> Array:
+def _filled_rows(keys: Keys, term: RowTerm, labels: PerRow) -> Array:
     rows = term.rows._replace(gaps=None)
     if rows.bounds is not None:
         rows = rows._replace(value=term.uncensored(keys(), labels))
@@ -121,18 +122,27 @@ def _filled_rows(keys: Keys, term: MixtureTerm, labels: PerRow) -> Array:
 
 def complete(keys: Keys, run: Run, site: str) -> Array:
     """A site's data, with each missing or censored value drawn given all that is known."""
-    term, given = bound_term(keys(), run, site), jnp.asarray(run.sites[site]["value"])
-    values = _filled_rows(keys, term, draw_blind(keys(), term))
+    term, given = run.term(site).given_other_labels(keys()), jnp.asarray(run.sites[site]["value"])
+    values = _filled_rows(keys, term, term.draw_by_weight(keys()))
     values = values.reshape(*term.shape, *values.shape[1:])
     live = term.labelled if term.rows.live is not None else jnp.ones(term.rows.size, bool)
-    return jnp.where(
-        live.reshape(term.shape + (1,) * (values.ndim - len(term.shape))), values, given
-    )
+    live = live.reshape(term.shape + (1,) * (values.ndim - len(term.shape)))
+    return jnp.where(live, values, given)  # padding stays as it was given
 
 
 def imputable_sites(run: Run) -> list[str]:
-    sites = (name for name in mixture_sites(run) if name in run.observed)
-    return [name for name in sites if not isinstance(run.term(name), GenotypeTerm)]
+    return [name for name in row_sites(run) if name in run.observed]
+
+
+def _checked_sites(run: Run) -> dict[str, tuple[Table | None, float | None]]:
+    """The sites to impute, each with its table, and the start of its turn if it holds angles."""
+    found = {}
+    for name in imputable_sites(run):
+        fn, what = run.fn(name), f"To impute site {name!r}, each covariate"
+        for x in jax.tree.leaves(fn.covariates if fn.labels_each_row else None):
+            checks.require(what, x, np.isfinite, "finite", "Drop that row, or fill it in.")
+        found[name] = given_table(run, name), angles.start_of(fn.row_support)
+    return found
 
 
 def _warn_if_unmixed(site: str, values: np.ndarray, table: Table | None) -> None:
@@ -145,20 +155,18 @@ def _warn_if_unmixed(site: str, values: np.ndarray, table: Table | None) -> None
     filled = np.flatnonzero(cells.min(0) < cells.max(0))
     if length < _LEAST_DRAWS or not filled.size:
         return
-    filled = filled[:: -(-filled.size // _CHECKED_CELLS)]
+    filled = filled[:: math.ceil(filled.size / _CHECKED_CELLS)]
     with np.errstate(divide="ignore", invalid="ignore"):
-        quarters = cells[: 4 * length, filled].astype(float).reshape(4, length, -1)
-        r_hats = np.nan_to_num(gelman_rubin(quarters), posinf=np.inf)
+        r_hats = split_r_hat(cells[: 4 * length, filled].reshape(2, 2 * length, -1))
     if r_hats.max() > _CELL_DISAGREES:
         place = [int(i) for i in np.unravel_index(filled[r_hats.argmax()], values.shape[1:])]
         where = f"at {place}"
         if table is not None:
             where = f"in column {table.columns[place[-1]]!r} of the row at {place[:-1]}"
-        warnings.warn(
+        notices.warn(
             f"impute: the draws of site {site!r} have not mixed. R-hat is {r_hats.max():.2f} for "
             f"the cell {where}. That happens if a column is missing from nearly a whole cluster, "
-            "so that the data say little of it. Do not rely on those cells, or fit with more ess=.",
-            stacklevel=3,
+            "so that the data say little of it. Do not rely on those cells, or fit with more ess=."
         )
 
 
@@ -202,9 +210,8 @@ def impute(
     ...         numpyro.sample("y", bnp.Mixture(G, missing=missing), obs=y)
     >>> key = jax.random.key(0)
     >>> fit = bnp.NaturalSVI(model, verbose=False).run(key, 50, y, progress_bar=False)
-    >>> samples = fit.sample_posterior(key, 50)
     >>> new = np.array([9.5, np.nan, -10.5])
-    >>> completed = bnp.impute(key, model, samples, new, np.isnan(new))["y"]
+    >>> completed = fit.impute(new, np.isnan(new), num_draws=50)["y"]
     >>> completed.shape, bool(np.isnan(completed).any())
     ((50, 3), False)
     """
@@ -213,32 +220,19 @@ def impute(
 
 def impute_from(draws: Draws, key: Key) -> dict[str, Any]:
     """:func:`impute`, of draws that have been checked against their model."""
-    tables = dict[str, Table | None]()
-    starts: dict[str, float | None] = {}
-
-    def survey() -> None:
-        run = draws.program.run(draw=placeholder)
-        tables.update({name: given_table(run, name) for name in imputable_sites(run)})
-        starts.update({name: angles.start_of(run.fn(name).row_support) for name in tables})
-        for name in (name for name in tables if isinstance(run.fn(name), Mixture)):
-            require = partial(checks.require, f"To impute site {name!r}, each covariate")
-            for x in jax.tree.leaves(run.fn(name).covariates):
-                require(x, np.isfinite, "finite", "Drop that row, or fill it in.")
+    sites = draws.program.survey(_checked_sites)
+    if not sites:
+        raise ValueError("impute needs an observed Mixture, HiddenMarkov or NestedMixture site.")
 
     def one(key: Key, run: Run) -> tuple[Arrays, Health]:
         keys = Keys(key)
-        return {name: complete(keys, run, name) for name in tables}, health(run, tables, {})
+        return {name: complete(keys, run, name) for name in sites}, health(run, sites, {})
 
-    jax.eval_shape(survey)
-    if not tables:
-        raise ValueError("impute needs an observed Mixture, HiddenMarkov or NestedMixture site.")
     completed, found = jax.device_get(draws.map(key, one))
     draws.report(found)
-    for name, values in completed.items():
-        _warn_if_unmixed(name, values.reshape(-1, *values.shape[len(draws.lead) :]), tables[name])
-    return {
-        name: completed[name]
-        if table is None
-        else CompletedTables(table, completed[name], starts[name])
-        for name, table in tables.items()
-    }
+    results: dict[str, Any] = {}
+    for name, (table, start) in sites.items():
+        values = completed[name]
+        _warn_if_unmixed(name, draws.along_one_axis(values), table)
+        results[name] = values if table is None else CompletedTables(table, values, start)
+    return results

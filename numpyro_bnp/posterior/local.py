@@ -7,7 +7,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
@@ -43,12 +43,64 @@ def _plates(site: Message) -> set[str]:
     return {frame.name for frame in site["cond_indep_stack"]}
 
 
+def _sites_by_measure(run: Run) -> dict[str, set[str]]:
+    return {n: {*msg["weights"].sites, *msg["atoms"].sites} for n, msg in run.messages.items()}
+
+
+def _outline_with_any_names(program: Program, fitted_names: Arrays) -> Run:
+    """The outline with the fitted names traced, so that no new name of a group is refused."""
+
+    def model(*args: object, **kwargs: object) -> None:
+        traced = jax.tree.map(lax.optimization_barrier, fitted_names)
+        handlers.substitute(program.model, traced)(*args, **kwargs)
+
+    return replace(program, model=model).outline
+
+
+def _leading_axes(run: Run, samples: Arrays) -> Shape:
+    """The axes of the draws, as the first latent site that has draws shows them."""
+    drawn = ((samples[name], x) for name, x in run.latents.items() if name in samples)
+    return next((draws.shape[: draws.ndim - x.ndim] for draws, x in drawn), (1,))
+
+
+def _stale_sites(run: Run, samples: Arrays, lead: Shape) -> set[str]:
+    """The latent sites that the draws lack, or have in another shape. None may be global."""
+    given = {name: x.shape for name, x in samples.items()}
+    stale = {name for name, x in run.latents.items() if given.get(name) != lead + x.shape}
+    for name in stale:
+        if not (_plates(run.sites[name]) or isinstance(run.fn(name), Likelihood | Labels)):
+            raise ValueError(
+                f"The global site {name!r} needs draws of shape {run.latents[name].shape} each, "
+                f"but has {given.get(name, 'none')} in all. Pass everything that the engine "
+                "returned, and use the truncation of the fit."
+            )
+    return stale
+
+
+def _unread_sites(program: Program, latents: Arrays, candidates: set[str]) -> set[str]:
+    """The candidates that only other such sites read, and the records that depend on them.
+
+    Such sites are data to be simulated, which is left to ``Predictive``.
+    """
+
+    def outputs(**values: Array) -> tuple[Arrays, Arrays]:
+        run = program.run(values)
+        return {name: run.log_prob(name) for name in run.sites}, run.records
+
+    (sites, records), unread = eval_provenance(outputs, **latents), set[str]()
+    for name in reversed(latents):
+        readers = {other for other, reads in sites.items() if name in reads} - {name}
+        if name in candidates and readers <= unread:
+            unread.add(name)
+    return unread | {name for name, reads in records.items() if reads & unread}
+
+
 def _fresh_sites(run: Run, stale: set[str], measures: Iterable[str] | None) -> set[str]:
     """The latent sites to draw afresh, as :func:`sample_local` describes them.
 
     :param stale: the sites that the draws lack, or have in another shape.
     """
-    sites = {n: {*msg["weights"].sites, *msg["atoms"].sites} for n, msg in run.messages.items()}
+    sites = _sites_by_measure(run)
     plates = {name: _plates(run.weights_site(name)) for name in sites}
     parents = {name: run.measure(name).parent for name in sites}
     if measures is None:
@@ -57,7 +109,7 @@ def _fresh_sites(run: Run, stale: set[str], measures: Iterable[str] | None) -> s
     chosen = {measures} if isinstance(measures, str) else set(measures)
     if chosen - sites.keys():
         raise ValueError(f"measures= names {sorted(chosen)}, but the model has {list(sites)}.")
-    for name in sites:
+    for name in sites:  # parents come first, so this reaches all their descendants
         if parents[name] in chosen or sites[name] & stale:
             chosen.add(name)
     fresh = stale.union(*(sites[name] for name in chosen))
@@ -88,71 +140,34 @@ class LocalSampler:
         fitted_names = names.among(samples)
         unnamed = as_fitted(program, {n: x for n, x in samples.items() if n not in fitted_names})
         self.samples = {n: inputs.as_array(f"The draws of {n!r}", x) for n, x in samples.items()}
-        self.lead: Shape = (1,)  #: the leading axes of the draws
-        # The sites to draw afresh, those to hide from the sampler, and those of weights and atoms.
-        self.fresh, self.hidden, self.owned = set[str](), set[str](), set[str]()
-        self.renewed = set[str]()  #: the measures that are drawn afresh
 
-        def survey(given: Arrays) -> Arrays:
-            """The names are traced, so that none is refused until we know which groups are new."""
-            named = replace(unnamed, model=handlers.substitute(unnamed.model, given))
-            return self._survey(named.run(draw=placeholder), measures)
-
-        latents = jax.eval_shape(survey, fitted_names)
-        for site in [site for site in fitted_names if self._names_new_groups(site)]:
-            del fitted_names[site], self.samples[site]
-        self.program = replace(unnamed, model=handlers.substitute(unnamed.model, fitted_names))
-        self._hide_unread(latents)
+        run = _outline_with_any_names(unnamed, fitted_names)
+        #: The leading axes of the draws.
+        self.lead = _leading_axes(run, self.samples)
         self.size = math.prod(self.lead)
-        kept = (name for name in latents if name not in self.fresh)
-        self.draws = {n: self.samples[n].reshape(self.size, *latents[n].shape) for n in kept}
-        require_reproduced(self.program, self.draws, self.samples, self.lead)
-
-    def _names_new_groups(self, site: str) -> bool:
-        return "_group_names" in site and names.measure_of(site) in self.renewed
-
-    def _survey(self, run: Run, measures: Iterable[str] | None) -> Arrays:
-        """Find which sites to draw afresh, and return the latent sites. Call it while tracing."""
-        given = {name: self.samples[name].shape for name in run.latents if name in self.samples}
-        for name in list(given)[:1]:
-            self.lead = given[name][: len(given[name]) - run.latents[name].ndim]
-        stale = {n for n, x in run.latents.items() if given.get(n) != self.lead + x.shape}
-        for name in stale:
-            site = run.sites[name]
-            if not (_plates(site) or isinstance(run.fn(name), Likelihood | Labels)):
-                raise ValueError(
-                    f"The global site {name!r} needs draws of shape {site['fn'].shape()} each, but "
-                    f"has {given.get(name, 'none')} in all. Pass everything that the engine "
-                    "returned, and use the truncation of the fit."
-                )
-        self.fresh = _fresh_sites(run, stale, measures)
-        for name, msg in run.messages.items():
-            self.owned.update(msg["weights"].sites, msg["atoms"].sites)
-            if self.fresh.intersection(msg["weights"].sites):
-                self.renewed.add(name)
-        if not self.fresh & self.owned:
+        #: The latent sites to draw afresh.
+        self.fresh = _fresh_sites(run, _stale_sites(run, self.samples, self.lead), measures)
+        of_measures = set[str]().union(*_sites_by_measure(run).values())
+        if not self.fresh & of_measures:
             raise ValueError(
                 "There is no measure in a plate to draw afresh. Name one in measures=."
             )
-        self.order = list(run.latents)
-        return run.latents
 
-    def _hide_unread(self, latents: Arrays) -> None:
-        """Hide the fresh sites that nothing else reads, and the records that depend on them.
-
-        Such sites are data to be simulated, which is left to ``Predictive``.
-        """
-
-        def outputs(**values: Array) -> tuple[Arrays, Arrays]:
-            run = self.program.run(values)
-            return {name: run.log_prob(name) for name in run.sites}, run.records
-
-        sites, records = eval_provenance(outputs, **latents)
-        for name in reversed(self.order):
-            readers = {other for other, reads in sites.items() if name in reads} - {name}
-            if name in self.fresh - self.owned and readers <= self.hidden:
-                self.hidden.add(name)
-        self.hidden |= {name for name, reads in records.items() if reads & self.hidden}
+        # New groups bring their own names.
+        renewed = [n for n, msg in run.messages.items() if self.fresh & set(msg["weights"].sites)]
+        for site in list(fitted_names):
+            if "_group_names" in site and names.measure_of(site) in renewed:
+                del fitted_names[site], self.samples[site]
+        self.program = replace(unnamed, model=handlers.substitute(unnamed.model, fitted_names))
+        #: The sites to hide from the sampler.
+        self.hidden = _unread_sites(self.program, run.latents, self.fresh - of_measures)
+        #: The other latent sites, along one axis of draws.
+        self.draws = {
+            name: self.samples[name].reshape(self.size, *x.shape)
+            for name, x in run.latents.items()
+            if name not in self.fresh
+        }
+        require_reproduced(self.program, self.draws, self.samples, self.lead)
 
     def _model(self, draw: Arrays) -> None:
         model = _Hide(handlers.condition(self.program.model, draw), self.hidden)

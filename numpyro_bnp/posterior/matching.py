@@ -15,13 +15,9 @@ labels that a cluster's own atom is *expected* to hold:
 from typing import Annotated, TypeAlias
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 #: How many of each atom's rows the partition puts in each cluster.
 Overlaps: TypeAlias = Annotated[np.ndarray, "draws slots clusters"]
-
-#: By default, a cluster is reported if it has at least this share of the data.
-MIN_SHARE = 1e-3
 
 # Steps of EM for the shares. Their error falls at least as one over this number, to about the
 # Monte Carlo error of a probability from 10,000 draws.
@@ -73,14 +69,3 @@ def shares_of_atoms(overlaps: Overlaps) -> Annotated[np.ndarray, "draws slots cl
     divided, expected = allowed.sum(2) > 1, _expected_labels(overlaps, atoms, paired)
     shares[divided, :-1] = _likeliest_shares(overlaps[divided], allowed[divided], expected)
     return shares
-
-
-def match_by_probs(
-    weights: Annotated[np.ndarray, "draws atoms"], probs: Annotated[np.ndarray, "draws atoms words"]
-) -> Annotated[np.ndarray, "draws atoms"]:
-    """For each draw, the atom that matches each atom of the last draw."""
-    # The matching maximises the summed Bhattacharyya coefficients of the topics' words. Each is
-    # scaled by the two topics' weights, so that empty atoms disturb nothing.
-    reference = np.sqrt(weights[-1, :, None] * probs[-1])
-    overlaps = (reference @ np.sqrt(w[:, None] * p).T for w, p in zip(weights, probs, strict=True))
-    return np.array([linear_sum_assignment(x, maximize=True)[1] for x in overlaps])

@@ -9,7 +9,7 @@ from numpyro_bnp.core.types import Arrays, Input, Key
 from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.posterior.draws import Draws, absent_documents
+from numpyro_bnp.posterior.draws import Draws
 
 
 def _given_tables(keys: Keys, hierarchy: Hierarchy, own: Arrays) -> Arrays:
@@ -57,14 +57,14 @@ def mean_weights(
 
 def mean_weights_from(draws: Draws, key: Key) -> Arrays:
     """:func:`mean_weights`, of draws that have been checked against their model."""
+    if draws.absent:
+        raise ValueError(
+            f"mean_weights needs draws of the measures {sorted(draws.absent)}. Fit the model with "
+            "AutoGibbs(model, keep_local=True)."
+        )
     structure = analyse(draws.program)
 
     def one(key: Key, run: Run) -> Arrays:
-        if absent := absent_documents(run, draws.samples):
-            raise ValueError(
-                f"mean_weights needs draws of the measures {sorted(absent)}. Fit the model with "
-                "AutoGibbs(model, keep_local=True)."
-            )
         keys, found = Keys(key), Arrays()
         for root, node in structure.roots.items():
             if len(node.levels) == 1 or any(structure.nodes[name].guests for name in node.levels):

@@ -49,7 +49,7 @@ def _total(table: np.ndarray, places: np.ndarray, weights: np.ndarray) -> np.nda
     return np.einsum("ij,j->i", _look_up(table, places), weights)
 
 
-class Candidate:
+class TrialPartition:
     """A partition, at first the first draw, with the counts from which each change of loss follows.
 
     :param draws: shaped (draws, items). Each numbers its clusters from 0, with no gaps.

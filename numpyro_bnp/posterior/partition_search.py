@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import xlogy
 
-from numpyro_bnp.posterior.partition_descent import TINY, Candidate, chunks
+from numpyro_bnp.posterior.partition_descent import TINY, TrialPartition, chunks
 
 # These numbers trade time against the chance of missing the best partition.
 # A *pass* reads each drawn label once.
@@ -116,7 +116,7 @@ def _best_of_both(a: _Optimum, b: _Optimum) -> np.ndarray:
     return np.where(taken_from_b[b.labels], b.labels, new_labels[a.labels])
 
 
-def _regroup(state: Candidate, items: np.ndarray, draw: np.ndarray) -> None:
+def _regroup(state: TrialPartition, items: np.ndarray, draw: np.ndarray) -> None:
     """Group these items as a draw does.
 
     Moving an item takes work, so each of the draw's groups takes the label that most of its items
@@ -131,7 +131,7 @@ def _regroup(state: Candidate, items: np.ndarray, draw: np.ndarray) -> None:
     state.move(items, new_labels[groups])
 
 
-def _shift_borders(state: Candidate, ranks: np.ndarray, share: float) -> None:
+def _shift_borders(state: TrialPartition, ranks: np.ndarray, share: float) -> None:
     """Move the most doubtful ``share`` of each cluster's items to their second choices.
 
     Items at a border may gain by crossing it together, though none gains by crossing alone.
@@ -150,7 +150,7 @@ def _shift_borders(state: Candidate, ranks: np.ndarray, share: float) -> None:
     state.move(items[rising], second_choices[rising])
 
 
-def _dissolve(state: Candidate, chosen: np.ndarray) -> None:
+def _dissolve(state: TrialPartition, chosen: np.ndarray) -> None:
     """Send the items of the ``chosen`` clusters, a mask, to the best of the others."""
     items = np.flatnonzero(chosen[state.labels])
     others = np.flatnonzero(~chosen & (state.sizes > 0))
@@ -159,7 +159,7 @@ def _dissolve(state: Candidate, chosen: np.ndarray) -> None:
         state.move(items, others[joining[others[:, None], items].argmin(0)])
 
 
-def _starts(state: Candidate, draws: np.ndarray, best: np.ndarray) -> Iterator[None]:
+def _starts(state: TrialPartition, draws: np.ndarray, best: np.ndarray) -> Iterator[None]:
     """Set the state to one start after another, in a cycle of five.
 
     :param best: the labels of the best partition so far, which the caller updates in place.
@@ -192,7 +192,7 @@ def search(draws: np.ndarray, f: np.ndarray) -> np.ndarray:
 
     It stops when its passes are spent, or when several descents in a row find no new rival.
     """
-    state = Candidate(draws, f, room=max(_LEAST_ROOM, 2 * (int(draws.max()) + 1)))
+    state = TrialPartition(draws, f, room=max(_LEAST_ROOM, 2 * (int(draws.max()) + 1)))
     state.descend()
     best = _Optimum(state.labels.copy(), state.scores.copy())
     effort = np.clip(np.sqrt(draws.shape[1] / _FEW_ITEMS), 1, _MOST_EFFORT)

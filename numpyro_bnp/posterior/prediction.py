@@ -1,23 +1,29 @@
 """New observations, one set for each draw."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpyro import handlers
 
-from numpyro_bnp.core import names
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.likelihood import unwrap
-from numpyro_bnp.core.types import Arrays, Key, Message
+from numpyro_bnp.core.types import Arrays, Input, Key, Message
 from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.program import Program, Run
-from numpyro_bnp.models.dependent.polya_urn import PolyaUrn
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.posterior.draws import with_settings
 from numpyro_bnp.posterior.imputation import complete, imputable_sites
+
+
+@runtime_checkable
+class _DependsOnEarlierRows(Protocol):
+    """A distribution with no latent sites to carry what the fitted rows say about new ones."""
+
+    def sample_after(self, key: Key, earlier: Any, value: Input) -> Array:
+        """Draw new rows, given the distribution of the fitted rows and their values."""
 
 
 def replicate(key: Key, site: Message) -> Array:
@@ -59,7 +65,7 @@ def predict(
         partly observed rows are then drawn given their other cells, and the rows of an urn given
         the fitted ones. ``None`` asks for replicates.
     """
-    program = replace(program, model=handlers.substitute(program.model, names.among(samples)))
+    program = with_settings(program, samples, learns=False)
 
     def one(key: Key, values: Arrays) -> Arrays:
         keys = Keys(key)
@@ -79,9 +85,9 @@ def predict(
         run = program.run(draw=choose)
 
         def draw(name: str) -> Array:
-            if fitted is not None and isinstance(urn := run.fn(name), PolyaUrn):
+            if fitted is not None and isinstance(fn := run.fn(name), _DependsOnEarlierRows):
                 before = fitted.run(draw=choose)
-                return urn.sample_after(keys(), before.fn(name), before.sites[name]["value"])
+                return fn.sample_after(keys(), before.fn(name), before.sites[name]["value"])
             if name in run.latents:
                 return run.latents[name]
             if fitted is None:

@@ -11,26 +11,31 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_bnp.core import checks, kernels
+from numpyro_bnp.core import kernels
 from numpyro_bnp.core.censoring import by_feature
 from numpyro_bnp.core.product import Product
+from numpyro_bnp.core.row_terms import RowTerm
+from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.table import CATEGORY, Column, Table
 from numpyro_bnp.core.types import Key, PyTree
-from numpyro_bnp.engines.program import Run, placeholder
+from numpyro_bnp.engines.program import Run
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.posterior import angles
-from numpyro_bnp.posterior.assignments import mixture_sites
 from numpyro_bnp.posterior.columns import as_any_table
 from numpyro_bnp.posterior.draws import Draws, choose_site
+from numpyro_bnp.posterior.mixing import named_interval
 from numpyro_bnp.posterior.over_draws import at_each_draw, posterior_mean
 
 if TYPE_CHECKING:
     import pandas as pd
 
+# These trade time for Monte Carlo error, which they keep well below the posterior's own spread.
 # A kernel with covariates is averaged over those of this many rows.
 _COVARIATE_ROWS = 64
 # The moments are found at as many draws as hold this many numbers, within these limits.
 _MOST_NUMBERS, _LEAST_DRAWS, _MOST_DRAWS = 2**23, 100, 1000
+# This keeps weights that have underflowed from giving 0 / 0.
+_TINY = 1e-30
 
 #: For each column, means and variances: one of each, or one for the indicator of each level. Those
 #: of an angle are of its point on the unit circle, so its mean is complex.
@@ -59,22 +64,29 @@ def _pooled(weights: Any, means: Any, variances: Any) -> tuple[Any, Any]:
 
 def _as_angles(points: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The direction of mean points, and the square of the circular standard deviation."""
+    # A uniform angle has a variance of 1, which is clipped so that its spread stays finite.
     return np.angle(points), -np.log1p(-variances.clip(max=1 - 1e-12))
 
 
 def _moments_of_atoms(run: Run, site: str) -> Moments:
+    """The moments of a row given each atom, with a leading axis of slots."""
     term = run.term(site)
     some = np.unique(np.linspace(0, term.rows.size - 1, _COVARIATE_ROWS).astype(int))
     rows = take_rows(term.rows, some[:1] if term.rows.covariates is None else some)
+    counted = jnp.ones(rows.size) if rows.covariates is None or rows.active is None else rows.active
 
     def of_atom(atom: PyTree) -> Moments:
-        found = jax.vmap(
-            lambda row: _moments(kernels.component(term.any_kernel, atom, row.covariates))
-        )(rows)
-        counted = jnp.ones(1) if rows.covariates is None else term.active(rows)
-        return [_pooled(counted[:, None] / counted.sum(), *pair) for pair in found]
+        def of_row(row: Rows) -> Moments:
+            return _moments(kernels.component(term.any_kernel, atom, row.covariates))
 
-    return jax.vmap(of_atom)(term.measure.flat_atoms)
+        return [_pooled(counted[:, None] / counted.sum(), *pair) for pair in jax.vmap(of_row)(rows)]
+
+    found = []
+    by_column = jax.vmap(of_atom)(term.measure.flat_atoms)
+    for column, (mean, variance) in zip(as_any_table(run, site).schema, by_column, strict=True):
+        end = len(column.levels) or None  # a kernel may pad its categories to one length
+        found.append((mean[:, :end], variance[:, :end]))
+    return found
 
 
 def _members(
@@ -85,13 +97,11 @@ def _members(
     The atom that gives it most weight always counts. One that lends it a few rows does not, since
     that would widen the cluster by the whole distance between the two.
     """
-    claims, numbers = (
-        weights[:, None] * shares[..., :-1].swapaxes(1, 2),
-        np.arange(shares.shape[2] - 1),
-    )
-    member = shares.argmax(2)[:, None] == numbers[:, None]
-    member |= claims.argmax(2)[..., None] == np.arange(shares.shape[1])
-    claims = member * (claims + 1e-30)
+    claims = weights[:, None] * shares[..., :-1].swapaxes(1, 2)
+    clusters, slots = (np.arange(size) for size in claims.shape[1:])
+    has_largest_share = shares.argmax(2)[:, None] == clusters[:, None]
+    gives_most_weight = claims.argmax(2)[..., None] == slots
+    claims = np.where(has_largest_share | gives_most_weight, claims + _TINY, 0)
     return claims / claims.sum(2, keepdims=True)
 
 
@@ -108,38 +118,33 @@ class Profiles:
         cls, draws: Draws, site: str | None, atom_weights: np.ndarray, shares: np.ndarray
     ) -> "Profiles":
         """:param shares: for each draw and atom, each cluster's share of it."""
-        found: dict[str, Any] = {}
-
-        def of_atoms(run: Run) -> Moments:
-            """The kernel may pad its categories to one length, which is undone here."""
-            pairs = zip(found["table"].schema, _moments_of_atoms(run, found["site"]), strict=True)
-            ends = ((len(column.levels) or None, *pair) for column, pair in pairs)
-            return [(mean[:, :end], variance[:, :end]) for end, mean, variance in ends]
-
-        def survey() -> Moments:
-            run = draws.program.run(draw=placeholder)
-            name = choose_site("describe needs the rows of a mixture", site, mixture_sites(run))
-            found.update(site=name, table=as_any_table(run, name))
-            return of_atoms(run)
-
-        def of_clusters(key: Key, run: Run, members: Array) -> Moments:
-            weights = members[..., None]
-            pairs = jax.tree.map(lambda x: jnp.where(weights > 0, x, 0), of_atoms(run))
-            return [_pooled(weights, *pair) for pair in pairs]
-
+        sites = [name for name, term in draws.terms.items() if isinstance(term, RowTerm)]
+        site = choose_site("describe needs the rows of a mixture", site, sites)
         try:
-            size = shares.shape[2] * sum(mean.shape[1] for mean, _ in jax.eval_shape(survey))
+            table, shapes = draws.program.survey(
+                lambda run: (as_any_table(run, site), _moments_of_atoms(run, site))
+            )
         except NotImplementedError:
             raise ValueError(
                 "describe needs a kernel with a mean and a variance. Use summary() instead."
             ) from None
+        size = shares.shape[2] * sum(mean.shape[1] for mean, _ in shapes)
         most = min(max(_MOST_NUMBERS // size, _LEAST_DRAWS), _MOST_DRAWS)
-        kept, some, table = draws.evenly_spaced(most).ravel(), draws.thinned(most), found["table"]
-        if checks.is_traced(table.values):  # the rows are latent, or computed in the model
-            values = posterior_mean(
-                some, lambda _, run: jnp.asarray(as_any_table(run, found["site"]).values, float)
+        kept, some = draws.evenly_spaced(most).ravel(), draws.thinned(most)
+
+        def rows(key: Key, run: Run) -> Array:
+            return jnp.asarray(as_any_table(run, site).values, float)
+
+        def of_clusters(key: Key, run: Run, members: Array) -> Moments:
+            weights = members[..., None]
+            # An atom with no weight may have infinite moments, which must not reach the sum.
+            pairs = jax.tree.map(
+                lambda x: jnp.where(weights > 0, x, 0), _moments_of_atoms(run, site)
             )
-            table = table.replace(values=values)
+            return [_pooled(weights, *pair) for pair in pairs]
+
+        if isinstance(table.values, jax.ShapeDtypeStruct):  # they are latent, or computed
+            table = table.replace(values=posterior_mean(some, rows))
         by_cluster = at_each_draw(some, of_clusters, _members(atom_weights[kept], shares[kept]))
         moments = {}
         for column, pair in zip(table.schema, by_cluster, strict=True):
@@ -176,14 +181,14 @@ class Profiles:
         mean, variance = (x[:, None] for x in self.overall(column))
         gaps = self.moments[column][0] - mean
         gaps = angles.wrapped(gaps) if self._is_angle(column) else gaps
-        return gaps / np.sqrt(variance + 1e-300)
+        return gaps / np.sqrt(variance + np.finfo(float).tiny)
 
     def separation(self) -> dict[Column, np.ndarray]:
         """Draws of the share of each column's variance between clusters, highest first."""
         found, weights = {}, self.weights / self.weights.sum(1, keepdims=True)
         for column, (_, variance) in self._moments.items():
             within, total = (weights * variance.sum(-1)).sum(1), self._overall(column)[1].sum(-1)
-            found[column] = np.maximum(total - within, 0) / np.maximum(total, 1e-300)
+            found[column] = np.maximum(total - within, 0) / np.maximum(total, np.finfo(float).tiny)
         return dict(sorted(found.items(), key=lambda item: -item[1].mean()))
 
     def describe(self, sizes: np.ndarray, prob: float) -> "pd.DataFrame":
@@ -220,7 +225,5 @@ def estimates(
 
     :param start: if they are angles, the lower end of the turn in which to give their mean.
     """
-    checks.require("prob", prob, lambda p: 0 < p <= 1, "in (0, 1]")
-    x, levels = np.asarray(draws, float), ((1 - prob) / 2, (1 + prob) / 2)
-    mean, x = angles.centred(x, start)
-    return {"mean": mean} | {f"{100 * q:.3g}%": np.quantile(x, q, 0) for q in levels}
+    mean, x = angles.centred(np.asarray(draws, float), start)
+    return {"mean": mean} | named_interval(x, prob)

@@ -7,7 +7,7 @@ clusters, and a normal fitted to the subject's draws, which follows a narrow lik
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Self
 
 import jax
@@ -24,18 +24,40 @@ from numpyro_bnp.ops import linalg, threefry
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.posterior.over_draws import at_each_draw
 
-# Each of the two proposals gives this many points for an effect of one number. More numbers get
-# more, in proportion.
-_POINTS, _POINTS_AT_ONCE = 64, 32
-# The fitted normal is this many times as wide as the draws.
+# Each of the two proposals gives this many points for each number in a subject's effects. The error
+# of the integral falls, and its time grows, with this number.
+_POINTS = 64
+# The model runs on this many points at once, which bears only on speed and memory.
+_POINTS_AT_ONCE = 32
+# The fitted normal is this many times as wide as the draws, to cover the integrand's tails.
 _WIDENING = 1.4
+# Its variances are raised by this share, and by the second number, so that it exists even if the
+# draws are collinear or constant.
+_RELATIVE_JITTER, _LEAST_VARIANCE = 1e-3, 1e-12
+# Uniform points stay this far from 0 and 1, where their normal quantiles are infinite.
+_EDGE = 1e-6
+# To see which rows read a subject's effects, they move by from so many to so many standard
+# deviations. Each moves by its own amount, so that the moves cannot cancel in a row's density.
+_PROBE_STEPS = 3.0, 1.8
 
 Effects = Annotated[Array, "subjects numbers"]
 
 
 def _flat(position: Arrays) -> Effects:
     return jnp.concatenate([x.reshape(len(x), -1) for x in position.values()], 1)
+
+
+def _fitted_normals(
+    effects: Annotated[np.ndarray, "draws subjects numbers"],
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the Cholesky factor of a widened normal for each subject's draws."""
+    mean, identity = effects.mean(0), np.eye(effects.shape[2])
+    gaps = effects - mean
+    covariance = np.einsum("sja,sjb->jab", gaps, gaps) / len(effects) * _WIDENING**2
+    covariance = covariance * (1 + _RELATIVE_JITTER * identity) + _LEAST_VARIANCE * identity
+    return mean, np.linalg.cholesky(covariance)
 
 
 @dataclass(frozen=True)
@@ -45,81 +67,91 @@ class Subjects:
     draws: Draws
     shapes: dict[str, Shape]  #: by site of effects, its shape in unconstrained space
     dimension: str  #: the name of the plate of subjects
-    owners: dict[str, np.ndarray]  #: by observed site that reads the effects, each row's subject
     proposal: tuple[np.ndarray, np.ndarray]  #: each subject's mean and Cholesky factor
+    #: By observed site that reads the effects, the subject that each of its rows belongs to.
+    owners: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(cls, draws: Draws, sites: str | Sequence[str]) -> Self:
-        sites, plates = [sites] if isinstance(sites, str) else list(sites), set[str]()
-
-        def unconstrained(values: Arrays) -> Arrays:
-            run = draws.program.run(values, draw=placeholder)
-            plates.update(_plate_of(run, name) for name in sites)
-            return {name: run.unconstrained(name) for name in sites}
-
-        position = jit(lambda values: lax.map(unconstrained, values), level=0)(draws.values)
+        sites = [sites] if isinstance(sites, str) else list(sites)
+        plates = {_plate_of(draws.program.outline, name) for name in sites}
         if len(plates) > 1:
             raise ValueError(f"integrate_out: {sites} must share a plate, but lie in {plates}.")
-        x = np.asarray(jax.vmap(_flat)(position), float)
-        gaps = x - x.mean(0)
-        covariance = np.einsum("sja,sjb->jab", gaps, gaps) / len(x) * _WIDENING**2
-        tril = np.linalg.cholesky(
-            covariance * (1 + 1e-3 * np.eye(x.shape[2])) + 1e-12 * np.eye(x.shape[2])
-        )
+
+        def unconstrained(key: Key, run: Run) -> Arrays:
+            return {name: run.unconstrained(name) for name in sites}
+
+        position = at_each_draw(draws, unconstrained)
         shapes = {name: x.shape[1:] for name, x in position.items()}
-        blank = cls(draws, shapes, plates.pop(), {}, (x.mean(0), tril))
-        blank.owners.update(blank._find_owners())
-        return blank
+        effects = np.asarray(jax.vmap(_flat)(position), float)
+        subjects = cls(draws, shapes, plates.pop(), _fitted_normals(effects))
+        return replace(subjects, owners=subjects._find_owners())
 
     def _run(self, values: Arrays, effects: Effects) -> Run:
+        """Run the model with these effects, and with ``values`` at its other latent sites."""
         cuts = np.cumsum([np.prod(shape[1:], dtype=int) for shape in self.shapes.values()])[:-1]
         parts = zip(self.shapes.items(), jnp.split(effects, cuts, 1), strict=True)
         position = {name: x.reshape(shape) for (name, shape), x in parts}
         return self.draws.program.run(values, position, draw=placeholder)
 
-    def _find_owners(self) -> dict[str, np.ndarray]:
-        """Move the effects of the subjects with each binary digit, and see which rows respond."""
+    def _densities_with_moved(self, moved: Annotated[np.ndarray, "trials subjects"]) -> Arrays:
+        """In each trial, each row's log density once the marked subjects' effects have moved."""
         mean, tril = self.proposal
-        digits = np.arange(len(mean)) >> np.arange(max(len(mean) - 1, 1).bit_length())[:, None] & 1
-        moved = np.r_[0 * digits[:1], digits, 1 - digits][..., None]
+        steps = np.linalg.norm(tril, axis=-1) * np.linspace(*_PROBE_STEPS, mean.shape[1])
         values = jax.tree.map(lambda x: np.asarray(x)[0], self.draws.values)
-        observed: set[str] = set()
 
-        def scores(effects: Effects) -> Arrays:
+        def densities(effects: Effects) -> Arrays:
             run = self._run(values, effects)
-            observed.update(run.sites.keys() - run.latents.keys())
-            return {
-                name: run.log_prob(name).ravel() for name in run.sites if name not in self.shapes
-            }
+            return {n: run.log_prob(n).ravel() for n in run.sites if n not in self.shapes}
 
-        points = mean + moved * 3 * np.linalg.norm(tril, axis=-1) * np.linspace(
-            1, 0.6, mean.shape[1]
-        )
+        trials = mean + moved[..., None] * steps
+        return jax.device_get(jit(lambda x: lax.map(densities, x), level=0)(trials))
+
+    def _find_owners(self) -> dict[str, np.ndarray]:
+        """Find the :attr:`owners` by moving the effects.
+
+        A row belongs to a subject if its density changes when that subject's effects do. Moving one
+        subject at a time would take a run for each, so we find the subject's number in binary. For
+        each digit, one run moves all the subjects whose number has a 1 there, and another moves all
+        those with a 0. A row of one subject responds to just one of the two, which gives that
+        digit. A row that reads several subjects responds to both, for some digit.
+        """
+        numbers = np.arange(len(self.proposal[0]))
+        place_values = 2 ** np.arange(max(len(numbers) - 1, 1).bit_length())
+        has_one = (numbers & place_values[:, None]) > 0
+        nobody = np.zeros((1, len(numbers)), bool)
+        densities = self._densities_with_moved(np.concatenate([nobody, has_one, ~has_one]))
+
         owners = {}
-        for name, x in jax.device_get(jit(lambda x: lax.map(scores, x), level=0)(points)).items():
-            ones, zeros = np.split(x[1:] != x[0], 2)
-            if not (ones | zeros).any():
+        for name, by_trial in densities.items():
+            unmoved, responds = by_trial[0], by_trial[1:] != by_trial[0]
+            if not responds.any():
                 continue
-            if name not in observed or (ones & zeros).any() or x[0, ~(ones | zeros).any(0)].any():
+            to_ones, to_zeros = np.split(responds, 2)
+            reads_several = (to_ones & to_zeros).any()
+            reads_none = ~responds.any(0) & (unmoved != 0)  # masked rows score 0, and do no harm
+            if name in self.draws.program.outline.latents or reads_several or reads_none.any():
                 raise ValueError(
                     f"integrate_out: site {name!r} reads {list(self.shapes)}, so it must be "
                     "observed, with each of its rows reading the effects of exactly one subject. "
                     "If it is an effect too, name it as well."
                 )
-            owners[name] = 2 ** np.arange(len(ones)) @ ones
+            owners[name] = place_values @ to_ones
         if not owners:
             raise ValueError(f"integrate_out: no observed site reads {list(self.shapes)}.")
         return owners
 
     def log_likelihood(self, key: Key, run: Run) -> Annotated[Array, "subjects"]:
+        """The log of each subject's integral, given the other sites of this run."""
         from scipy.stats import qmc  # imported late: it is slow to load
 
         keys, (mean, tril) = Keys(key), self.proposal
         values = {name: x for name, x in run.latents.items() if name not in self.shapes}
         proposal = dist.MultivariateNormal(mean, scale_tril=tril, validate_args=False)
+        # Evenly spread points, shifted at random for each subject so that each is uniform.
         grid = qmc.Halton(mean.shape[1], scramble=False).random(_POINTS * mean.shape[1])
         u = (grid[:, None] + open_uniform(keys(), mean.shape)) % 1
-        fitted = mean + linalg.matvec(proposal.scale_tril, ndtri(jnp.clip(u, 1e-6, 1 - 1e-6)))
+        fitted = mean + linalg.matvec(proposal.scale_tril, ndtri(jnp.clip(u, _EDGE, 1 - _EDGE)))
 
         def from_prior(key: Key) -> Effects:
             keys = Keys(key)
@@ -131,6 +163,7 @@ class Subjects:
             return _flat({name: drawn.unconstrained(name) for name in self.shapes})
 
         def log_weight(effects: Effects) -> Array:
+            """The log of prior times likelihood, over the sum of the two proposals' densities."""
             at = self._run(values, effects)
             prior = sum(
                 x.reshape(len(effects), -1).sum(1)

@@ -1,18 +1,17 @@
 """The warning for quantities whose draws overflow, or have no mean to estimate."""
 
-import warnings
 from collections.abc import Mapping
 
-import jax
 import numpy as np
 from jax import Array
 
 from numpyro_bnp.core import compat
 from numpyro_bnp.core.types import Arrays, Input
-from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.runtime import notices
 
 # A draw is wild if it is this many times the median size of its entry, and also above this number.
-# One such draw in a thousand makes the mean a thousand times too large.
+# One such draw in a thousand makes the mean a thousand times too large, and earns a warning.
 _WILD = 1e6
 
 
@@ -32,13 +31,12 @@ def _share_of_wild(draws: np.ndarray) -> float:
 def warn_if_wild(what: str, draws: np.ndarray, measures: list[str]) -> None:
     """Warn if draws that depend on the atoms of some measures are not finite, or are vast."""
     if measures and (share := _share_of_wild(draws)):
-        warnings.warn(
+        notices.warn(
             f"{what} is not finite, or is over a million times its usual size, in {share:.2%} of "
             f"the draws. It depends on the atoms of {' and '.join(map(repr, measures))}, and those "
             "that hold no rows are drawn from the base. A base with heavy tails gives a few of "
             "them vast values, so an integral over the measure may have no finite mean, or "
-            "overflow. Report its median and quantiles, or use a base with lighter tails.",
-            stacklevel=4,
+            "overflow. Report its median and quantiles, or use a base with lighter tails."
         )
 
 
@@ -52,16 +50,15 @@ def warn_of_wild_sites(program: Program, samples: Mapping[str, Input]) -> None:
     suspects = {name for name, x in samples.items() if not _is_small(np.asarray(x))}
     if not suspects:
         return
-    atom_sites: dict[str, set[str]] = {}
+    outline = program.outline
+    for msg in outline.messages.values():
+        suspects.difference_update(msg["weights"].records, msg["atoms"].records)
+    if not (suspects := suspects & outline.records.keys()):
+        return
 
     def records(**latents: Array) -> Arrays:
-        run = program.run(latents, draw=placeholder)
-        atom_sites.update({name: set(msg["atoms"].sites) for name, msg in run.messages.items()})
-        parts = (msg[part] for msg in run.messages.values() for part in ("weights", "atoms"))
-        own = suspects.difference(*(part.records for part in parts))
-        return {name: x for name, x in run.records.items() if name in own}
+        return {name: x for name, x in program.run(latents).records.items() if name in suspects}
 
-    latents = jax.eval_shape(lambda: program.run(draw=placeholder).latents)
-    for name, reads in compat.eval_provenance(records, **latents).items():
-        measures = [measure for measure, sites in atom_sites.items() if sites & reads]
+    for name, reads in compat.eval_provenance(records, **outline.latents).items():
+        measures = [n for n, msg in outline.messages.items() if reads & set(msg["atoms"].sites)]
         warn_if_wild(f"Site {name!r}", np.asarray(samples[name]), measures)

@@ -4,15 +4,22 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import random
 
-from numpyro_bnp.core.types import Input, Key, PerAtom, Scalar
+from numpyro_bnp.core.types import Arrays, Input, Key, Scalar
 from numpyro_bnp.engines.program import Program, Run
-from numpyro_bnp.engines.truncation import TOLERATED, last_atoms, truncation_binds
-from numpyro_bnp.posterior.assignments import draw_labels
+from numpyro_bnp.engines.truncation import (
+    TOLERATED,
+    last_atoms,
+    truncation_binds,
+    warn_if_truncated,
+)
+from numpyro_bnp.posterior.assignments import draw_labels, draw_site
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.matching import MIN_SHARE
+from numpyro_bnp.posterior.tokens import expected_tokens, in_use, most_draws_to_count
+
+# A limit is checked at about this many draws, so that a warning needs it overrun in three or more.
+_CHECKED_DRAWS = 40
 
 
 class TruncationCheck(NamedTuple):
@@ -40,9 +47,9 @@ def check_truncation(
     """Check whether each measure had enough atoms for the data.
 
     It draws the rows' labels at each posterior draw, with a fixed key, and counts the atoms in use.
-    An atom is in use if it holds a row, or for topics if it has at least a thousandth of the
-    weight. If there are not enough, raise ``truncation=`` in :func:`~numpyro_bnp.measure` and fit
-    again.
+    An atom is in use if it holds a row, or for topics if it holds at least a thousandth of the
+    tokens, which are counted as for :func:`~numpyro_bnp.topics`. If there are not enough, raise
+    ``truncation=`` in :func:`~numpyro_bnp.measure` and fit again.
 
     :param model: the model that was fitted, with the same priors.
     :param samples: the posterior draws by site, as any engine returns them. They may lead with the
@@ -58,33 +65,45 @@ def check_truncation(
 def check_truncation_from(draws: Draws) -> dict[str, TruncationCheck]:
     """:func:`check_truncation`, of draws that have been checked against their model."""
 
-    def one(key: Key, run: Run) -> dict[str, tuple[PerAtom, Scalar, Scalar, Scalar]]:
-        sizes, weights = draw_labels(key, run)[1], {}
-        for name, message in run.messages.items():
-            if (measure := run.measure(name)).parent is None and message["weights"].sites:
-                weights[name] = measure.pool_weights
-                sizes.setdefault(name, jnp.asarray(weights[name] >= MIN_SHARE, float))
+    def one(key: Key, run: Run) -> dict[str, tuple[Scalar, Scalar, Scalar]]:
+        weights = {name: run.measure(name).pool_weights for name in roots}
+        # A measure from which nothing draws labels or tokens can go only by its weights.
+        sizes = {name: in_use(x) for name, x in weights.items()} | draw_labels(key, run)[1]
+        sizes |= {name: in_use(x) for name, x in expected_tokens(key, run, draws).items()}
         binds = truncation_binds(run, sizes)
         return {
-            n: (w[0], (sizes[n] > 0).sum(-1).max(), binds[n], last_atoms(run, n, w).mean())
-            for n, w in weights.items()
+            name: ((sizes[name] > 0).sum(-1).max(), binds[name], last_atoms(run, name, x).mean())
+            for name, x in weights.items()
         }
 
-    found = jax.device_get(draws.map(random.key(0), one))
+    outline = draws.program.outline
+    roots = [
+        name
+        for name, message in outline.messages.items()
+        if outline.measure(name).parent is None and message["weights"].sites
+    ]
+    found = jax.device_get(draws.thinned(most_draws_to_count(draws)).map(random.key(0), one))
     return {
         name: TruncationCheck(
-            bool(binds.mean() <= TOLERATED),
-            weights.shape[-1],
-            int(used.max()),
-            float(binds.mean()),
-            float(last.mean()),
+            enough=bool(binds.mean() <= TOLERATED),
+            truncation=outline.measure(name).truncation,
+            most_used=int(used.max()),
+            last_used=float(binds.mean()),
+            last_weight=float(last.mean()),
         )
-        for name, (weights, used, binds, last) in found.items()
+        for name, (used, binds, last) in found.items()
     }
 
 
-def warn_of_limits(program: Program, samples: Mapping[str, Input]) -> None:
-    """Warn of each site whose labels reach the ``size_limit`` of its term."""
-    from numpyro_bnp.models.hmm.answers import warn_if_overrun
+def warn_of_overruns(draws: Draws) -> None:
+    """Warn of each site whose labels reach beyond one of the ``limits`` of its term."""
+    sites = [site for site, term in draws.terms.items() if term.limits]
 
-    warn_if_overrun(Draws(program, samples))
+    def one(key: Key, run: Run) -> Arrays:
+        overruns = Arrays()
+        for site in sites:
+            overruns |= run.term(site).overruns(draw_site(key, run, site)[0])
+        return overruns
+
+    if sites:
+        warn_if_truncated(draws.thinned(_CHECKED_DRAWS).map(random.key(0), one))

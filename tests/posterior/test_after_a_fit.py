@@ -60,16 +60,17 @@ def test_data_that_have_changed_are_refused_where_there_is_no_copy():
     for result in results:
         assert bnp.to_arviz(result, num_samples=5)["observed_data"]["y"].shape == (40,)
     y *= 0.5
-    for result in results:
-        with pytest.raises(ValueError, match="have changed since the fit"):
-            bnp.to_arviz(result, num_samples=5)
+    with pytest.raises(ValueError, match="have changed since the fit"):
+        bnp.to_arviz(results[0])
+    assert_allclose(bnp.to_arviz(results[1], num_samples=5)["observed_data"]["y"], Y, rtol=1e-6)
 
 
-def test_a_rebound_base_is_refused_by_every_call(fits, monkeypatch):
+def test_a_rebound_base_is_refused_or_the_fitted_one_is_used(fits, monkeypatch):
     samples, natural = fits["gibbs"].get_samples(), fits["natural"]
+    fitted = bnp.to_arviz(fits["gibbs"]).posterior["y_log_likelihood"]
     monkeypatch.setitem(PRIORS, "base", families.Normal(0.0, 0.1, 2.0, 1.1))
+    assert_allclose(bnp.to_arviz(fits["gibbs"]).posterior["y_log_likelihood"], fitted)
     for call in (
-        lambda: bnp.to_arviz(fits["gibbs"]),
         lambda: bnp.clusters(KEY, model, samples, Y),
         lambda: bnp.sample_assignments(KEY, model, samples, Y),
         lambda: bnp.check_truncation(model, samples, Y),

@@ -61,13 +61,13 @@ def test_no_single_move_improves_a_descent(loss, large, monkeypatch):
             monkeypatch.setattr(partition_descent, f"_{name}", value)
         monkeypatch.setattr(partition_descent, "_FOCUS_ITEMS", 8)
     z, f = blurred(150, 12), partition_search.size_scores(loss, 150)
-    state = partition_descent.Candidate(z, f, room=8)
+    state = partition_descent.TrialPartition(z, f, room=8)
     for start in z:
         state.optima.clear()
         state.adopt(start)
         state.descend()
         (joining, staying), labels = state.costs(), state.labels
-        fresh = partition_descent.Candidate(z, f, room=8)
+        fresh = partition_descent.TrialPartition(z, f, room=8)
         fresh.adopt(labels)
         assert_allclose(joining[state.used], fresh.costs()[0][state.used], atol=1e-7)
         assert_allclose(staying, fresh.costs()[1], atol=1e-7)

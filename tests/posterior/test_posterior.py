@@ -81,7 +81,7 @@ def test_assignments_and_diagnostics_ignore_how_atoms_are_numbered(mcmc, monkeyp
         other = bnp.sample_assignments(KEY, MODEL, flipped, Y)["y"]
     assert (other == 19 - z).mean() > 0.999
     before = bnp.to_arviz(mcmc).posterior
-    monkeypatch.setattr(mcmc, "get_samples", lambda group_by_chain: flipped)
+    monkeypatch.setattr(mcmc, "get_samples", lambda group_by_chain=False: flipped)
     with pytest.warns(bnp.TruncationWarning):
         after = bnp.to_arviz(mcmc).posterior
     for name in before.data_vars:

@@ -12,7 +12,7 @@ from helpers import KEY, mixture_model, vi
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numpyro_bnp as bnp
-from numpyro_bnp.fitting.answers import describe
+from numpyro_bnp.fitting.summary import describe
 from numpyro_bnp.posterior.angles import wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")

@@ -5,57 +5,25 @@ an entry for each ``HiddenMarkov`` or ``HiddenSemiMarkov`` site, which leads wit
 draws. States are numbered as the atoms of their own draw, so they compare only within a draw.
 """
 
-import warnings
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax, random
 
 from numpyro_bnp.core import checks, inputs, kernels
 from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
-from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.engines.truncation import TOLERATED, TruncationWarning
+from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
-from numpyro_bnp.models.hmm.term import ChainTerm
-from numpyro_bnp.models.hsmm.likelihood import HiddenSemiMarkov
+from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import Draws, Health
-
-# About this many paths are drawn to see whether segments outlast their limit.
-_CHECKED_PATHS = 40
+from numpyro_bnp.posterior.truncation import warn_of_overruns
 
 
-def warn_if_overrun(draws: Draws) -> None:
-    """Warn of each ``HiddenSemiMarkov`` site whose segments outlast its ``max_duration``."""
-    limits: dict[str, int] = {}
-
-    def one(key: Key, run: Run) -> Arrays:
-        terms = {name: run.term(name) for name in run.sites_of(HiddenSemiMarkov)}
-        limits.update({name: term.max_duration for name, term in terms.items()})
-        return {name: term.overruns(term.draw_labels(key)) for name, term in terms.items()}
-
-    def survey() -> None:
-        run = draws.program.run(draw=placeholder)
-        limits.update(dict.fromkeys(run.sites_of(HiddenSemiMarkov), 0))
-
-    jax.eval_shape(survey)
-    found = draws.thinned(_CHECKED_PATHS).map(random.key(0), one) if limits else {}
-    for name, overruns in found.items():
-        if (share := np.mean(overruns)) > TOLERATED:
-            warnings.warn(
-                f"Site {name!r} has a segment of more than max_duration={limits[name]} steps with "
-                f"probability {share:.2f}, and its law of durations does not hold that far. Raise "
-                "max_duration=.",
-                TruncationWarning,
-                stacklevel=4,
-            )
-
-
-def _map_sites(fn: Callable[[Key, ChainTerm], Array], key: Key, draws: Draws) -> Arrays:
+def _map_sites(fn: Callable[[Key, SequenceRows], Array], key: Key, draws: Draws) -> Arrays:
     """``fn(key, term)`` for each ``HiddenMarkov`` site at each draw."""
 
     def one(key: Key, run: Run) -> tuple[Arrays, Health]:
@@ -67,7 +35,7 @@ def _map_sites(fn: Callable[[Key, ChainTerm], Array], key: Key, draws: Draws) ->
 
     results, health = draws.map(key, one)
     draws.report(health)
-    warn_if_overrun(draws)
+    warn_of_overruns(draws)
     return jax.tree.map(jnp.asarray, results)
 
 
@@ -150,7 +118,7 @@ def step_log_likelihood_from(draws: Draws) -> Arrays:
     return _map_sites(lambda _, term: term.log_prob_steps(), random.key(0), draws)
 
 
-def _future_rows(term: ChainTerm, future: Input, horizon: int) -> PyTree:
+def _future_rows(term: SequenceRows, future: Input, horizon: int) -> PyTree:
     """Check the covariates of the future steps, and shape them (horizon, sequences, ...)."""
 
     def lay_out(past: Array, x: Array) -> Array:
@@ -166,7 +134,7 @@ def _future_rows(term: ChainTerm, future: Input, horizon: int) -> PyTree:
 
 
 def _forecast(
-    key: Key, term: ChainTerm, horizon: int, future: Input | Callable[[PyTree, Array], PyTree]
+    key: Key, term: SequenceRows, horizon: int, future: Input | Callable[[PyTree, Array], PyTree]
 ) -> Array:
     """Draw each sequence's last state given its data, and simulate onwards from there."""
     measure, rows, keys = term.measure, term.rows, Keys(key)
@@ -176,26 +144,25 @@ def _forecast(
             "or for autoregression a function from a step's covariates and value to the next's."
         )
     # Each transition matrix has a group for each state, so state k uses group first_groups + k.
-    first_groups, ends, labels = (
-        term.matrices * measure.truncation,
-        term.last_rows,
-        term.draw_labels(keys()),
-    )
+    first_groups = term.matrices * measure.truncation
+    ends, labels = term.last_rows, term.draw_labels(keys())
     states, paths = labels[ends], term.continue_paths(keys(), labels, horizon)
-    kernel = term.kernel or measure.family.kernel  # type: ignore[union-attr]
 
     @jax.vmap
     def emit(key: Key, atom: PyTree, x: PyTree) -> Array:
-        return kernels.component(kernel, atom, x).sample(key)
+        return kernels.component(term.any_kernel, atom, x).sample(key)
 
     def step(
         before: tuple[PyTree, Array], by_step: tuple[Key, Array, PyTree]
     ) -> tuple[tuple[PyTree, Array], Array]:
-        key, states, x = by_step
+        """Draw one step of each sequence. Only an autoregression reads the step ``before``."""
+        (key, states, x), (last_x, last_y) = by_step, before
         if callable(future):
-            x = jax.tree.map(lambda a, b: a.astype(b.dtype), jax.vmap(future)(*before), before[0])
+            x = jax.vmap(future)(last_x, last_y)
+            x = jax.tree.map(lambda new, old: new.astype(old.dtype), x, last_x)
         y = emit(threefry.split(key, len(states)), measure.atoms_of(first_groups, states), x)
-        return (x, y.astype(before[1].dtype)) if callable(future) else before, y
+        after = (x, y.astype(last_y.dtype)) if callable(future) else before
+        return after, y
 
     last = take_rows(rows, ends)
     # An autoregression needs the last value, so draw it where it is missing.
@@ -203,7 +170,8 @@ def _forecast(
         atoms = measure.atoms_of(first_groups, states)
         drawn = emit(threefry.split(keys(), len(ends)), atoms, last.covariates)
         seen = last.active.reshape(-1, *(1,) * (drawn.ndim - 1))
-        seen &= True if last.missing is None else ~last.missing
+        if last.missing is not None:
+            seen &= ~last.missing
         last = last._replace(value=jnp.where(seen, last.value, drawn))
     given = None if callable(future) or future is None else _future_rows(term, future, horizon)
     by_step = threefry.split(keys(), horizon), paths.T, given
@@ -257,8 +225,8 @@ def forecast(
     ...     numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=len(y)), obs=y)
     >>> key = jax.random.key(0)
     >>> engine = bnp.NaturalSVI(model, moves=False, verbose=False)
-    >>> samples = engine.run(key, 50, y, progress_bar=False).sample_posterior(key, 50)
-    >>> bnp.forecast(key, model, samples, 5, y)["y"].shape  # 50 draws of the next 5 steps
+    >>> fit = engine.run(key, 50, y, progress_bar=False)
+    >>> fit.forecast(5, num_draws=50)["y"].shape  # 50 draws of the next 5 steps
     (50, 5)
     """
     return forecast_from(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,16 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.core.likelihood import atom_probs
+from numpyro_bnp.core.row_terms import RowTerm
+from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Input, Key, LogWeights, PyTree
 from numpyro_bnp.engines.program import Program, Run
-from numpyro_bnp.models.topics.likelihood import BagOfWords
+from numpyro_bnp.models.topics.answers.shares import MatchedTopics
 from numpyro_bnp.posterior.assignments import draw_labels, health
 from numpyro_bnp.posterior.draws import Draws, Health, choose_site, root_of
-from numpyro_bnp.posterior.matching import MIN_SHARE, match_by_probs
+from numpyro_bnp.posterior.labelling import central_partition
 from numpyro_bnp.posterior.partition_search import overlaps
-from numpyro_bnp.posterior.partitions import point_partition
+from numpyro_bnp.posterior.tokens import MIN_SHARE, count_sites
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +74,7 @@ def lifetimes(
     In the spatial normalized gamma process of :cite:t:`rao2009`, each atom lives in a region, which
     is a set of times or places. The clusters here are those of the
     :func:`~numpyro_bnp.point_partition`. In a draw, each is the atom that holds most of its rows.
-    Topics are matched between the draws by their words instead.
+    Topics are those of :func:`~numpyro_bnp.topics` instead, in the same order.
 
     :param rng_key: a random key, such as ``jax.random.key(0)``.
     :param model: the model that was fitted, with the same priors.
@@ -80,7 +83,7 @@ def lifetimes(
     :param args: positional arguments of the model, which hold the data.
     :param measure: the name of the spatial measure. It is needed only if the model has several.
     :param min_share: clusters with a smaller share of the rows are left out, as are topics with a
-        smaller mean weight.
+        smaller share of the tokens.
     :param kwargs: keyword arguments of the model.
     :return: a :class:`~numpyro_bnp.Lifetimes`.
     """
@@ -93,39 +96,46 @@ def lifetimes_from(
     draws: Draws, key: Key, *, measure: str | None = None, min_share: float = MIN_SHARE
 ) -> Lifetimes:
     """:func:`lifetimes`, of draws that have been checked against their model."""
-    # Tracing the function below leaves a mark here if the clusters are topics.
-    topical = []
+    outline = draws.program.outline
+    spatial = [name for name, message in outline.messages.items() if message["process"].regional]
+    root = choose_site("lifetimes needs a spatial process", measure, spatial, "measure")
+    sites = [site for site, term in draws.terms.items() if root_of(outline, term.measure) == root]
+    if not sites:
+        raise ValueError(f"lifetimes needs a site that draws from measure {root!r}.")
+    labelled = [] if root in count_sites(draws).values() else sites
 
-    def one(key: Key, run: Run) -> tuple[tuple[LogWeights, PyTree, Array], Health]:
-        """The weights, the atoms, and what identifies clusters: word probabilities or labels."""
-        spatial = [n for n, message in run.messages.items() if message["process"].regional]
-        name = choose_site("lifetimes needs a spatial process", measure, spatial, "measure")
-        root = run.measure(name)
-        sites = [s for s in run.likelihoods if root_of(run, run.fn(s).measure) == name]
-        if not sites:
-            raise ValueError(f"lifetimes needs a site that draws from measure {name!r}.")
-        if any(isinstance(run.fn(site), BagOfWords) for site in sites):
-            topical.append(name)
-            return (root.group_log_weights, root.pools, atom_probs(root.pools)), Health({}, {}, {})
+    def one(key: Key, run: Run) -> tuple[tuple[LogWeights, PyTree, list[Array]], Health]:
         labels, sizes = draw_labels(key, run)
-        rows = [jnp.where(run.term(s).labelled, labels[s].ravel(), -1) for s in sites]
-        found = health(run, sites, {name: sizes[name]})
-        return (root.group_log_weights, root.pools, jnp.concatenate(rows)), found
+        rows = [_counted_labels(run.term(site), labels[site]) for site in labelled]
+        found = health(run, labelled, {root: sizes[root]} if labelled else {})
+        return (run.measure(root).group_log_weights, run.measure(root).pools, rows), found
 
-    found, checked = jax.device_get(draws.map(key, one))
-    draws.report(checked)
-    lead = found[0].ndim - 2
-    log_weights, atoms, identifiers = jax.tree.map(lambda x: x.reshape(-1, *x.shape[lead:]), found)
-    if topical:
-        weights = np.exp(log_weights).mean(1)
-        places = match_by_probs(weights, identifiers)
-        shares = np.take_along_axis(weights, places, 1).mean(0)
+    drawn, found = jax.device_get(draws.map(key, one))
+    draws.report(found)
+    log_weights, atoms, rows = draws.along_one_axis(drawn)
+    if labelled:
+        places = _atoms_of_clusters(np.concatenate(rows, 1), log_weights.shape[-1], min_share)
     else:
-        central = point_partition(labels := identifiers[:, identifiers[0] >= 0])
-        places = np.array([overlaps(central, z, log_weights.shape[-1]).argmax(1) for z in labels])
-        shares = np.bincount(central) / len(central)
-    kept = np.argsort(-shares)[: np.sum((shares >= min_share) & (shares > 0))]
-    picks = np.arange(len(log_weights))[:, None], places[:, kept]
+        records = {f"{root}_weights": np.exp(drawn[0]), f"{root}_probs": atom_probs(drawn[1])}
+        topics = MatchedTopics.of({**draws.samples, **records}, root).counted(draws, root)
+        kept = topics.largest(min_share)
+        places = topics.atoms[:, kept[topics.shares[kept] > 0]]
+    picks = np.arange(draws.size)[:, None], places
     log_weights = log_weights.swapaxes(1, 2)[picks]
     means = jax.tree.map(lambda x: x[picks].mean(0), atoms)
     return Lifetimes(np.isfinite(log_weights), np.exp(log_weights), means)
+
+
+def _counted_labels(term: Term, labels: Array) -> Array:
+    """A site's labels along one axis, with -1 for rows that are masked or missing."""
+    return jnp.where(term.labelled if isinstance(term, RowTerm) else True, labels.ravel(), -1)
+
+
+def _atoms_of_clusters(
+    labels: Annotated[np.ndarray, "draws rows"], num_atoms: int, min_share: float
+) -> Annotated[np.ndarray, "draws clusters"]:
+    """In each draw, the atom with most rows of each large cluster of the point partition."""
+    labels = labels[:, labels[0] >= 0]
+    central = central_partition(labels, "vi")  # it numbers the clusters from the largest
+    large = np.bincount(central) / len(central) >= min_share
+    return np.array([overlaps(central, drawn, num_atoms)[large].argmax(1) for drawn in labels])

@@ -1,14 +1,16 @@
-"""``topics`` lists the topics that hold tokens, with their shares of the tokens."""
+"""Every answer about topics goes by their shares of the tokens."""
 
 import numpy as np
 import numpyro
 import pytest
-from helpers import KEY, fit, vi
+from helpers import KEY, fit, prior_draws, vi
 from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.program import Program
-from numpyro_bnp.models.topics.answers.shares import counted_tokens
+from numpyro_bnp.models.topics.answers.topics import topics_from
+from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.posterior.gathering import gather
 
 slow = pytest.mark.slow
 RNG = np.random.default_rng(0)
@@ -18,6 +20,9 @@ ARM = np.repeat([0, 1], [240, 60])
 USED = np.array([[2, 1, 0.5, 1e-9], [0.5, 1e-9, 1e-9, 0.5]])
 COUNTS = RNG.multinomial(80 - 50 * ARM, [RNG.dirichlet(USED[a]) @ TOPICS for a in ARM])
 SHARES = COUNTS.sum(0).reshape(4, 6).sum(1) / COUNTS.sum()
+# The same corpus with two more words, which it never uses, and a topic for each of them.
+PADDED = np.pad(COUNTS, ((0, 0), (0, 2)))
+WITH_UNUSED = np.r_[np.pad(TOPICS, ((0, 0), (0, 2))), np.eye(26)[24:]]
 
 
 def arms(counts, arm):
@@ -57,18 +62,50 @@ def test_chains_with_two_arms():
         assert_shares(bnp.topics(fit(kernel, COUNTS, ARM, warmup=200, draws=100), "G0"))
 
 
-def test_tokens_are_counted_whatever_the_weights_of_the_root():
-    known = {"weights": [0.1, 0.1, 0.1, 0.1, 0.6], "atoms": {"probs": np.r_[TOPICS, TOPICS[:1]]}}
+def with_known_topics(weights):
+    """A model whose root has these weights. The corpus has no word of the last two topics."""
 
     def model(counts):
-        G0 = bnp.measure("G0", bnp.DirichletProcess(1.0, bnp.families.Categorical([1] * 24)), 5)
+        G0 = bnp.measure("G0", bnp.DirichletProcess(1.0, bnp.families.Categorical([1] * 26)), 6)
         with numpyro.plate("documents", len(counts)):
             G = bnp.measure("G", bnp.DirichletProcess(2.0, G0))
             numpyro.sample("words", bnp.BagOfWords(G), obs=counts)
 
-    program = Program(bnp.handlers.fix(model, "G0", **known), (COUNTS,))
-    (tokens,) = counted_tokens(program, {}, "G0")[1] / COUNTS.sum()
-    assert_allclose([tokens[0] + tokens[4], *tokens[1:4]], SHARES, rtol=1e-4)
+    sticks = weights[:-1] / np.cumsum(weights[::-1])[:0:-1]
+    model = bnp.handlers.fix(model, "G0", atoms={"probs": WITH_UNUSED})
+    return model, {"G0_sticks": sticks, "G0_weights": weights, "G0_probs": WITH_UNUSED}
+
+
+@pytest.mark.filterwarnings("ignore:.*never move")
+def test_every_count_of_topics_goes_by_the_tokens_and_not_by_the_weights_of_the_root():
+    # By these weights five topics count, which leave out the first and include both unused ones.
+    model, draw = with_known_topics(np.array([5e-4, 0.1, 0.1, 0.1, 0.2995, 0.4]))
+    samples = {name: np.broadcast_to(x, (2, 15, *x.shape)) for name, x in draw.items()}
+    draws = Draws(Program(model, (PADDED,)), samples)
+    found = topics_from(draws, "G0")
+    assert_allclose(found.shares, SHARES, rtol=1e-4)
+    assert (gather(draws, KEY).groups["posterior"]["G0_num_topics"] == np.full((2, 15), 4)).all()
+    checked = bnp.check_truncation(model, samples, PADDED)["G0"]
+    assert checked.most_used == 4 and checked.enough
+
+
+def test_lifetimes_has_the_topics_that_topics_lists():
+    def model(counts):
+        base = bnp.families.Categorical([1] * 26)
+        process = bnp.SpatialNormalizedGammaProcess([1.0], np.ones((2, 1), bool), base)
+        G0 = bnp.measure("G0", process, 6)
+        with numpyro.plate("documents", len(counts)):
+            G = bnp.measure("G", bnp.DirichletProcess(2.0, G0[ARM]))
+            numpyro.sample("words", bnp.BagOfWords(G), obs=counts)
+
+    model = bnp.handlers.fix(model, "G0", atoms={"probs": WITH_UNUSED})
+    samples = prior_draws(model, PADDED, size=3)
+    samples = {name: x for name, x in samples.items() if name.startswith("G0")}
+    found = bnp.lifetimes(KEY, model, samples, PADDED)
+    assert_allclose(found.atoms["probs"], WITH_UNUSED[:4], atol=1e-6)
+    assert_allclose(
+        topics_from(Draws(Program(model, (PADDED,)), samples), "G0").shares, SHARES, rtol=1e-4
+    )
 
 
 def test_bare_draws_give_the_weights_of_their_lowest_level():

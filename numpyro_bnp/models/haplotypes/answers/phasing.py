@@ -1,5 +1,6 @@
 """Phased haplotypes, imputed genotypes and haplotype frequencies."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +12,14 @@ from jax import Array
 from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.types import Input, Key
 from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.models.haplotypes.answers.blocks import Block, genotype_site, sample_blocks
 from numpyro_bnp.models.haplotypes.likelihood import check_genotypes
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.assignments import health
-from numpyro_bnp.posterior.blocks import Block, genotype_site, sample_blocks
 from numpyro_bnp.posterior.draws import Draws, Health, root_of
 
-# Blocks of one length overlap, so that about this many of them cover each marker.
+# Blocks of one length overlap, so that about this many of them cover each marker. More would
+# take longer, and with fewer a marker might lie near an end of each.
 _BLOCKS_PER_MARKER = 3
 
 
@@ -69,6 +71,52 @@ class Phasing:
         return distinct[order], shares[:, order]
 
 
+def _genotype_probs(genotypes: np.ndarray, blocks: Sequence[Block]) -> np.ndarray:
+    """The probabilities of 0, 1 and 2 copies, averaged over the blocks that hold each marker.
+
+    All the blocks vote on a missing genotype, but only the shortest on whether one was misread. The
+    longer a block, the more a new haplotype costs, and the more rare alleles pass for errors.
+    """
+    probs, shortest = np.zeros((*genotypes.shape, 3)), min(x.shape[-1] for _, x in blocks)
+    for start, block in blocks:
+        length, copies = block.shape[-1], block[:, :, 0] + block[:, :, 1]
+        span, places = slice(start, start + length), np.arange(length)
+        shares = np.stack([(copies == n).mean(0) for n in range(3)], -1)
+        asked = (genotypes[:, span] < 0) | (length == shortest)
+        probs[:, span] += np.where(asked, _say(places, places, length), 0)[..., None] * shares
+    return probs / probs.sum(-1, keepdims=True)
+
+
+def _say(first: np.ndarray, last: np.ndarray, length: int) -> np.ndarray:
+    """The weight of a block's vote on a stretch of its markers, which falls towards its ends."""
+    return (first + 1) * (length - last) / length**2
+
+
+def _anchors(heterozygous: np.ndarray) -> np.ndarray:
+    """For each marker, the person's last heterozygous one before it, or else their first."""
+    latest = np.maximum.accumulate(np.where(heterozygous, np.arange(heterozygous.shape[1]), -1), 1)
+    before = np.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+    return np.where(before < 0, heterozygous.argmax(1)[:, None], before)
+
+
+def _votes(blocks: Sequence[Block], anchors: np.ndarray) -> np.ndarray:
+    """From -1 to 1, how sure the blocks are that a marker's 1 lies on its anchor's haplotype."""
+    people = np.arange(len(anchors))[:, None]
+    votes, voters = np.zeros((2, *anchors.shape))
+    for start, block in blocks:
+        length = block.shape[-1]
+        span, places = slice(start, start + length), np.arange(length)
+        anchor = anchors[:, span] - start
+        say = _say(np.minimum(places, anchor), np.maximum(places, anchor), length)
+        say = np.where((anchor >= 0) & (anchor < length), say, 0)
+        # It is 1 or -1 as the first or the second haplotype has the 1, and 0 if they are alike.
+        sides = block[:, :, 0] - block[:, :, 1]
+        agreement = sides * sides[:, people, anchor.clip(0, length - 1)]
+        votes[:, span] += say * agreement.mean(0)
+        voters[:, span] += say * abs(agreement).mean(0)
+    return votes / np.where(voters > 0, voters, 1)
+
+
 def _summarize(genotypes: np.ndarray, blocks: Sequence[Block], draws: np.ndarray) -> Phasing:
     """Combine the draws of overlapping blocks of markers into one estimate.
 
@@ -76,47 +124,22 @@ def _summarize(genotypes: np.ndarray, blocks: Sequence[Block], draws: np.ndarray
     judged to be misread. Each block that holds both votes on whether their alleles lie on the same
     haplotype, and the majority decides.
 
-    All the blocks vote on a missing genotype, but only the shortest on whether one was misread. The
-    longer a block, the more a new haplotype costs, and the more rare alleles pass for errors.
-
     :param genotypes: as read, shaped (people, markers).
     :param blocks: each block's first marker, and its draws, shaped (draws, people, 2, markers).
     :param draws: of the whole region, which are passed on unchanged.
     """
-    num_people, size = genotypes.shape
-    people, places = np.arange(num_people)[:, None], np.arange(size)
-    probs, (votes, voters) = np.zeros((num_people, size, 3)), np.zeros((2, num_people, size))
-    shortest = min(block.shape[-1] for _, block in blocks)
-    for start, block in blocks:
-        length, here = block.shape[-1], np.arange(block.shape[-1])
-        copies = block[:, :, 0] + block[:, :, 1]
-        shares = np.stack([(copies == n).mean(0) for n in range(3)], -1)
-        weights = (here + 1) * (length - here) / length**2
-        asked = (genotypes[:, start : start + length] < 0) | (length == shortest)
-        probs[:, start : start + length] += (asked * weights)[..., None] * shares
+    probs = _genotype_probs(genotypes, blocks)
     copies = probs.argmax(-1)
-    firm = (genotypes == 1) & (copies == 1)
-    anchors = np.maximum.accumulate(np.where(firm, places, -1), 1)
-    anchors = np.c_[np.full(num_people, -1), anchors[:, :-1]]
-    # Markers with no heterozygous read before them take the person's first one as their anchor.
-    anchors = np.where(anchors < 0, np.argmax(firm, 1)[:, None], anchors)
-    for start, block in blocks:
-        length, signs = block.shape[-1], block[:, :, 0] - block[:, :, 1]
-        span, here = slice(start, start + length), np.arange(length)
-        anchor_here = anchors[:, span] - start
-        # A block is least reliable near its ends, so its vote counts for less there.
-        weights = (np.minimum(here, anchor_here) + 1) * (length - np.maximum(here, anchor_here))
-        weights = np.maximum(weights, 0) * ((anchor_here >= 0) & (anchor_here < length)) / length**2
-        agreement = signs * signs[:, people, anchor_here.clip(0, length - 1)]
-        votes[:, span] += weights * agreement.mean(0)
-        voters[:, span] += weights * abs(agreement).mean(0)
-    flips = votes < 0
-    phases = np.cumsum(flips & firm, 1) % 2
-    first = np.where(copies == 1, phases[people, anchors] ^ flips, copies // 2)
-    doubtful = (copies == 1) & (anchors != places)
-    confidence = np.where(doubtful, (1 + abs(votes) / np.maximum(voters, 1e-9)) / 2, 1.0)
-    haplotypes = np.stack([first, copies - first], 1).astype(np.int8)
-    return Phasing(haplotypes, confidence, probs / probs.sum(-1, keepdims=True), draws)
+    can_anchor = (genotypes == 1) & (copies == 1)
+    anchors = _anchors(can_anchor)
+    votes = _votes(blocks, anchors)
+    # The first haplotype's allele changes at each anchor that is opposite to the one before.
+    opposite = votes < 0
+    at_anchors = np.take_along_axis(np.cumsum(opposite & can_anchor, 1) % 2, anchors, 1)
+    first = np.where(copies == 1, at_anchors ^ opposite, copies // 2)
+    has_phase = (copies == 1) & (anchors != np.arange(genotypes.shape[1]))
+    confidence = np.where(has_phase, (1 + abs(votes)) / 2, 1.0)
+    return Phasing(np.stack([first, copies - first], 1).astype(np.int8), confidence, probs, draws)
 
 
 def _draw(key: Key, run: Run, site: str | None = None) -> tuple[Array, Array, Health]:
@@ -190,7 +213,8 @@ def _starts(size: int, length: int) -> list[int]:
 
     If the region is hardly longer than a block, some are repeated, so that no chain decides alone.
     """
-    count = -(-(size - length) // max(round(length / _BLOCKS_PER_MARKER), 1)) + 1
+    stride = max(round(length / _BLOCKS_PER_MARKER), 1)
+    count = math.ceil((size - length) / stride) + 1
     starts = np.linspace(0, size - length, max(count, _BLOCKS_PER_MARKER))
     return starts.round().astype(int).tolist()
 
@@ -236,11 +260,9 @@ def phase_blocks(
         joined from those of the longest blocks.
     """
     genotypes = np.asarray(inputs.as_float("phase_blocks: genotypes", genotypes))
-    missing = (
-        np.isnan(genotypes)
-        if missing is None
-        else np.asarray(inputs.missing("phase_blocks", missing))
-    )
+    if missing is None:
+        missing = np.isnan(genotypes)
+    missing = np.asarray(inputs.missing("phase_blocks", missing))
     if genotypes.ndim != 2 or missing.shape != genotypes.shape:
         raise ValueError(
             "phase_blocks needs genotypes shaped (people, markers), and booleans of that shape as "

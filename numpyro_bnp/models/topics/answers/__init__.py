@@ -1,5 +1,5 @@
 """What the draws of a topic model answer.
 
-- ``topics.py`` estimates the topics, and ``shares.py`` counts the tokens in each.
+- ``topics.py`` estimates the topics, which ``shares.py`` matches between draws and weighs.
 - ``perplexity.py`` scores held-out documents.
 """

@@ -14,7 +14,7 @@ from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.counts import Counts, as_counts
 from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.types import Arrays, Input, Key
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.local import LocalSampler
@@ -25,18 +25,19 @@ _Predictions: TypeAlias = dict[str, tuple[Array, Array]]
 
 def _halves(key: Key, program: Program) -> dict[str, tuple[Counts, Counts]]:
     """The observations of each bag of words, with each token put in one half at random."""
-    found, rng = {}, np.random.default_rng(np.asarray(random.key_data(key)))
 
-    def survey() -> None:
-        for name, value in (run := program.run(draw=placeholder)).observed.items():
-            if isinstance(run.fn(name), BagOfWords):
-                found[name] = value
+    def documents(run: Run) -> dict[str, Input]:
+        found = {
+            name: run.observed[name] for name in run.sites_of(BagOfWords) if name in run.observed
+        }
+        if not found or checks.is_traced(found):
+            raise ValueError(
+                "perplexity needs a BagOfWords site that observes an argument as it is."
+            )
+        return found
 
-    jax.eval_shape(survey)
-    if not found or checks.is_traced(found):
-        raise ValueError("perplexity needs a BagOfWords site that observes an argument as it is.")
-    halves = {}
-    for name, value in found.items():
+    halves, rng = {}, np.random.default_rng(np.asarray(random.key_data(key)))
+    for name, value in program.survey(documents).items():
         whole = as_counts(value).tocsr()
         seen = whole.copy()
         seen.data = rng.binomial(whole.data, 0.5)
@@ -97,13 +98,12 @@ def perplexity(
 
     def score(keys: Array, draws: Arrays) -> tuple[Array, Array]:
         def add(mean: _Predictions, key_and_draw: tuple[Key, Arrays]) -> tuple[_Predictions, None]:
-            new = sampler.chain(key_and_draw[0], key_and_draw[1], predict)[1]
+            new = sampler.chain(*key_and_draw, predict)[1]
             return jax.tree.map(lambda a, b: a + b / len(keys), mean, new), None
 
         blank = {name: (jnp.zeros(pair[1].capacity),) * 2 for name, pair in halves.items()}
-        counts, probs = jnp.concatenate(
-            [jnp.stack(pair) for pair in lax.scan(add, blank, (keys, draws))[0].values()], 1
-        )
+        by_site = lax.scan(add, blank, (keys, draws))[0].values()
+        counts, probs = (jnp.concatenate(parts) for parts in zip(*by_site, strict=True))
         return (counts * jnp.log(jnp.where(counts > 0, probs, 1.0))).sum(), counts.sum()
 
     total, tokens = jit(score)(threefry.split(rng_key, sampler.size), sampler.draws)

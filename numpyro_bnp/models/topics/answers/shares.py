@@ -1,60 +1,24 @@
-"""How the tokens of a corpus are shared among the topics, in each of any engine's draws."""
+"""Which atom of each draw is which topic, and each topic's share of the tokens."""
 
-from collections.abc import Collection, Mapping
-from typing import Annotated, TypeAlias
+import math
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple, Self, TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from scipy.optimize import linear_sum_assignment
 
-from numpyro_bnp.core.types import Input, Key, PerAtom
-from numpyro_bnp.engines.program import Program, Run
-from numpyro_bnp.models.topics.likelihood import BagOfWords
-from numpyro_bnp.models.topics.pruning import local_iterations
-from numpyro_bnp.models.topics.tallies import expected_tallies
-from numpyro_bnp.posterior.assignments import draw_labels
-from numpyro_bnp.posterior.draws import Draws, absent_documents, root_of
+from numpyro_bnp.core.types import Input
+from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.over_draws import at_each_draw
+from numpyro_bnp.posterior.tokens import COUNTED_DRAWS, count_sites, expected_tokens
 
 ByDraw: TypeAlias = Annotated[np.ndarray, "draws atoms"]
 
-# Counting costs a pass over the corpus for each draw, and the counts vary little between draws.
-_COUNTED_DRAWS = 20
+# A draw of a topic counts for at least this in its mean, so that one with no weight still has one.
+_LEAST_WEIGHT = 1e-30
 
 
-def _expected_tokens(run: Run, site: str, absent: Collection[str]) -> PerAtom:
-    """One site's tokens in each topic. Weights that the draws leave out are fitted here."""
-    term = run.term(site)
-    measure, (corpus, groups) = term.measure, term.rows
-    if measure.name in absent:
-        parent = run.measure(measure.parent)
-        weights = jnp.exp(parent.log_weights_of(measure.parent_groups.ravel()[groups]))
-        concentration = run.process(measure.name).concentration
-        weights *= jnp.broadcast_to(concentration, measure.batch_shape).ravel()[groups, None]
-        iterations = 2 * local_iterations(corpus)
-    else:
-        weights, iterations = jnp.exp(measure.log_weights_of(groups)), 0
-    return expected_tallies(corpus, term.topics, weights, iterations)[0].words.sum(0)
-
-
-def counted_tokens(
-    program: Program, samples: Mapping[str, Input], root: str
-) -> tuple[np.ndarray, ByDraw]:
-    """The numbers of some evenly spaced draws, and the tokens that each topic holds in them."""
-
-    def count(key: Key, run: Run) -> Array:
-        absent, size = absent_documents(run, samples), run.measure(root).truncation
-        bags = (s for s in run.sites_of(BagOfWords) if root_of(run, run.fn(s).measure) == root)
-        labelled = draw_labels(key, run)[1].get(root, jnp.zeros(size))  # tokens that are rows
-        parts = (_expected_tokens(run, site, absent) for site in bags if site in run.observed)
-        return sum(parts, labelled.reshape(-1, size).sum(0))
-
-    draws = Draws(program, samples, learns=False)
-    numbers = draws.evenly_spaced(_COUNTED_DRAWS).ravel()
-    return numbers, at_each_draw(draws.thinned(_COUNTED_DRAWS), count)
-
-
-def lowest_weights(samples: Mapping[str, Input], root: str, lead: int) -> ByDraw | None:
+def _lowest_weights(samples: Mapping[str, Input], root: str, lead: int) -> ByDraw | None:
     """The mean weights of the groups of the lowest level that the draws hold below this root.
 
     With no corpus to count, they are the nearest thing to the shares of its tokens. Draws do not
@@ -73,6 +37,65 @@ def lowest_weights(samples: Mapping[str, Input], root: str, lead: int) -> ByDraw
     raw = (np.shape(samples.get(f"{name}_raw_weights", ()))[-2:] for name in others)
     if not others or any(shape != (2, size) for shape in raw):
         return None
-    lowest = max(others, key=lambda name: np.prod(others[name]))
+    lowest = max(others, key=lambda name: math.prod(others[name]))
     weights = np.asarray(samples[f"{lowest}_weights"])
-    return weights.reshape(int(np.prod(weights.shape[:lead])), -1, size).mean(1)
+    return weights.reshape(math.prod(weights.shape[:lead]), -1, size).mean(1)
+
+
+def _match(weights: ByDraw, probs: Annotated[np.ndarray, "draws atoms words"]) -> ByDraw:
+    """For each draw, the atom that matches each atom of the last draw.
+
+    The matching maximises the summed Bhattacharyya coefficients of the topics' words. Each is
+    scaled by the two topics' weights, so that empty atoms disturb nothing.
+    """
+    reference = np.sqrt(weights[-1, :, None] * probs[-1])
+    overlaps = (reference @ np.sqrt(w[:, None] * p).T for w, p in zip(weights, probs, strict=True))
+    return np.array([linear_sum_assignment(x, maximize=True)[1] for x in overlaps])
+
+
+class MatchedTopics(NamedTuple):
+    """The topics of all the draws, in the order of the last draw's atoms."""
+
+    atoms: ByDraw  #: the atom that is each topic, in each draw
+    shares: Annotated[np.ndarray, "atoms"]
+    probs: Annotated[np.ndarray, "atoms words"]  #: the mean probability of each word
+
+    @classmethod
+    def of(cls, samples: Mapping[str, Input], root: str) -> Self:
+        """Match the topics by their words. With no corpus, the shares are mean weights."""
+        field = f"{root}_probs" if f"{root}_probs" in samples else f"{root}_atoms"
+        if field not in samples or f"{root}_weights" not in samples:
+            raise ValueError(
+                f"The draws lack '{root}_weights' or '{root}_probs'. Name the root measure, whose "
+                "base gives the topics."
+            )
+        weights, probs = np.asarray(samples[f"{root}_weights"]), np.asarray(samples[field])
+        if weights.ndim == probs.ndim:  # a spatial process has a weight vector for each index
+            weights = weights.mean(-2)
+        if weights.shape != probs.shape[:-1]:
+            raise ValueError(f"Measure {root!r} needs one weight and one vector for each topic.")
+        lowest = _lowest_weights(samples, root, weights.ndim - 1)
+        weights = weights.reshape(-1, weights.shape[-1]) if lowest is None else lowest
+        probs = probs.reshape(-1, *probs.shape[-2:])
+        atoms, total = _match(weights, probs), np.zeros(probs.shape[1:])
+        for w, p, order in zip(weights, probs, atoms, strict=True):
+            total += (w[order, None] + _LEAST_WEIGHT) * p[order]
+        shares = np.take_along_axis(weights, atoms, 1).mean(0)
+        return cls(atoms, shares, total / total.sum(1, keepdims=True))
+
+    def counted(self, draws: Draws, root: str) -> Self:
+        """The same topics, with their shares of any tokens that the draws' model observes."""
+        if root not in count_sites(draws).values():
+            return self
+        some = draws.thinned(COUNTED_DRAWS)
+        tokens = at_each_draw(some, lambda key, run: expected_tokens(key, run, draws)[root])
+        if not tokens.any():
+            return self
+        atoms = self.atoms.reshape(draws.size, -1)[draws.evenly_spaced(COUNTED_DRAWS).ravel()]
+        size = len(self.shares)
+        totals = np.take_along_axis(tokens.reshape(-1, size), atoms.reshape(-1, size), 1).sum(0)
+        return self._replace(shares=totals / totals.sum())
+
+    def largest(self, min_share: float) -> np.ndarray:
+        """The numbers of the topics with at least this share, largest first."""
+        return np.argsort(-self.shares)[: np.sum(self.shares >= min_share)]

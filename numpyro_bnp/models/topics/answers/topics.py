@@ -3,19 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 from jax import random
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.types import Arrays, Input, Key
-from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.program import Program
 from numpyro_bnp.families import Categorical
-from numpyro_bnp.models.topics.answers.shares import counted_tokens, lowest_weights
+from numpyro_bnp.models.topics.answers.shares import MatchedTopics
 from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.posterior.draws import Draws, choose_site, root_of
-from numpyro_bnp.posterior.matching import MIN_SHARE, match_by_probs
+from numpyro_bnp.posterior.tokens import MIN_SHARE
+
+# Topics with no closed form are averaged over this many draws, which leaves an error of a tenth of
+# their posterior spread.
+_AVERAGED_DRAWS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,60 +62,24 @@ class Topics:
         return np.array([[vocabulary[i] for i in row] for row in ids.tolist()])
 
 
-def _aligned_means(
-    samples: Mapping[str, Input], name: str, program: Program | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean shares and word probabilities of the topics, matched across the draws.
-
-    :param program: the model with its corpus, whose tokens are then counted.
-    """
-    field = f"{name}_probs" if f"{name}_probs" in samples else f"{name}_atoms"
-    if field not in samples or f"{name}_weights" not in samples:
-        raise ValueError(
-            f"The draws lack '{name}_weights' or '{name}_probs'. Name the root measure, whose base "
-            "gives the topics."
-        )
-    weights, probs = np.asarray(samples[f"{name}_weights"]), np.asarray(samples[field])
-    if weights.ndim == probs.ndim:  # a spatial process has a weight vector for each index
-        weights = weights.mean(-2)
-    if weights.shape != probs.shape[:-1]:
-        raise ValueError(f"Measure {name!r} needs one weight and one vector for each topic.")
-    lowest = lowest_weights(samples, name, weights.ndim - 1)
-    weights = weights.reshape(-1, weights.shape[-1]) if lowest is None else lowest
-    probs = probs.reshape(-1, *probs.shape[-2:])
-    orders, total = match_by_probs(weights, probs), np.zeros(probs.shape[1:])
-    for w, p, order in zip(weights, probs, orders, strict=True):
-        total += (w[:, None] + 1e-30)[order] * p[order]
-    if program is not None:
-        numbers, tokens = counted_tokens(program, samples, name)
-        if tokens.any():
-            weights, orders = tokens / tokens.sum(1, keepdims=True), orders[numbers]
-    return np.take_along_axis(weights, orders, 1).mean(0), total / total.sum(1, keepdims=True)
-
-
 def topic_root(program: Program, name: str | None) -> str:
     """The measure that the user named, or else the only root that documents draw from."""
-    roots: set[str] = set()
-
-    def survey() -> None:
-        run = program.run(draw=placeholder)
-        roots.update(root_of(run, run.fn(site).measure) for site in run.sites_of(BagOfWords))
-
     if name is not None:
         return name
-    jax.eval_shape(survey)
-    owner = "topics needs a root measure that a BagOfWords site draws from"
-    return choose_site(owner, None, sorted(roots), "name")
+    run = program.outline
+    roots = {root_of(run, run.fn(site).measure) for site in run.sites_of(BagOfWords)}
+    needs = "topics needs a root measure that a BagOfWords site draws from"
+    return choose_site(needs, None, sorted(roots), "name")
 
 
 def topics_of_samples(samples: Mapping[str, Input], name: str, min_share: float) -> Topics:
     """``topics``, of draws that have no model or corpus with them."""
-    return _largest(*_aligned_means(samples, name), min_share)
+    return _largest(MatchedTopics.of(samples, name), min_share)
 
 
 def topics_from(draws: Draws, name: str, min_share: float = MIN_SHARE) -> Topics:
-    """:func:`topics`, of draws that have been checked against their model and corpus."""
-    return _largest(*_aligned_means(draws.samples, name, draws.source), min_share)
+    """``topics``, of draws that have been checked against their model and corpus."""
+    return _largest(MatchedTopics.of(draws.samples, name).counted(draws, name), min_share)
 
 
 def variational_topics(
@@ -127,14 +94,17 @@ def variational_topics(
     :param mean_law: the root's mean weights and the law of its atoms, if they have closed forms.
     """
     if mean_law is not None and isinstance(mean_law[1], Categorical):
-        shares, words = (np.asarray(x, float) for x in (mean_law[0], mean_law[1].concentration))
-        probs = words / words.sum(1, keepdims=True)
+        weights, words = (np.asarray(x, float) for x in (mean_law[0], mean_law[1].concentration))
+        in_place = np.arange(len(weights))[None]
+        found = MatchedTopics(in_place, weights, words / words.sum(1, keepdims=True))
     else:
-        shares, probs = _aligned_means(sample_posterior(random.key(0), 100), name)
-    tokens = np.asarray(counts, float).reshape(-1, len(shares)).sum(0)
-    return _largest(tokens / tokens.sum() if tokens.any() else shares, probs, min_share)
+        found = MatchedTopics.of(sample_posterior(random.key(0), _AVERAGED_DRAWS), name)
+    tokens = np.asarray(counts, float).reshape(-1, len(found.shares)).sum(0)
+    if tokens.any():
+        found = found._replace(shares=tokens / tokens.sum())
+    return _largest(found, min_share)
 
 
-def _largest(shares: np.ndarray, probs: np.ndarray, min_share: float) -> Topics:
-    order = np.argsort(-shares)[: np.sum(shares >= min_share)]
-    return Topics(shares[order], probs[order], order)
+def _largest(found: MatchedTopics, min_share: float) -> Topics:
+    kept = found.largest(min_share)
+    return Topics(found.shares[kept], found.probs[kept], kept)

@@ -5,6 +5,7 @@ other markers are hidden from the likelihood.
 """
 
 import copy
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -32,6 +33,7 @@ from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.draws import choose_site, require_scored
 from numpyro_bnp.runtime import policy
 
+# These bear only on time and memory.
 # A batch on an accelerator takes about this many bytes, of which a chain needs the second number
 # for each genotype, besides its draws.
 _BATCH_BYTES, _BYTES_FOR_A_GENOTYPE = 2**31, 2**9
@@ -111,10 +113,11 @@ def _rounds(numbers: np.ndarray, bytes_of_a_chain: int) -> list[np.ndarray]:
     """The blocks with these numbers, in sets whose chains run at the same time."""
     total = len(numbers)
     if not policy.current().batches_chains:
-        return np.array_split(numbers, -(-total // (_BLOCKS_FOR_A_CORE * (os.cpu_count() or 1))))
-    count = min(-(-total * bytes_of_a_chain // _BATCH_BYTES), total)
+        at_once = _BLOCKS_FOR_A_CORE * (os.cpu_count() or 1)
+        return np.array_split(numbers, math.ceil(total / at_once))
+    count = min(math.ceil(total * bytes_of_a_chain / _BATCH_BYTES), total)
     # The last batch is filled up with the first blocks, so that one program serves them all.
-    return list(np.resize(numbers, (count, -(-total // count))))
+    return list(np.resize(numbers, (count, math.ceil(total / count))))
 
 
 def _run_chains(

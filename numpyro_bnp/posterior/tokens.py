@@ -1,0 +1,63 @@
+"""The sizes of clusters whose members have no labels, as the tokens of a corpus have none.
+
+Every answer that counts or ranks such clusters goes by these sizes, so that they all agree. The
+weights of the root would not serve: they follow how many of its children use an atom, and not how
+many tokens do.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_bnp.core.terms import CountTerm
+from numpyro_bnp.core.types import Arrays, Key
+from numpyro_bnp.engines.program import Run
+from numpyro_bnp.posterior.assignments import draw_labels, hierarchy_of
+from numpyro_bnp.posterior.draws import Draws, root_of
+
+#: Such a cluster counts if it holds this share of the tokens. Below that, an atom has mostly caught
+#: a few stray ones. It bears on the numbers of topics, and on no fit.
+MIN_SHARE = 1e-3
+#: Sizes vary little between draws, so this many serve wherever it is dear to find them.
+COUNTED_DRAWS = 20
+
+
+def count_sites(draws: Draws) -> dict[str, str]:
+    """Each observed site of counts, with the root of the measure that it draws from."""
+    run = draws.program.outline
+    return {
+        site: root_of(run, term.measure)
+        for site, term in draws.terms.items()
+        if isinstance(term, CountTerm) and site in run.observed
+    }
+
+
+def most_draws_to_count(draws: Draws) -> int:
+    """All the draws, unless each needs a fit of the weights that they leave out."""
+    unknown = [site for site, root in count_sites(draws).items() if root not in draws.fitted_counts]
+    needs_fit = any(draws.terms[site].measure.name in draws.absent for site in unknown)
+    return COUNTED_DRAWS if needs_fit else draws.size
+
+
+def expected_tokens(key: Key, run: Run, draws: Draws) -> Arrays:
+    """By root that has a site of counts, the tokens on each atom in one run of the draws' model.
+
+    They include any rows with labels, and are shaped as the atoms are.
+    """
+    sites, tokens = count_sites(draws), Arrays()
+    of_rows = draw_labels(key, run)[1] if sites else {}
+    for site, root in sites.items():
+        measure = run.measure(root)
+        shape = (*measure.pool_shape, measure.truncation)
+        if root in draws.fitted_counts:
+            tokens[root] = measure.by_pool(jnp.asarray(draws.fitted_counts[root])).reshape(shape)
+            continue
+        term = run.term(site)
+        has_weights = term.measure.name not in draws.absent
+        of_site = term.expected_sizes(hierarchy_of(run, term.measure), has_weights)
+        tokens[root] = tokens.get(root, of_rows.get(root, 0)) + of_site.reshape(shape)
+    return tokens
+
+
+def in_use(tokens: Array) -> Array:
+    """Which atoms, along the last axis, hold enough of the tokens to count as clusters."""
+    return (tokens > 0) & (tokens >= MIN_SHARE * tokens.sum(-1, keepdims=True))
