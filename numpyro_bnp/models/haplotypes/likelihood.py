@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
@@ -15,7 +16,7 @@ from numpyro_bnp.core.rows import Rows, as_rows
 from numpyro_bnp.core.types import Input, Key, PyTree, Shape
 from numpyro_bnp.families import Bernoulli
 from numpyro_bnp.models.haplotypes.alleles import misread
-from numpyro_bnp.models.haplotypes.term import GenotypeTerm, chromosomes
+from numpyro_bnp.models.haplotypes.term import GenotypeTerm
 from numpyro_bnp.ops import threefry
 
 
@@ -128,7 +129,8 @@ class Genotype(Likelihood):
         value = value if active is None else jnp.where(active[:, None], value, 0.0)
         groups = None if measure.num_groups == 1 else as_rows(measure.groups, shape)
         rows = Rows(value, jnp.broadcast_to(self.error_rate, value.shape), gaps, active, groups)
-        return GenotypeTerm(measure, None, chromosomes(rows), (*shape, 2))
+        chromosomes = jax.tree.map(lambda x: jnp.repeat(x, 2, 0), rows)
+        return GenotypeTerm(measure, None, chromosomes, (*shape, 2))
 
     def over(self, rows: Rows) -> GenotypeTerm:
         """Pair the distribution with rows that an earlier :meth:`bind` made."""

@@ -15,7 +15,6 @@ from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.likelihood import atom_probs
 from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
-from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
 from numpyro_bnp.core.terms import Expectation, Known, Means, Start
@@ -289,8 +288,3 @@ class Rephase(Move):
             law = law.posterior(replace(clusters, terms=others).statistics(partition.labels))
         new = term.rephase(keys(), old.labels, old.imputed, law, clock.holding, clock.earliness)
         return partition._replace(labels=partition.labels | {self.site: Assignment(*new)}), {}
-
-
-def chromosomes(people: Rows) -> Rows:
-    """Repeat each person's row, once for each chromosome."""
-    return jax.tree.map(lambda x: jnp.repeat(x, 2, 0), people)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import Self, TypeAlias, cast
 
 import jax
@@ -364,12 +365,13 @@ class HiddenMarkov(Likelihood):
         return (paths if live is None else jnp.where(live, paths, -1)).reshape(shape)
 
     def _prior_paths(self, key: Key, shape: Shape) -> Array:
+        term = self._unobserved(shape[:-1])
         if self.labels is not None:
-            term = cast(ChainTerm, self._unobserved(shape[:-1]))
-            return chains.sample(key, term.known_chain(), term.in_blocks).reshape(-1)
-        groups, size = _flat(self.measure.groups[..., 0], shape[:-1]), self.measure.truncation
-        initial = self.measure.initial.reshape(-1, size)[groups // size]
-        return chains.walk(key, self.measure.group_log_weights, groups, initial, shape[-1]).ravel()
+            return chains.sample(key, term.known_chain(), cast(ChainTerm, term).in_blocks).ravel()
+        # A path from the prior is the continuation of a sequence that has no steps yet.
+        nothing = jnp.zeros(term.rows.size, jnp.int32)
+        empty = replace(term, rows=term.rows._replace(live=nothing.astype(bool)))
+        return empty.continue_paths(key, nothing, shape[-1]).ravel()
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         """Draw sequences. All ``num_steps`` are drawn, whatever the ``lengths``."""

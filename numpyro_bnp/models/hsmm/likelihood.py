@@ -1,20 +1,17 @@
 """The hidden semi-Markov model over a measure of transitions, with its path summed out."""
 
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 from numpyro.distributions import Distribution
 
 from numpyro_bnp.core import checks, kernels, limits, whole_numbers
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.core.types import Input, Shape
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
 from numpyro_bnp.models.hsmm.term import SegmentTerm
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 
 # An open max_duration starts from these. Under ``fit``, which raises a limit that binds, they bear
@@ -159,10 +156,3 @@ class HiddenSemiMarkov(HiddenMarkov):
                 "and draw them with sample_assignments."
             )
         return self
-
-    def _prior_paths(self, key: Key, shape: Shape) -> Array:
-        first_key, key = threefry.split(key)
-        term = cast(SegmentTerm, self._unobserved(shape[:-1]))
-        first = term.first_states(first_key)
-        later = term.walk(key, first, jnp.zeros_like(first), shape[-1] - 1)
-        return jnp.concatenate([first[:, None], later], 1).ravel()

@@ -7,7 +7,7 @@ one (Johnson and Willsky 2013).
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, NamedTuple, Self, TypeVar
+from typing import Annotated, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,6 @@ from numpyro_bnp.ops.chunks import at, put
 from numpyro_bnp.ops.draws import invert, open_uniform
 from numpyro_bnp.ops.special import IMPOSSIBLE
 
-T = TypeVar("T")
 ByStep = Annotated[Array, "steps states"]
 
 # A gradient stores the filter only at every this many steps, and recomputes those between. That
@@ -168,11 +167,10 @@ class SemiChain(NamedTuple):
         initial, emissions = (jnp.maximum(x, IMPOSSIBLE) for x in (chain.initial, chain.emissions))
         return cls(Chain(initial, leaving(chain.transitions), emissions, chain.live), table)
 
-    def _each(self, fn: Callable[..., T], *args: Array) -> T:
-        return for_each(fn, self.chain, *args)
-
     def _filter(self) -> _FilteredAges:
-        return self._each(lambda chain: _forward(chain, self.table, _log_sum, scored=True))
+        return for_each(
+            partial(_forward, table=self.table, total=_log_sum, scored=True), self.chain
+        )
 
     @jax.jit
     def log_prob_steps(self) -> Annotated[Array, "sequences steps"]:
@@ -207,7 +205,7 @@ class SemiChain(NamedTuple):
             filtered = _forward(chain, self.table, _log_sum, scored=False)
             return _trace_back(chain, self.table, filtered, choose)
 
-        return self._each(one, open_uniform(key, (*self.chain.live.shape, len(_CHOICES))))
+        return for_each(one, self.chain, open_uniform(key, (*self.chain.live.shape, len(_CHOICES))))
 
     @jax.jit
     def best_paths(self) -> Array:
@@ -218,7 +216,7 @@ class SemiChain(NamedTuple):
             filtered = _forward(chain, self.table, jnp.max, scored=False)
             return _trace_back(chain, self.table, filtered, choose)[0]
 
-        return self._each(one)
+        return for_each(one, self.chain)
 
 
 def leaving(transitions: Array) -> Array:

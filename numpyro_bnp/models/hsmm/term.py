@@ -79,26 +79,22 @@ class SegmentTerm(SegmentRows):
         ranks = SemiChain.of(self.chain_in_order(order), table).sample(key)[0].ravel()
         return ranks if isinstance(order, slice) else order[ranks]
 
-    def first_states(self, key: Key) -> Array:
-        """A draw of each sequence's first state, with no observations."""
-        return invert(open_uniform(key, (len(self.live), 1)), jnp.exp(self.initial_log_weights))
-
-    def walk(self, key: Key, states: Array, ages: Array, num_steps: int) -> Array:
-        """Draw the steps that follow these ``states`` and ``ages``, with no observations."""
+    def continue_paths(self, key: Key, labels: PerRow, horizon: int) -> Array:
+        """A segment goes on from the age that it has reached."""
+        first_key, key = threefry.split(key)
+        u = open_uniform(first_key, (len(self.live), 1))
+        first = invert(u, jnp.exp(self.initial_log_weights))
+        ends, empty = self.last_rows, ~self.live[:, :1]
+        states = jnp.where(empty[:, 0], first, labels[ends])
+        ages = ages_of(labels.reshape(self.live.shape)).ravel()[ends]
         # A long table costs a simulation little, so an open limit is put beyond its reach.
-        longest = self.rows_per_unit + num_steps if self.has_open_limit else self.max_duration
+        longest = self.rows_per_unit + horizon if self.has_open_limit else self.max_duration
         table = replace(self, max_duration=longest).table
         transitions = self.measure.group_log_weights
         groups = self.matrices * self.measure.truncation
-        return segments.walk(key, transitions, table, groups, states, ages, num_steps)
-
-    def continue_paths(self, key: Key, labels: PerRow, horizon: int) -> Array:
-        """A segment goes on from the age that it has reached."""
-        (first_key, key), paths = threefry.split(key), labels.reshape(self.live.shape)
-        ends, empty = self.last_rows, ~self.live[:, :1]
-        states = jnp.where(empty[:, 0], self.first_states(first_key), labels[ends])
-        later = self.walk(key, states, ages_of(paths).ravel()[ends], horizon)
-        return jnp.where(empty, jnp.concatenate([states[:, None], later[:, :-1]], 1), later)
+        later = segments.walk(key, transitions, table, groups, states, ages, horizon)
+        # An empty sequence's first state is its first new step, and not a step that went before.
+        return jnp.where(empty, jnp.concatenate([first[:, None], later[:, :-1]], 1), later)
 
     @property
     def limits(self) -> dict[str, int]:

@@ -260,3 +260,18 @@ def test_blocks_with_over_fifty_haplotypes_raise_an_open_truncation():
     )
     assert (found.genotypes == truth.sum(1)).mean() > 0.999
     assert len(found.frequencies()[0]) >= 70
+
+
+def test_atoms_that_are_probabilities_need_no_family():
+    """A genotype has no kernel, so it gets no move that needs one."""
+
+    def model(y):
+        base = dist.Beta(1.0, 1.0).expand([3]).to_event(1)
+        G = bnp.measure("G", bnp.DirichletProcess(1.0, base), 4)
+        with numpyro.plate("people", 3):
+            numpyro.sample("y", bnp.Genotype(G, missing=np.isnan(y)), obs=y)
+
+    kernel = bnp.AutoGibbs(model, verbose=False)
+    state = kernel.init(KEY, 10, None, (PEOPLE,), {})
+    new = jax.eval_shape(lambda state: kernel.sample(state, (PEOPLE,), {}), state)
+    assert new.z["G_atoms"].shape == (4, 3)
