@@ -62,6 +62,17 @@ def test_likelihood_gradient_marginals_and_best_path_match_enumeration(spread, p
         matches_enumeration(random_chain(seed, spread), parallel)
 
 
+def test_predicted_states_match_enumeration():
+    """In the padding they go on from the last observation."""
+    chain = random_chain(0, 1)
+    chain.emissions[~chain.live] = 0.0
+    found = jax.nn.softmax(chains.predicted(chain))  # one row of transitions sums to less than 1
+    for s, t in itertools.product(range(3), range(5)):
+        paths, scores = all_paths(chain, s, t + 1)
+        mass = np.exp(scores - chain.emissions[s, t, paths[:, -1]])
+        assert_allclose(found[s, t], np.bincount(paths[:, -1], mass) / mass.sum(), atol=1e-6)
+
+
 def test_enumeration_catches_a_scaled_recursion_that_is_always_trusted(monkeypatch):
     right = chains._forward
     monkeypatch.setattr(chains, "_forward", lambda c: right(c)._replace(exact=jnp.array(True)))

@@ -93,6 +93,12 @@ def test_plates_masks_and_predictive():
     assert_allclose(steps.sum(-1), masked, rtol=1e-5)
 
 
+def test_paths_from_the_prior_follow_the_transitions():
+    paths = trace(known, Y[0, :3])["y"]["fn"].sample_path(KEY, None, (4000,))
+    expected = np.stack([INITIAL, INITIAL @ MATRIX, INITIAL @ MATRIX @ MATRIX])
+    assert_mean(paths[..., None] == np.arange(3), expected)
+
+
 def test_marginals_paths_and_scores_from_draws():
     draws, args = {}, (Y, LENGTHS)
     marginals = bnp.state_marginals(known, draws, *args)["y"][0]
