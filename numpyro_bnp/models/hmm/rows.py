@@ -83,12 +83,8 @@ class SequenceRows(SampledRows, RowTerm[Assignment]):
         initial = self.measure.initial.reshape(-1, size)
         pick: int | Array = 0 if len(initial) == 1 else self.matrices
         transitions = self.measure.group_log_weights.reshape(-1, size, size)[pick]
-        return Chain(
-            initial[pick],
-            transitions,
-            log_likelihoods.reshape(-1, self.rows_per_unit, size),
-            self.live,
-        )
+        emissions = log_likelihoods.reshape(-1, self.rows_per_unit, size)
+        return Chain(initial[pick], transitions, emissions, self.live)
 
     def known_chain(self) -> Chain:
         """The chain with no observations, in which only the known states constrain the path."""

@@ -19,8 +19,6 @@ from numpyro_bnp.core.types import Input, Key, Shape
 from numpyro_bnp.models.hsmm.tables import DurationTable
 from numpyro_bnp.ops.special import gammaln, log_multichoose
 
-#: The suffix of the latent site, by which the moves find it.
-SITE_SUFFIX = "_raw_durations"
 # The prior of a shape is log-normal, with this median and this standard deviation of its log. It
 # reaches from wider than geometric to nearly Poisson.
 _SHAPE, _SHAPE_SPREAD = 8.0, 2.0
@@ -133,7 +131,7 @@ def _learned(
     known = None if checks.is_traced(typical) else float(np.asarray(typical))
     with compat.outside_plates(), handlers.trace() as made:
         prior = dist.Normal().expand((measure.truncation, size)).to_event(2)
-        law = LearnedDurations(numpyro.sample(name + SITE_SUFFIX, prior), loc, scale, known)
+        law = LearnedDurations(numpyro.sample(f"{name}_raw_durations", prior), loc, scale, known)
         for field, value in law.fields.items():
             numpyro.deterministic(f"{name}_{field}", value)
     law.sites = tuple(made)

@@ -57,8 +57,8 @@ def _forward(
 
     The masses of the recent segments lie in a *ring*, with a slot for each age but the last. A mass
     keeps its slot as it ages, and the table of durations turns against the ring. Each step moves
-    the oldest slot's mass to the last age, and puts the segments that begin there. The masses leave
-    out the probability of their duration, which is applied as they end.
+    the oldest slot's mass to the last age, and gives the slot to the segments that begin now. The
+    masses leave out the probability of their duration, which is applied as they end.
 
     :param total: sums over the paths, or takes the best.
     :param scored: whether ``levels`` and ``predicted`` must be exact, which doubles the work.
@@ -86,8 +86,7 @@ def _forward(
             predicted = reaching(slot, ring, oldest)
             level = total(predicted + emission, 0)
         else:
-            # Any level that keeps the masses in range will do, so this guesses the likeliest
-            # state's.
+            # Any level that keeps the masses in range will do, so this one is a cheap guess.
             predicted = jnp.maximum(entries, exits)
             level = (predicted + emission).max()
             level = jnp.where(level > IMPOSSIBLE / 2, level, emission.max())

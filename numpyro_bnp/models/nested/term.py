@@ -39,11 +39,6 @@ from numpyro_bnp.ops.linalg import matmul
 _NEGLIGIBLE_WEIGHT = 1e-20
 
 
-def groups_of(site: str) -> str:
-    """The name under which the labels of a site's owners are kept, beside those of its rows."""
-    return f"{site}_groups"
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NestedTerm(NestedRows, MixtureTerm):

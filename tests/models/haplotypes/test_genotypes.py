@@ -15,8 +15,8 @@ from scipy.special import betaln
 
 import numpyro_bnp as bnp
 from numpyro_bnp.models.haplotypes import pairs
+from numpyro_bnp.models.haplotypes.answers.blocks import sample_blocks
 from numpyro_bnp.models.haplotypes.answers.phasing import _join, _summarize
-from numpyro_bnp.posterior.blocks import sample_blocks
 
 slow = pytest.mark.slow
 PEOPLE = np.array([[1, 1, 0], [1, 1, np.nan], [2, 1, 1]])
