@@ -13,11 +13,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 from numpyro.util import is_prng_key
 
 from numpyro_bnp.core import compat
-from numpyro_bnp.core.compat import Instruction
+from numpyro_bnp.core.compat import Instruction, Literal
 from numpyro_bnp.core.types import PyTree
 from numpyro_bnp.engines.objects import Slot, arrays_in, map_arrays
 from numpyro_bnp.engines.program import own_copy
