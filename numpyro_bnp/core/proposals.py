@@ -1,10 +1,16 @@
-"""The protocols of edits to a variational fit, which are planned on the host."""
+"""The protocols of edits to a variational fit, such as births and merges of clusters.
+
+An edit is planned in ordinary Python, between steps. A :class:`Proposer` suggests edits, and the
+engine keeps those that lower the loss. A :class:`Schedule` makes its edits outright. Both reach the
+fit through a :class:`Workbench`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh
 
 from numpyro_bnp.core.augmented import Relaxed
@@ -14,9 +20,19 @@ from numpyro_bnp.core.summaries import Summaries
 from numpyro_bnp.core.types import Arrays, Key, PyTree, Scalar
 
 T = TypeVar("T")
+Sizes = TypeVar("Sizes", np.ndarray, Array)
 
 
-class Seating(NamedTuple):
+def is_cluster(sizes: Sizes) -> Sizes:
+    """Whether atoms with these expected numbers of rows count as clusters.
+
+    They do if that number rounds to one or more. Every count of a variational fit's clusters uses
+    this rule, in its edits, its truncations and its verdict.
+    """
+    return sizes > 0.5
+
+
+class ExpectedSeating(NamedTuple):
     """The expected counts, tables and log weights that the summaries imply.
 
     Each field is a dict by measure. Local measures have no entries.
@@ -36,7 +52,7 @@ class Fitted(NamedTuple):
 
     clusters: Clusters  #: it has terms only in :meth:`Workbench.call_on_rows`
     summaries: Summaries
-    seating: Callable[[], Seating]
+    seating: Callable[[], ExpectedSeating]
     #: The means of the unconstrained sites of atoms that have no closed form, by slot.
     atom_position: Arrays
     #: From another such position to the atom in each slot, and the log prior of them all.
@@ -72,7 +88,7 @@ class Newborn(NamedTuple):
 
     flags: np.ndarray  #: which slots get one
     loc: Arrays
-    log_scale: Arrays  #: an upper limit. Below it, an atom keeps the spread of its source
+    log_scale: Arrays  #: an upper limit. An atom keeps the spread of its source if that is less
 
 
 class Proposal(NamedTuple):
@@ -86,9 +102,8 @@ class Proposal(NamedTuple):
     """
 
     summaries: Summaries
-    #: For each slot, the old slot whose atom it continues. Non-conjugate atoms are copied from it.
     sources: np.ndarray | None = None
-    emptied: np.ndarray | None = None  #: for each slot, whether its atom goes back to the prior
+    emptied: np.ndarray | None = None
     cost: float = 0.0
     newborn: Newborn | None = None
 

@@ -15,11 +15,11 @@ from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.snapshot import matched, with_own_arguments
 from numpyro_bnp.engines.truncation import warn_if_truncated
 from numpyro_bnp.engines.variational import priors, storage
-from numpyro_bnp.engines.variational.batches import Source
-from numpyro_bnp.engines.variational.loop import Loop, Progress, host_seed
+from numpyro_bnp.engines.variational.ascent import host_seed
+from numpyro_bnp.engines.variational.loop import Loop, Trajectory
 from numpyro_bnp.engines.variational.objective import Objective
-from numpyro_bnp.engines.variational.search import Search
 from numpyro_bnp.engines.variational.state import Layout, param_constraints
+from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.engines.variational.streams import make_source
 from numpyro_bnp.engines.variational.verdict import Verdict
 from numpyro_bnp.fitting.variational_result import VariationalFit
@@ -47,10 +47,10 @@ class NaturalSVI:
     those of :cite:t:`hughes2013`, change the number of clusters. Hierarchies, topic models,
     sequences and spatial processes take approximate steps, and their loss is not a bound.
 
-    A measure with no ``truncation=`` starts with 50 atoms. If the moves leave under a fifth of them
-    empty, or the last one holds a row with a probability over 0.01, their number is doubled, up to
-    800. The fit goes on from its present clusters, unless a fresh start with those atoms does
-    better. A truncation that you give is never changed.
+    A measure with no ``truncation=`` starts with 50 atoms. If under a fifth of them end up empty,
+    or the last one holds a row with a probability over 0.01, their number is doubled, up to 800.
+    The fit goes on from its present clusters, unless a fresh start with those atoms does better.
+    A truncation that you give is never changed.
 
     The result describes one mode, and its intervals are usually too narrow. Where clusters overlap
     and the rows are few, it prefers fewer clusters than the posterior does. Discrete latent sites
@@ -127,12 +127,12 @@ class NaturalSVI:
 
     def _prepare(
         self, program: Program, num_steps: int | None = None, seed: Sequence[int] = ()
-    ) -> tuple[Source, Search]:
+    ) -> Stepper:
         source = make_source(with_own_arguments(program), self.batch_size, num_steps, list(seed))
         layout = Layout.make(source.structure, param_constraints(source.program()), self.moves)
         optimizer = self.optimizer if layout.has_gradients else optax.identity()
         objective = Objective(layout, source.program, optimizer, source.mesh)
-        return source, Search(source, objective, self.tolerance)
+        return Stepper(source, objective)
 
     def run(
         self,
@@ -168,14 +168,13 @@ class NaturalSVI:
         program = Program(self.model, args, kwargs)
         if init_state is not None:
             program = matched(program, init_state._data.program)
-            arrays = storage.named(init_state._state) | init_state._description
-            program = storage.as_stored(program, arrays)
+            program = storage.as_stored(program, init_state._arrays)
         steps_before = 0 if init_state is None else len(init_state.losses)
-        source, search = self._prepare(program, num_steps, [*host_seed(rng_key), steps_before])
-        if self._verbose and str(search.objective.layout) != str(self.plan):
-            print(search.objective.layout)
-        self.plan = search.objective.layout
-        loop = Loop(VariationalFit, search, num_steps, self.patience, progress_bar)
+        stepper = self._prepare(program, num_steps, [*host_seed(rng_key), steps_before])
+        if self._verbose and str(stepper.layout) != str(self.plan):
+            print(stepper.layout)
+        self.plan = stepper.layout
+        loop = Loop(VariationalFit, stepper, num_steps, self.tolerance, self.patience, progress_bar)
         try:
             if init_state is None:
                 others = (
@@ -194,9 +193,9 @@ class NaturalSVI:
                 stacklevel=2,
             )
         finally:
-            source.close()
-        fit, self.plan = loop.result(progress), search.objective.layout
-        warn_if_truncated(loop.last_occupied(fit))
+            stepper.source.close()
+        fit, self.plan = loop.result(progress), stepper.layout
+        warn_if_truncated(loop.last_occupied(fit._state))
         return fit
 
     def load(self, path: PathLike, /, *args: object, **kwargs: object) -> VariationalFit:
@@ -212,8 +211,8 @@ class NaturalSVI:
         """
         arrays = storage.FORMAT.read(path)
         program = storage.as_stored(Program(self.model, args, kwargs), arrays)
-        loop = Loop(VariationalFit, self._prepare(program)[1])
-        fit = loop.result(Progress(loop.restore(str(path), arrays), list(arrays["losses"])))
+        loop = Loop(VariationalFit, self._prepare(program))
+        fit = loop.result(Trajectory(loop.restore(str(path), arrays), list(arrays["losses"])))
         return replace(
             fit,
             _num_rows=int(arrays["num_rows"]),

@@ -130,13 +130,16 @@ class Source:
     def whole(self) -> Batch:
         return Batch(self.rows, {}, self.arrays, {}, {})
 
-    def pick(self, rng: np.random.Generator, size: int, consume: bool = True) -> Batch | None:
-        """A random batch of ``size`` units, scaled to stand for all of them.
+    def pick(self, rng: np.random.Generator, size: int) -> Batch | None:
+        """The next minibatch, of ``size`` units. It is ``None`` once a stream has ended."""
+        return self._random_batch(rng, size)
 
-        Each likelihood gives the same fraction of its units. ``consume`` matters only to a stream,
-        which keeps the rows for the next batch if it is false, and gives ``None`` once it has
-        ended.
-        """
+    def sample(self, rng: np.random.Generator) -> Batch:
+        """A batch of :attr:`sample_size` units, which a stream does not use up."""
+        return self._random_batch(rng, self.sample_size)
+
+    def _random_batch(self, rng: np.random.Generator, size: int) -> Batch:
+        """Each likelihood gives the same fraction of its units, scaled to stand for them all."""
         numbers, scales = {}, {}
         for name in self.observed:
             total = self.sizes[name]

@@ -85,6 +85,11 @@ class Approximation:
         )
 
     @property
+    def _arrays(self) -> dict[str, Any]:
+        """The state and its description, under the names that they have in a file."""
+        return storage.named(self._state) | self._description
+
+    @property
     def _default_draws(self) -> int:
         size = sum(x.size for x in jax.tree.leaves(self._state.summaries))
         return int(np.clip(_MOST_NUMBERS // (2 * size + 1), 10, 1000))

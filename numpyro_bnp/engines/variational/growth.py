@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_bnp.core.proposals import is_cluster
 from numpyro_bnp.core.summaries import Summary
 from numpyro_bnp.engines.program import placeholder
 from numpyro_bnp.engines.variational.objective import Objective
@@ -14,6 +15,7 @@ from numpyro_bnp.engines.variational.start import prior_normals
 from numpyro_bnp.engines.variational.state import Normals, State
 
 # Births need empty atoms. A pool is crowded if a smaller share of its atoms than this is empty.
+# A larger share would double more fits that do not need it, which costs only time.
 _SPARE_SHARE = 0.2
 
 
@@ -28,7 +30,7 @@ def binding(sizes: Annotated[np.ndarray, "pools atoms"]) -> float:
     Clusters are sorted by size, so one merge empties the last atom of a fit that has far too few.
     A crowded pool therefore counts as binding too.
     """
-    crowded = (sizes <= 0.5).mean(1) < _SPARE_SHARE
+    crowded = (~is_cluster(sizes)).mean(1) < _SPARE_SHARE
     return float(np.where(crowded, 1.0, last_occupied(sizes)).max())
 
 

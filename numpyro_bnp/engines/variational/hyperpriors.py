@@ -1,25 +1,26 @@
 """Point estimates of the parameters of a base that learns them.
 
 Given the statistics, the atoms integrate out, so these sites can be fitted with no pass over the
-rows and no noise. That is the M step of variational EM (Beal 2003). The optimiser is Rprop
-(Riedmiller and Braun 1993).
+rows and no noise. That is the M step of variational EM (Beal 2003).
 """
 
 from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import Array, lax
+from jax import Array
 from numpyro.distributions import Distribution, biject_to
 
 from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.types import Arrays, PyTree, Scalar
 from numpyro_bnp.engines.program import Run
+from numpyro_bnp.ops import rprop
 from numpyro_bnp.ops.chunks import select
 
-# Each step of the fit takes this many of Rprop's, which start at this size.
-_STEPS, _FIRST_STEP_SIZE = 10, 0.03
+# Each step of the fit takes this many of Rprop's, with these first and largest sizes. The sites are
+# mostly logarithms, so a step of the fit can halve or double a width. They bear on speed, as the
+# next step goes on from where this one ends.
+_STEPS, _FIRST_STEP, _LARGEST_STEP = 10, 0.03, 0.5
 
 
 def first_estimates(run: Run, sites: Iterable[str]) -> Arrays:
@@ -51,14 +52,11 @@ def improve(name: str, base: Hyperprior, position: Arrays, statistics: PyTree) -
             parts, family.log_marginal(statistics).sum() + base.log_volume(values, statistics)
         )
 
-    rprop = optax.rprop(_FIRST_STEP_SIZE, max_step_size=0.5)
+    def keep_best(position: Arrays, best: tuple, _: Scalar) -> tuple[Scalar, tuple]:
+        """Rprop overshoots, so its last position need not be its best."""
+        value = loss(position)
+        return value, select(value < best[0], (value, position), best)
 
-    def step(_: Scalar, carry: tuple) -> tuple:
-        position, memory, best = carry
-        value, slope = jax.value_and_grad(loss)(position)
-        best = select(value < best[0], (value, position), best)
-        updates, memory = rprop.update(jax.tree.map(jnp.nan_to_num, slope), memory)
-        return optax.apply_updates(position, updates), memory, best
-
-    start = position, rprop.init(position), (jnp.full((), jnp.inf, float), position)
-    return lax.fori_loop(0, _STEPS, step, start)[2][1]
+    best = jnp.full((), jnp.inf, float), position
+    _, best = rprop.descend(keep_best, position, best, _STEPS, _FIRST_STEP, _LARGEST_STEP)
+    return best[1]

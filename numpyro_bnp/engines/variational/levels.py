@@ -12,7 +12,7 @@ from jax import lax
 
 from numpyro_bnp.core.augmented import Augmented
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.core.proposals import Seating
+from numpyro_bnp.core.proposals import ExpectedSeating
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries
 from numpyro_bnp.core.types import Arrays, AtomCounts, Scalar
@@ -47,7 +47,7 @@ def _upper_levels(
 
 def _seat_root(
     hierarchy: Hierarchy, own: Arrays, direct: AtomCounts, rows: AtomCounts | None
-) -> Seating:
+) -> ExpectedSeating:
     """The seating of one hierarchy. Of its offsets, only the root's is filled in.
 
     :param direct: the counts of the rows that draw directly from the root.
@@ -60,14 +60,14 @@ def _seat_root(
         law = relax(counts[root])
         log_weights = hierarchy.descend(counts, lambda _: law.log_weights)
         offset = law.constant - weighted_logs(counts[root], law.log_weights).sum()
-        return Seating(counts, tables, log_weights, {root: offset}, {root: law})
+        return ExpectedSeating(counts, tables, log_weights, {root: offset}, {root: law})
     counts, tables = hierarchy.balance(own, process.expected_log_weights)
     log_weights = hierarchy.descend(counts, process.expected_log_weights)
     offset = -weighted_logs(counts[root] - direct, log_weights[root]).sum()
-    return Seating(counts, tables, log_weights, {root: offset}, {})
+    return ExpectedSeating(counts, tables, log_weights, {root: offset}, {})
 
 
-def _child_offset(hierarchy: Hierarchy, name: str, seating: Seating) -> Scalar:
+def _child_offset(hierarchy: Hierarchy, name: str, seating: ExpectedSeating) -> Scalar:
     """A collapsed child's part of the ELBO, less what the quadrature and the rows account for."""
     child, n = hierarchy.levels[name].process, seating.counts[name]
     c = child.parameters(hierarchy.parent_log_weights(name, seating.log_weights))
@@ -76,13 +76,13 @@ def _child_offset(hierarchy: Hierarchy, name: str, seating: Seating) -> Scalar:
     return by_atom.sum() - by_group.sum() - weighted_logs(n, seating.log_weights[name]).sum()
 
 
-def seat(structure: Structure, run: Run, summaries: Summaries) -> Seating:
+def seat(structure: Structure, run: Run, summaries: Summaries) -> ExpectedSeating:
     """Find counts, expected tables and mean weights that agree, at ``run``'s concentrations.
 
     Each depends on the others, so they come from a few fixed-point steps. No gradient flows through
     them.
     """
-    whole = Seating({}, {}, {}, {}, {})
+    whole = ExpectedSeating({}, {}, {}, {}, {})
     for root, node in structure.roots.items():
         hierarchy, own = _upper_levels(structure, run, root, summaries, tables=True)
         if len(node.levels) == 1 and not node.has_auxiliary:
@@ -91,7 +91,7 @@ def seat(structure: Structure, run: Run, summaries: Summaries) -> Seating:
         rows = _rows(structure, run, root, summaries)[root] if node.has_auxiliary else None
         part = _seat_root(hierarchy, own, summaries[root].counts, rows)
         part.offsets.update({n: _child_offset(hierarchy, n, part) for n in hierarchy.seated})
-        whole = Seating._make(map(operator.or_, whole, part))
+        whole = ExpectedSeating._make(map(operator.or_, whole, part))
     return lax.stop_gradient(whole)
 
 

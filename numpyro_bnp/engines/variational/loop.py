@@ -1,62 +1,41 @@
-"""The loop of a variational fit: its restarts, its steps, and when it stops."""
+"""One run of a variational fit: its starts, the record of its losses, and its verdict."""
 
 from collections.abc import Callable, Iterator
-from itertools import chain, pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from jax import random
 
 from numpyro_bnp.core import names
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.summaries import combine
-from numpyro_bnp.core.types import Key, Scalar
+from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.bars import make_bar
 from numpyro_bnp.engines.snapshot import Snapshot
 from numpyro_bnp.engines.truncation import raised_in
 from numpyro_bnp.engines.variational import growth, priors, storage, verdict
-from numpyro_bnp.engines.variational.batches import Batch, Source
+from numpyro_bnp.engines.variational.ascent import Ascent, NonFiniteStep, Step, host_seed
+from numpyro_bnp.engines.variational.batches import Source
 from numpyro_bnp.engines.variational.fit import Approximation
-from numpyro_bnp.engines.variational.objective import Outcome, family_of
-from numpyro_bnp.engines.variational.search import (
-    NonFiniteStep,
-    Search,
-    Step,
-    culprits,
-    is_move_step,
-)
+from numpyro_bnp.engines.variational.search import SETTLING_STEPS
 from numpyro_bnp.engines.variational.state import State
-from numpyro_bnp.engines.variational.verdict import Level, Restart, Sizes, Verdict
+from numpyro_bnp.engines.variational.stepper import Stepper
+from numpyro_bnp.engines.variational.verdict import FinalLoss, Restart, Verdict
 
-# Beyond this many rows, even a full-batch fit takes its start from a sample.
+# Beyond this many rows, even a full-batch fit takes its start from a sample. Its first merges take
+# dozens of passes, which cost an eighth as much there, or less.
 _MAX_ROWS_FOR_FULL_START = 2**18
-# A start on a sample takes at most this many steps: the first number if every update has a closed
-# form, and the second if some use gradients.
-_START_STEPS, _GRADIENT_START_STEPS = 100, 16
-# Minibatch fits try proposals on a fresh sample at this step, and each time that the count doubles.
-_FIRST_MINIBATCH_PROPOSAL = 255
-# Below this many rows, the verdict advises exact draws.
+# With closed forms alone, a start on a sample stops here if it has not converged.
+_START_STEPS = 100
+# Below this many rows, sampling takes seconds, so the verdict advises it.
 _FEW_ROWS = 1000
 
 Fit = TypeVar("Fit", bound=Approximation)
 
 
-class Progress(NamedTuple):
+class Trajectory(NamedTuple):
+    """How far the fit from one start has come."""
+
     state: State
     losses: list[float]
     stop: str = "steps"  #: as in :class:`Verdict`
-
-
-def host_seed(key: Key) -> list[int]:
-    return np.asarray(random.key_data(key)).tolist()
-
-
-def _read_late(steps: Iterator[tuple[Outcome, State, State]]) -> Iterator[Step]:
-    """Check each step only once the next has been sent, so that the device need not wait."""
-    for (outcome, before, after), _ in pairwise(chain[Any](steps, [None])):
-        if fault := culprits(outcome):
-            raise NonFiniteStep(fault)
-        yield Step(float(outcome.loss), before, after)
 
 
 class Loop(Generic[Fit]):
@@ -65,30 +44,35 @@ class Loop(Generic[Fit]):
     def __init__(
         self,
         kind: type[Fit],
-        search: Search,
+        stepper: Stepper,
         num_steps: int = 0,
+        tolerance: float = 0.0,
         patience: int | None = None,
         progress_bar: bool = False,
     ) -> None:
-        self.kind, self.search = kind, search
-        self.num_steps, self.patience, self.progress_bar = num_steps, patience, progress_bar
+        self.kind, self.stepper, self.num_steps = kind, stepper, num_steps
+        self.tolerance, self.patience, self.progress_bar = tolerance, patience, progress_bar
+        self.noisy = stepper.layout.has_gradients
         self.restarts: tuple[Restart, ...] = ()
-        self._rescaled = jit(self._rescale)
-        self.finished: list[Progress] = []  # the restarts that have ended
-        self.current: Progress | None = None
+        self.finished: list[Trajectory] = []  # the restarts that have ended
+        self.current: Trajectory | None = None
         #: While the fit works on a sample, the rows that each of its rows stands for.
         self.factor = 1.0
 
     @property
     def source(self) -> Source:
-        return self.search.source
+        return self.stepper.source
 
-    def result(self, progress: Progress) -> Fit:
-        objective, source = self.search.objective, self.source
-        state = self.search.widened(progress.state)
-        losses, data = np.array(progress.losses, float), Snapshot.of(source.program())
-        count = verdict.count_clusters(self._sizes(state))
-        said = Verdict(progress.stop, count, self.restarts, tuple(self._notes()))
+    @property
+    def num_rows(self) -> int:
+        return self.source.size * self.source.rows_per_unit
+
+    def result(self, run: Trajectory) -> Fit:
+        objective, source = self.stepper.objective, self.source
+        state = self.stepper.widened(run.state)
+        losses, data = np.array(run.losses, float), Snapshot.of(source.program())
+        count = verdict.count_clusters(self.stepper.sizes(state))
+        said = Verdict(run.stop, count, self.restarts, tuple(self._notes()))
         recorded = priors.record(objective, state)
         sampled = source.streamed or source.mesh is not None
         return self.kind(losses, objective, state, source.size, recorded, data, sampled, said)
@@ -98,7 +82,7 @@ class Loop(Generic[Fit]):
         source = self.source
         for name, size in raised_in(source.original.model).items():
             yield f"The truncation of {name!r} was raised to {size}."
-        if not self.search.proposers:
+        if not self.stepper.layout.proposers:
             return
         if source.batch_size and source.sample_size < source.size:
             yield (
@@ -106,200 +90,146 @@ class Loop(Generic[Fit]):
                 "rows, so one that is both rare and near another may be missed. A run on arrays, "
                 "without batch_size, looks at all the rows. It can take this fit as init_state=."
             )
-        if source.size * source.rows_per_unit < _FEW_ROWS:
+        if self.num_rows < _FEW_ROWS:
             yield (
                 "With so few rows, a variational fit may join clusters that overlap, and bnp.fit "
                 "is quick enough. It can take this fit as init_state=."
             )
 
-    def _sizes(self, state: State) -> Sizes:
-        state = self.search.widened(state)
-        return {name: lender.sizes(state) for name, lender in self.search.lenders.items()}
-
-    def _best(self, runs: list[Progress], noisy: bool) -> Progress:
-        return min(runs, key=lambda run: Level.of(run.losses, noisy).loss)
-
-    def latest(self) -> Progress | None:
+    def latest(self) -> Trajectory | None:
         """What an interrupted run has reached, if it has begun."""
-        runs = self.finished + [r for r in [self.current] if r and (r.losses or not self.finished)]
+        runs = list(self.finished)
+        if self.current and (self.current.losses or not runs):
+            runs.append(self.current)
         if not runs:
             return None
-        best = self._best(runs, self.search.noisy)
-        if self.factor == 1:
-            return best
-        return Progress(self.rescale(best.state, self.factor), [])
-
-    def rescale(self, state: State, factor: float) -> State:
-        """Count each observed row ``factor`` times, to pass between a sample and all the data."""
-        return self._rescaled(self.search.widened(state), factor)
-
-    def _rescale(self, state: State, factor: Scalar) -> State:
-        run = self.search.objective.centre(state)
-        roots = self.source.structure.roots.values()
-        names = {n for r in roots if set(r.terms) & set(self.source.observed) for n in r.levels}
-        summaries = {
-            name: combine(family_of(run, name), s, s, (factor, 0.0)) if name in names else s
-            for name, s in state.summaries.items()
-        }
-        return state._replace(summaries=summaries)
-
-    def last_occupied(self, fit: Approximation) -> dict[str, np.ndarray]:
-        """By root with random weights, the probability that each pool's last atom holds a row."""
-        nodes, sizes = self.source.structure.nodes, self._sizes(fit._state)
-        return {n: growth.last_occupied(x) for n, x in sizes.items() if nodes[n].weight_sites}
-
-    def _sample(self, rng: np.random.Generator) -> tuple[Batch, float] | None:
-        """A sample of the rows as a data set of its own, and how many rows each stands for."""
-        batch = self.source.pick(rng, self.source.sample_size, consume=False)
-        if batch is None:
-            return None
-        return self.search.prepare(batch._replace(scales={})), max(
-            batch.scales.values(), default=1.0
+        best = min(runs, key=lambda run: FinalLoss.of(run.losses, self.noisy).loss)
+        return (
+            best
+            if self.factor == 1
+            else Trajectory(self.stepper.rescale(best.state, self.factor), [])
         )
 
+    def last_occupied(self, state: State) -> dict[str, np.ndarray]:
+        """By root with random weights, the probability that each pool's last atom holds a row."""
+        nodes, sizes = self.source.structure.nodes, self.stepper.sizes(state)
+        return {n: growth.last_occupied(x) for n, x in sizes.items() if nodes[n].weight_sites}
+
     def restore(self, what: str, arrays: dict[str, Any]) -> State:
-        state = storage.restore(what, arrays, self.search.blank(self.source.whole()))
-        objective = self.search.objective
+        state = storage.restore(what, arrays, self.stepper.blank(self.source.whole()))
+        objective = self.stepper.objective
         priors.require_same(what, priors.stored(arrays), priors.record(objective, state))
         if stored := storage.under(storage.NAMES, arrays):
             names.require_same(what, stored, priors.names(objective, state))
         return state
 
-    def _restarts(self, keys: list[Key], run: Callable[[Key], Progress], noisy: bool) -> Progress:
+    def _best_of(
+        self, keys: list[Key], fit_from: Callable[[Key], Trajectory], noisy: bool
+    ) -> Trajectory:
         for key in keys:
-            self.finished.append(run(key))
+            self.finished.append(fit_from(key))
+        ends = [FinalLoss.of(run.losses, noisy) for run in self.finished]
         if len(keys) > 1:
-            ends = [(Level.of(x.losses, noisy), self._sizes(x.state)) for x in self.finished]
-            self.restarts = verdict.compare(ends)
-        return self._best(self.finished, noisy)
+            sizes = (self.stepper.sizes(run.state) for run in self.finished)
+            self.restarts = verdict.compare(list(zip(ends, sizes, strict=True)))
+        return self.finished[np.argmin([end.loss for end in ends])]
 
-    def from_scratch(self, keys: list[Key]) -> Progress:
-        """Fit from each key's start, and return the best.
+    def from_scratch(self, keys: list[Key]) -> Trajectory:
+        """Fit from each key's start, and return the best."""
+        source, stepper = self.source, self.stepper
+        rng = np.random.default_rng(host_seed(keys[0]))
+        small = self.num_rows <= _MAX_ROWS_FOR_FULL_START
+        if source.batch_size is None and (small or source.size == 1 or not source.batchable):
+            batch, noisy = stepper.prepare(source.whole()), self.noisy
+        elif stepper.layout.starts_from_labels:
+            return self.finish(keys[0], self._start_on_sample(keys, rng), [])
+        else:  # it is seeded from a sample, but every restart runs on all the rows
+            batch, noisy = source.sample(rng), True
+        return self._best_of(
+            keys, lambda key: self.finish(key, stepper.begin(key, batch), []), noisy
+        )
 
-        With minibatches or many rows, the starts compete on a sample if they can, and only the
-        winner goes on to all the data.
-        """
-        source, search = self.source, self.search
-        rng, batch = np.random.default_rng(host_seed(keys[0])), None
-        if source.batch_size is None and (
-            source.size * source.rows_per_unit <= _MAX_ROWS_FOR_FULL_START
-            or source.size == 1
-            or not source.batchable
-        ):
-            batch, noisy = search.prepare(source.whole()), search.noisy
-        elif not search.keeps_labels:
-            # Terms with no labels are started on a sample, but every restart runs on all the rows.
-            batch, noisy = source.pick(rng, source.sample_size, consume=False), True
-        if (first := batch) is not None:
-            return self._restarts(keys, lambda k: self.finish(k, search.begin(k, first), []), noisy)
-        sample = self._sample(rng)
-        assert sample is not None
-        batch, factor = sample
+    def _start_on_sample(self, keys: list[Key], rng: np.random.Generator) -> State:
+        """Let the starts compete on a sample, so that only the winner needs all the rows."""
+        batch, self.factor = self.stepper.sample(rng)
+        least_gain = self.tolerance * self.num_rows / self.factor
+        steps = range(SETTLING_STEPS if self.noisy else _START_STEPS)
 
-        def start(key: Key) -> Progress:
-            steps = range(_GRADIENT_START_STEPS if search.noisy else _START_STEPS)
-            state, num_rows = (
-                search.begin(key, batch),
-                round(source.size / factor) * source.rows_per_unit,
-            )
-            results = search.climb(key, host_seed(key), state, batch, steps, num_rows)
-            return self._record(results, state, [], False)
+        def fit_from(key: Key) -> Trajectory:
+            state, ascent = self.stepper.begin(key, batch), Ascent(self.stepper, key, steps)
+            return self._record(ascent.full_batches(state, batch, least_gain), state, [], False)
 
-        self.factor = factor
-        state = self.rescale(self._restarts(keys, start, search.noisy).state, factor)
-        self.finished, self.current, self.factor = [], Progress(state, []), 1.0
-        return self.finish(keys[0], state, [])
+        state = self.stepper.rescale(self._best_of(keys, fit_from, self.noisy).state, self.factor)
+        self.finished, self.current, self.factor = [], Trajectory(state, []), 1.0
+        return state
 
-    def resume(self, key: Key, fit: Approximation) -> Progress:
+    def resume(self, key: Key, fit: Approximation) -> Trajectory:
         """Go on from an earlier fit, which may have had other rows."""
-        source, state = (
-            self.source,
-            self.restore("init_state", storage.named(fit._state) | fit._description),
-        )
+        source, state = self.source, self.restore("init_state", fit._arrays)
         now = source.size, Snapshot.of(source.program()).checksums
-        self.search.start_due = now != (fit._num_rows, fit._data.checksums)
+        state = self.stepper.rescale(state, source.size / max(fit._num_rows, 1))
         return self.finish(
-            key, self.rescale(state, source.size / max(fit._num_rows, 1)), fit.losses
+            key, state, list(fit.losses), now != (fit._num_rows, fit._data.checksums)
         )
 
-    def finish(self, key: Key, state: State, losses: list[float] | np.ndarray) -> Progress:
+    def finish(
+        self, key: Key, state: State, losses: list[float], rows_are_new: bool = False
+    ) -> Trajectory:
         """Take the run's steps on all the data, after those whose ``losses`` are given."""
-        source, steps = self.source, range(len(losses), len(losses) + self.num_steps)
+        source, stepper, first = self.source, self.stepper, len(losses)
+        ascent = Ascent(stepper, key, range(first, first + self.num_steps), rows_are_new)
         if source.batch_size is None:
-            batch = self.search.prepare(source.whole())
-            results = self.search.climb(
-                key, host_seed(key), state, batch, steps, max(source.size, 1) * source.rows_per_unit
-            )
+            least_gain = self.tolerance * max(self.num_rows, 1)
+            steps = ascent.full_batches(state, stepper.prepare(source.whole()), least_gain)
         else:
-            results = _read_late(self._minibatches(key, state, steps, source.batch_size))
-        return self._record(results, state, list(losses), self.progress_bar)
-
-    def _minibatches(
-        self, key: Key, state: State, steps: range, size: int
-    ) -> Iterator[tuple[Outcome, State, State]]:
-        search, seed = self.search, host_seed(key)
-        # The start has already seen a sample worth several batches, so the first steps are smaller.
-        # If some sites move by gradients, its statistics go stale and count for only one.
-        delay = 1.0 if search.noisy else max(self.source.sample_size / size, 1.0)
-        for schedule in search.schedules:
-            schedule.begin(steps.start, minibatch=True)
-        for i in steps:
-            rng = np.random.default_rng([*seed, i])
-            if (batch := self.source.pick(rng, size)) is None:
-                return
-            rates = (schedule.step_size(i) for schedule in search.schedules)
-            rate = min(rates, default=1 / (delay + (i + 1) / 4))
-            outcome = search.step(key, i, state, search.paced(i, batch), rate)
-            before, state = state, outcome.state
-            # A fit that is continued has had no start on these rows, so it tries proposals at once.
-            due = 0 < steps.start == i or (i >= _FIRST_MINIBATCH_PROPOSAL and is_move_step(i))
-            if due and search.proposers and (sample := self._sample(rng)):
-                batch, factor = sample
-                trial = search.move(key, rng, self.rescale(state, 1 / factor), batch, True)[0]
-                state = search.widened(state)
-                # The trial's statistics come from one sample, and are noisier than the running
-                # ones. So it is kept only if it changes the number of clusters.
-                if search.num_clusters(trial) != search.num_clusters(
-                    self.rescale(state, 1 / factor)
-                ):
-                    state = self.rescale(trial, factor)
-            state = search.scheduled_edits(key, i, state, self.source.whole(), False)
-            yield outcome, before, state
+            steps = ascent.minibatches(state, source.batch_size)
+        state, losses, stop = self._record(steps, state, losses, self.progress_bar)
+        if stop == "tolerance" or len(losses) == first:
+            return Trajectory(state, losses, stop)
+        grown = ascent.with_enough_atoms(len(losses) - 1, state)
+        steady = verdict.have_like_sizes(stepper.sizes(state), stepper.sizes(grown))
+        forming = ascent.is_forming(len(losses) - 1)
+        return Trajectory(grown, losses, stop if steady and not forming else "steps")
 
     def _record(
-        self, results: Iterator[Step], state: State, losses: list[float], show: bool
-    ) -> Progress:
+        self, steps: Iterator[Step], state: State, losses: list[float], show: bool
+    ) -> Trajectory:
         """Run the steps, keep their losses, and stop early if ``patience`` runs out."""
-        good, window, first = state, self.patience, len(losses)
-        least_gain = self.search.tolerance * self.source.size * self.source.rows_per_unit
-        stop, earlier = "steps", state
-        noisy = self.search.noisy or self.source.batch_size is not None
-        self.current = Progress(state, losses)
+        first, least_gain = len(losses), self.tolerance * self.num_rows
+        noisy = self.noisy or self.source.batch_size is not None
+        stop, last_good, at_three_quarters = "steps", state, state
+        self.current = Trajectory(state, losses)
         with make_bar(show, total=self.num_steps) as bar:
             try:
-                for loss, good, state, settled in results:  # noqa: B007
-                    losses.append(loss)
-                    self.current = Progress(state, losses)
-                    bar.set_postfix_str(f"loss {loss:.7g}", refresh=False)
+                for done, step in enumerate(steps, 1):
+                    losses.append(step.loss)
+                    last_good, state = step.before, step.after
+                    self.current = Trajectory(state, losses)
+                    bar.set_postfix_str(f"loss {step.loss:.7g}", refresh=False)
                     bar.update()
-                    done = len(losses) - first
-                    stop = "tolerance" if settled else stop
-                    earlier = state if 4 * done <= 3 * self.num_steps else earlier
-                    if noisy and window and done % window == 0 and done > window:
-                        gain = np.mean(losses[-2 * window : -window]) - np.mean(losses[-window:])
-                        if gain < least_gain:
-                            stop = "level"
-                            break
+                    if 4 * done <= 3 * self.num_steps:
+                        at_three_quarters = state
+                    if step.settled:
+                        stop = "tolerance"
+                    elif noisy and self._is_out_of_patience(losses, done, least_gain):
+                        stop = "level"
+                        break
             except NonFiniteStep as fault:
                 error = FloatingPointError(
                     f"Step {len(losses)} stopped the fit: {fault} is not finite. Check the data "
                     "for NaN, or lower the optimizer's step size. The last good state is error.fit."
                 )
-                error.fit = self.result(Progress(good, losses, "not finite"))  # type: ignore[attr-defined]
+                error.fit = self.result(Trajectory(last_good, losses, "not finite"))  # type: ignore[attr-defined]
                 raise error from None
             bar.total = bar.n
         if stop == "steps" and (noisy or not least_gain):
-            steady = verdict.have_like_sizes(self._sizes(earlier), self._sizes(state))
+            steady = verdict.have_like_sizes(*map(self.stepper.sizes, (at_three_quarters, state)))
             if steady and verdict.has_levelled(losses[first:], least_gain):
                 stop = "level"
-        return Progress(state, losses, "steps" if self.search.is_forming(len(losses) - 1) else stop)
+        return Trajectory(state, losses, stop)
+
+    def _is_out_of_patience(self, losses: list[float], done: int, least_gain: float) -> bool:
+        window = self.patience
+        if window is None or done % window or done == window:
+            return False
+        return bool(np.mean(losses[-2 * window : -window]) - np.mean(losses[-window:]) < least_gain)

@@ -4,7 +4,7 @@ With closed forms alone, a full step is the coordinate ascent of Blei and Jordan
 partial one on a minibatch is the natural-gradient step of Hoffman, Blei, Wang and Paisley (2013).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple, cast
@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 
 from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.proposals import Seating
+from numpyro_bnp.core.proposals import ExpectedSeating
 from numpyro_bnp.core.summaries import Summary, combine, log_prob_local
 from numpyro_bnp.core.terms import Means
 from numpyro_bnp.core.types import Arrays, Key, PyTree, Scalar
@@ -123,10 +123,19 @@ class Objective:
             return lambda state: {name: s.counts for name, s in state.summaries.items()}
         return jit(count)
 
+    def rescale(self, sites: Collection[str], state: State, factor: Scalar) -> State:
+        """The state in which each row of these sites counts ``factor`` times."""
+        run, summaries = self.centre(state), dict(state.summaries)
+        for node in self.layout.structure.roots.values():
+            for name in node.levels if set(node.terms) & set(sites) else ():
+                old = summaries[name]
+                summaries[name] = combine(family_of(run, name), old, old, (factor, 0.0))
+        return state._replace(summaries=summaries)
+
     def _weights(
         self,
         state: State,
-        seating: Seating,
+        seating: ExpectedSeating,
         batch: Batch,
         learned: Learned,
         position: Arrays,

@@ -155,11 +155,11 @@ class Shuffler:
         self.num_read += count
         return rows
 
-    def sample(self, rng: np.random.Generator, size: int) -> PyTree | None:
-        """Random rows, which are not used up. It is ``None`` if too few are left."""
-        if size > len(self):
-            return None
-        return _select(self.rows, rng.choice(len(self), size, replace=False))
+    def sample(self, rng: np.random.Generator, size: int) -> PyTree:
+        """Random rows, which are not used up. If too few are in memory, some are repeated."""
+        return _select(
+            self.rows, np.resize(rng.choice(len(self), min(size, len(self)), False), size)
+        )
 
     def deal(self) -> PyTree | None:
         """The next batch, or ``None`` once an iterator's worth of rows has been dealt."""

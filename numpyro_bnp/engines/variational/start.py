@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import Array, lax
+from jax import Array
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.summaries import Summary, no_statistics
@@ -16,7 +15,7 @@ from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.hyperpriors import first_estimates
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Learned, Normals, State
-from numpyro_bnp.ops import devices
+from numpyro_bnp.ops import devices, rprop
 from numpyro_bnp.ops.keys import Keys
 
 # Each normal law starts with a standard deviation of about 0.1, in unconstrained space.
@@ -71,11 +70,7 @@ def log_prior(run: Run, sites: Iterable[str]) -> Array:
 
 
 def _settle_atoms(objective: Objective, state: State, batch: Batch, labels: Arrays) -> State:
-    """Move atoms that have no closed form to their posterior modes given the starting labels.
-
-    Rprop (Riedmiller and Braun 1993) uses only the signs of gradients and adapts its steps, so the
-    data may have any scale.
-    """
+    """Move atoms that have no closed form to their posterior modes given the starting labels."""
     structure, normals = objective.layout.structure, state.learned.normals
     roots = (name for name in structure.roots if objective.layout.keeps_labels(name))
     nodes = [structure.nodes[name] for name in roots if not structure.nodes[name].conjugate]
@@ -85,23 +80,15 @@ def _settle_atoms(objective: Objective, state: State, batch: Batch, labels: Arra
     if not atoms:
         return state
 
-    def loss(atoms: Arrays) -> Array:
+    def loss(atoms: Arrays, carry: None, _: Array) -> tuple[Array, None]:
         run = objective.centre(state, batch, atoms)
         total = log_prior(run, atoms)
         for site in (site for node in nodes for site in node.terms):
             seeded = batch.term(run, site).log_prob_seeded(structure.labels_of(site, labels))
             total += devices.count() * seeded
-        return -total
+        return -total, carry
 
-    rprop = optax.rprop(0.1, max_step_size=1e30)
-
-    def step(_: Array, carry: tuple) -> tuple:
-        updates, memory = rprop.update(
-            jax.tree.map(jnp.nan_to_num, devices.mean(jax.grad(loss)(carry[0]))), carry[1]
-        )
-        return optax.apply_updates(carry[0], updates), memory
-
-    atoms = lax.fori_loop(0, _SETTLING_STEPS, step, (atoms, rprop.init(atoms)))[0]
+    atoms, _ = rprop.descend(loss, atoms, None, _SETTLING_STEPS)
     return state._replace(
         learned=state.learned._replace(normals=normals._replace(loc=normals.loc | atoms))
     )

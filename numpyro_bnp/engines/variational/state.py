@@ -76,9 +76,9 @@ class Layout:
     integrated: tuple[str, ...]  #: concentrations, whose expectations are taken by quadrature
     sampled: tuple[str, ...]  #: sites that get reparameterised gradients
     constraints: dict[str, Constraint]  #: of the model's params
-    proposers: dict[str, list[Proposer]]  #: by root
-    #: By root, each schedule, and whether it may edit the fit as well as set its step sizes.
-    schedules: dict[str, list[tuple[Schedule, bool]]]
+    proposers: list[tuple[str, Proposer]]  #: each with its root
+    #: Each with its root, and whether it may edit the fit as well as set its step sizes.
+    schedules: list[tuple[str, Schedule, bool]]
 
     @classmethod
     def make(
@@ -89,12 +89,12 @@ class Layout:
     ) -> "Layout":
         estimated = structure.all_learned_base_sites
         free = [name for name in structure.free_sites if name not in estimated]
-        for name in structure.discrete.intersection(free):
+        if name := min(structure.discrete.intersection(free), default=None):
             raise ValueError(
                 f"NaturalSVI has no update for the discrete latent site {name!r}. Observe it, or "
                 "sum it out."
             )
-        for name in structure.discrete.intersection(structure.conjugate_sites):
+        if name := min(structure.discrete.intersection(structure.conjugate_sites), default=None):
             raise ValueError(
                 f"NaturalSVI has no update for the binary atoms {name!r}. Use AutoGibbs, or atoms "
                 "that are probabilities, from the base families.Bernoulli."
@@ -135,6 +135,30 @@ class Layout:
         """Whether a hierarchy's terms start from labels, not from summaries that they fit."""
         return all(kind.reported for kind in self.structure.types_of(root))
 
+    @property
+    def starts_from_labels(self) -> bool:
+        """Whether every hierarchy does. Only then can the loss compare starts after a few steps."""
+        return all(map(self.keeps_labels, self.structure.roots))
+
+    @property
+    def is_monotone(self) -> bool:
+        """Whether only noise can make a step raise the loss.
+
+        Expected tables and auxiliary variables are approximations, and some terms give no bound.
+        """
+        nodes = self.structure.nodes.values()
+        approximate = any(node.has_auxiliary or not node.levels for node in nodes)
+        return not approximate and all(map(self.bounds_evidence, self.structure.roots))
+
+    def searched_roots(self, final: bool) -> list[str]:
+        """The roots that a search may give more atoms.
+
+        A start fills every atom, so a root that no proposer edits must wait until it is ``final``.
+        """
+        if final and self.starts_from_labels:
+            return list(self.structure.roots)
+        return list(dict.fromkeys(root for root, _ in self.proposers))
+
     def __str__(self) -> str:
         structure = self.structure
         updates = dict.fromkeys(structure.conjugate_sites, "closed form")
@@ -149,8 +173,8 @@ class Layout:
             )
         updates |= {site: f"gradients ({reason})" for site, reason in reasons.items()}
         for root, node in structure.roots.items():
-            editing = (schedule for schedule, may_edit in self.schedules[root] if may_edit)
-            edits: list[plans.Named] = [*self.proposers[root], *editing]
+            edits: list[plans.Named] = [x for r, x in self.proposers if r == root]
+            edits += [x for r, x, may_edit in self.schedules if r == root and may_edit]
             updates |= {f"labels of {t}": "closed form" + plans.names(edits, t) for t in node.terms}
         return plans.layout("NaturalSVI", structure, updates)
 
@@ -163,9 +187,10 @@ class Layout:
 
 def _choose_edits(
     structure: Structure, moves: bool | Sequence[Proposer]
-) -> tuple[dict[str, list[Proposer]], dict[str, list[tuple[Schedule, bool]]]]:
-    proposers, schedules = {}, {}
+) -> tuple[list[tuple[str, Proposer]], list[tuple[str, Schedule, bool]]]:
+    proposers, schedules = [], []
     extra = moves if isinstance(moves, Sequence) else ()
+    enabled = isinstance(moves, Sequence) or bool(moves)
     for root, node in structure.roots.items():
         kinds = zip(node.terms, cast(list[type[Expecting]], structure.types_of(root)), strict=True)
         of_terms = (kind.proposers(site, structure) for site, kind in kinds)
@@ -173,16 +198,16 @@ def _choose_edits(
         offered: list[Proposer | Schedule] = plans.by_precedence(
             *of_terms, node.process.proposers(root, structure), users
         )
-        able = [
-            x
-            for x in offered
-            if (moves or isinstance(moves, Sequence)) and not x.obstacle(structure, root)
-        ]
-        proposers[root] = [x for x in able if isinstance(x, Proposer)]
-        schedules[root] = [(x, x in able) for x in offered if isinstance(x, Schedule)]
-    for x in (x for x in extra if not any(x in chosen for chosen in proposers.values())):
-        reasons = {root: x.obstacle(structure, root) for root in structure.roots}
-        raise ValueError(f"moves= has {x.name!r}, which can run on no measure: {reasons}.")
+        for x in offered:
+            may_edit = enabled and not x.obstacle(structure, root)
+            if isinstance(x, Schedule):
+                schedules.append((root, x, may_edit))
+            elif may_edit:
+                proposers.append((root, x))
+    for x in extra:
+        if all(x is not chosen for _, chosen in proposers):
+            reasons = {root: x.obstacle(structure, root) for root in structure.roots}
+            raise ValueError(f"moves= has {x.name!r}, which can run on no measure: {reasons}.")
     return proposers, schedules
 
 
@@ -192,9 +217,9 @@ def param_constraints(program: Program) -> dict[str, Constraint]:
 
     def survey() -> dict[str, Constraint]:
         run = program.run(draw=placeholder)
-        for msg in (msg for msg in run.others if msg["type"] == "mutable"):
+        if mutable := [msg["name"] for msg in run.others if msg["type"] == "mutable"]:
             raise ValueError(
-                f"NaturalSVI cannot update the mutable state {msg['name']!r}. Use NumPyro's SVI."
+                f"NaturalSVI cannot update the mutable state {mutable[0]!r}. Use NumPyro's SVI."
             )
         for name, site in run.params.items():
             if compat.from_control_flow(site):

@@ -44,7 +44,7 @@ class HostSource(Source):
             ((self.stream_key, stream),) = streams.items()
             self.size, self.shuffler = stream.size, Shuffler(stream, batch_size, num_steps, seed)
             self.batch_size, self.available = self.shuffler.batch_size, len(self.shuffler)
-        self.first = self._take(np.random.default_rng(0), self.sample_size, consume=False)
+        self.first = self._take(np.random.default_rng(0), self.sample_size)
         self.structure = analyse(self.program(self.first))
         require_expecting(self.structure)
         self.observed = self._row_sites(self.structure)
@@ -64,9 +64,9 @@ class HostSource(Source):
         if self.shuffler is not None:
             self.shuffler.close()
 
-    def _take(self, rng: np.random.Generator, size: int, consume: bool) -> PyTree | None:
+    def _take(self, rng: np.random.Generator, size: int) -> PyTree:
         if self.shuffler is not None:
-            return self.shuffler.deal() if consume else self.shuffler.sample(rng, size)
+            return self.shuffler.sample(rng, size)
         numbers = np.sort(rng.choice(self.size, size, replace=False))
         rows = ((f"Argument {k!r}", np.asarray(x[numbers])) for k, x in self.mapped.items())
         return [inputs.as_array(name, x) for name, x in rows]
@@ -121,12 +121,17 @@ class HostSource(Source):
                 )
         return sorted(plated - skipped)
 
-    def pick(self, rng: np.random.Generator, size: int, consume: bool = True) -> Batch | None:
-        size = size if consume else min(size, self.sample_size)
-        arrays = self._take(rng, size, consume)
-        if arrays is None:
-            return None
-        return Batch({}, {}, arrays, dict.fromkeys(self.observed, self.size / size), {})
+    def pick(self, rng: np.random.Generator, size: int) -> Batch | None:
+        if self.shuffler is None:
+            return self._random_batch(rng, size)
+        arrays = self.shuffler.deal()
+        return None if arrays is None else self._batch_of(arrays)
+
+    def _random_batch(self, rng: np.random.Generator, size: int) -> Batch:
+        return self._batch_of(self._take(rng, size))
+
+    def _batch_of(self, arrays: PyTree) -> Batch:
+        return Batch({}, {}, arrays, dict.fromkeys(self.observed, self.size / num_rows(arrays)), {})
 
 
 def make_source(

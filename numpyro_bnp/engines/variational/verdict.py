@@ -7,14 +7,18 @@ from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
 
+from numpyro_bnp.core.proposals import is_cluster
+
 #: By root measure, the expected rows on each atom.
 Sizes: TypeAlias = Mapping[str, Annotated[np.ndarray, "pools atoms"]]
+
+# These rules of thumb bear only on what a fit says of itself.
 
 # Two fits differ if this share of the rows would have to move to give their clusters equal sizes.
 _MOVED_SHARE = 0.05
 # Restarts differ if their losses do by a nat, and by this many more for each observation.
 _GAP_PER_OBSERVATION = 1e-3
-# The trend of a noisy loss is judged from this many steps up.
+# The trend of a noisy loss is judged from this many steps up, so that a quarter of them is five.
 _LEAST_STEPS = 20
 
 _STOPS = {
@@ -32,7 +36,7 @@ _STOPS = {
 
 
 def count_clusters(sizes: Sizes) -> dict[str, int]:
-    return {name: int((x > 0.5).sum()) for name, x in sizes.items()}
+    return {name: int(is_cluster(x).sum()) for name, x in sizes.items()}
 
 
 def have_like_sizes(a: Sizes, b: Sizes) -> bool:
@@ -41,21 +45,22 @@ def have_like_sizes(a: Sizes, b: Sizes) -> bool:
     return all(gap <= _MOVED_SHARE * x.sum() for gap, x in zip(gaps, a.values(), strict=True))
 
 
-class Level(NamedTuple):
+class FinalLoss(NamedTuple):
     """Where a loss ended, with the standard error of that."""
 
     loss: float
     error: float
 
     @classmethod
-    def of(cls, losses: Sequence[float], noisy: bool) -> "Level":
+    def of(cls, losses: Sequence[float], noisy: bool) -> "FinalLoss":
         """The last loss, or for a noisy fit the mean of the last quarter."""
-        last = np.array(losses[-max(len(losses) // 4 * noisy, 1) :] or [0.0])
+        count = max(len(losses) // 4, 1) if noisy else 1
+        last = np.array(losses[-count:] or [0.0])
         # Differences between neighbours measure the noise, and leave out most of any trend.
         variance = np.square(np.diff(last)).sum() / max(2 * len(last) - 2, 1)
         return cls(float(last.mean()), float(variance / len(last)) ** 0.5)
 
-    def exceeds(self, other: "Level", margin: float) -> bool:
+    def exceeds(self, other: "FinalLoss", margin: float) -> bool:
         """Whether it is higher by more than ``margin``, a nat and three standard errors."""
         return self.loss - other.loss > margin + 1 + 3 * float(np.hypot(self.error, other.error))
 
@@ -64,8 +69,8 @@ def has_levelled(losses: Sequence[float], margin: float) -> bool:
     """Whether the last quarter of a noisy run gained no more than this over the quarter before."""
     if len(losses) < _LEAST_STEPS:
         return False
-    before = Level.of(losses[: -(len(losses) // 4)], True)
-    return not before.exceeds(Level.of(losses, True), margin)
+    before = FinalLoss.of(losses[: -(len(losses) // 4)], True)
+    return not before.exceeds(FinalLoss.of(losses, True), margin)
 
 
 class Restart(NamedTuple):
@@ -77,16 +82,16 @@ class Restart(NamedTuple):
     agrees: bool
 
 
-def compare(ends: Sequence[tuple[Level, Sizes]]) -> tuple[Restart, ...]:
+def compare(ends: Sequence[tuple[FinalLoss, Sizes]]) -> tuple[Restart, ...]:
     """Set each start's end beside the best one's. The result has the best first."""
     ranked = sorted(ends, key=lambda end: end[0].loss)
 
-    def judge(level: Level, sizes: Sizes) -> Restart:
+    def judge(end: FinalLoss, sizes: Sizes) -> Restart:
         best, best_sizes = ranked[0]
         margin = _GAP_PER_OBSERVATION * sum(x.sum() for x in sizes.values())
         same = count_clusters(sizes) == count_clusters(best_sizes)
-        agrees = same and have_like_sizes(sizes, best_sizes) and not level.exceeds(best, margin)
-        return Restart(level.loss, count_clusters(sizes), agrees)
+        agrees = same and have_like_sizes(sizes, best_sizes) and not end.exceeds(best, margin)
+        return Restart(end.loss, count_clusters(sizes), agrees)
 
     return tuple(judge(*end) for end in ranked)
 

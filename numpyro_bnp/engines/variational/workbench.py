@@ -25,7 +25,7 @@ from numpyro_bnp.ops.devices import BY_ROW, SHARED
 T = TypeVar("T")
 
 
-class Lender:
+class Editor:
     """Compiles the functions that one hierarchy's proposers call, and applies their proposals."""
 
     def __init__(self, objective: Objective, root: str) -> None:
@@ -138,24 +138,24 @@ class Lender:
 class Bench:
     """The :class:`~numpyro_bnp.core.proposals.Workbench` of one state."""
 
-    lender: Lender
+    editor: Editor
     state: State
     batch: Batch
     surveys: Mapping[str, PyTree]
 
     @property
     def mesh(self) -> Mesh | None:
-        return self.lender.objective.mesh
+        return self.editor.objective.mesh
 
     @property
     def summaries(self) -> Summaries:
         return self.state.summaries
 
     def sizes(self) -> np.ndarray:
-        return self.lender.sizes(self.state)
+        return self.editor.sizes(self.state)
 
     def call(self, fn: Callable[..., T], *args: PyTree) -> T:
-        return self.lender.without_rows(fn)(self.state, *args)
+        return self.editor.without_rows(fn)(self.state, *args)
 
     def call_on_rows(self, fn: Callable[..., T], by_device: PyTree, *args: PyTree) -> T:
-        return self.lender.with_rows(fn)(self.batch, self.state, by_device, args)
+        return self.editor.with_rows(fn)(self.batch, self.state, by_device, args)

@@ -9,11 +9,14 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import betaln
 
-from numpyro_bnp.core.proposals import Fitted, Workbench
+from numpyro_bnp.core.proposals import Fitted, Workbench, is_cluster
 from numpyro_bnp.core.shards import blocks_of, from_blocks
 from numpyro_bnp.core.types import Arrays, PyTree
 from numpyro_bnp.models.mixture.bisection import Anchor, bisect, merge_gains, split_gain
 from numpyro_bnp.ops.chunks import take_rows
+
+# These numbers trade the cost of a search against its chance of finding a good split. The engine
+# judges each birth on all the rows, so they cannot make it keep a bad one.
 
 # A search fits this many trial splits, or one for each atom of a pool if that is more. Each uses at
 # most this many rows of each term, and takes this many iterations.
@@ -21,6 +24,7 @@ _LEAST_SPLITS = 64
 _SPLIT_ROWS = 512
 _SPLIT_ITERATIONS = 10
 # In half of the trial splits of a state, this many consecutive steps choose their side together.
+# That finds states which differ little, but persist.
 _RUN = 16
 # A search for a rare cluster inside a large one starts from this many of its worst fitted rows.
 _WORST_ROWS = 16
@@ -41,7 +45,7 @@ class Splits(NamedTuple):
 
     def ranked(self) -> list[int]:
         """The best trial of each cluster, the most promising first."""
-        trials = [t for t in np.argsort(-self.promise) if self.counts[t].min() > 0.5]
+        trials = [t for t in np.argsort(-self.promise) if is_cluster(self.counts[t]).all()]
         return [t for n, t in enumerate(trials) if self.parents[t] not in self.parents[trials[:n]]]
 
 
@@ -69,7 +73,10 @@ def pick_rows(
 
 
 def own_generator(bench: Workbench, rng: np.random.Generator) -> np.random.Generator:
-    """One for picking rows, since the processes' shared stream must not depend on their rows."""
+    """A generator for picking this process's rows.
+
+    Every process must draw the same numbers from ``rng``, however many rows it has to pick from.
+    """
     return rng if bench.mesh is None else np.random.default_rng(rng.integers(2**32))
 
 
@@ -124,6 +131,7 @@ def score_merges_and_splits(
     sizes, count = by_pool.ravel(), max(_LEAST_SPLITS, by_pool.shape[1])
     parents = np.resize(rng.permutation(occupied), count)
     own, timed = own_generator(bench, rng), any(in_runs.values())
+    # The clusters take turns. The second trial of each large one looks for a rare cluster.
     second_turn = np.arange(count) // len(occupied) == 1
     rare = second_turn & (sizes[parents] > _SPLIT_ROWS / 2) & (not timed)
 

@@ -45,12 +45,21 @@ class Bisection(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    """A whole cluster that may stand as the first half of a bisection, whatever the rows choose."""
+    """A whole cluster, which is held fixed as the first half of a bisection if ``used``."""
 
     used: Scalar
     statistics: PyTree  #: of one atom
     size: Scalar
     num_seeds: int  #: the second half starts from this many of the first rows of each sample
+
+
+def _two_rows(u: Array, valid: Array, valid_before: Array) -> Annotated[Array, "2 rows"]:
+    """Flag two different valid rows, which ``u`` picks uniformly from those of all the devices."""
+    count = devices.total(valid.sum())
+    first = (u[0] * count).astype(int)
+    second = (first + 1 + (u[1] * (count - 1)).astype(int)) % jnp.maximum(count, 1)
+    ranks = valid_before + devices.before(valid.sum())
+    return (ranks == jnp.stack([first, second])[:, None]) & valid
 
 
 def bisect(
@@ -68,17 +77,10 @@ def bisect(
     :param samples: for each term, some rows and a flag for each. The rows that count come first and
         are flagged true; the rest are padding.
     :param run: this many consecutive rows choose their side together, which suits steps in time.
+    :param anchor: if it is used, the rows can only leave it for a second, rare cluster.
     """
     valid = jnp.concatenate([flags for _, flags in samples])
     numbers, cuts = jnp.arange(len(valid)), np.cumsum([rows.size for rows, _ in samples])[:-1]
-    count = devices.total(valid.sum())
-    first = (u[0] * count).astype(int)
-    ranks = jnp.stack(
-        [first, (first + 1 + (u[1] * (count - 1)).astype(int)) % jnp.maximum(count, 1)]
-    )
-    valid_before = numbers if len(samples) == 1 else jnp.cumsum(valid) - 1
-    valid_before += devices.before(valid.sum())
-
     copies = jnp.concatenate([rows.weighted(jnp.ones(rows.size)) for rows, _ in samples])
 
     def sum_over_runs(x: Array) -> Array:
@@ -88,7 +90,9 @@ def bisect(
         return jax.ops.segment_sum(jnp.where(valid, x, 0.0).T, runs, len(runs))[runs].T
 
     def refine(carry: tuple, _: None) -> tuple[tuple, None]:
-        (shares, _, law), weights = carry, carry[0] * copies
+        """Fit the halves to the rows' shares, and then share the rows out again."""
+        shares, _, law = carry
+        weights = shares * copies
         parts = zip(samples, jnp.split(weights, cuts, 1), strict=True)
         statistics = reduce(
             family.merge, [family.expected_statistics(law, rows, w) for (rows, _), w in parts]
@@ -106,7 +110,8 @@ def bisect(
         logits = sum_over_runs(logits) + jnp.log1p(halves.sizes)[:, None]
         return (jnp.where(valid, jax.nn.sigmoid(logits - logits[::-1]), 0.0), halves, law), None
 
-    seeds = sum_over_runs(((valid_before == ranks[:, None]) & valid).astype(float)) * valid
+    valid_before = numbers if len(samples) == 1 else jnp.cumsum(valid) - 1
+    seeds = sum_over_runs(_two_rows(u, valid, valid_before).astype(float)) * valid
     if anchor is not None:
         first_rows = np.concatenate(
             [np.arange(rows.size) < anchor.num_seeds for rows, _ in samples]

@@ -12,15 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core.proposals import Fitted, Newborn, Proposal
+from numpyro_bnp.core.proposals import Fitted, Newborn, Proposal, is_cluster
 from numpyro_bnp.core.summaries import Summaries, Summary
 from numpyro_bnp.core.types import Arrays, PyTree
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.linalg import transpose
 
-#: An atom with more expected rows than this is a cluster.
-OCCUPIED = 0.01
-# If no atom is empty, a birth may displace a cluster of less than this share of its own size.
+# Sorting leaves atoms with fewer expected rows than this in their order, since a trial that only
+# shuffled them would be wasted. It is too little to make a truncation bind.
+_NEGLIGIBLE_ROWS = 0.01
+# If no atom is empty, a birth may displace a cluster of less than this share of its own size. It
+# only chooses what to propose.
 _DISPLACED_SHARE = 0.25
 
 
@@ -71,16 +73,18 @@ def plan_edit(
     sources, shares = np.c_[slots, slots], np.c_[np.ones(len(slots)), np.zeros(len(slots))]
     statistics, touched = np.c_[slots, np.full(len(slots), -1)], set(deleted)
     shares[list(deleted)], statistics[list(deleted)] = 0, -1
+    # No slot takes part in two changes. In a merge, the larger cluster keeps its slot.
     for pair in merges:
         if touched.isdisjoint(pair):
             keep, drop = sorted(pair, key=lambda slot: -sizes[slot])
             sources[keep, 1], shares[keep, 1], statistics[keep, 1] = drop, 1, drop
             shares[drop], statistics[drop] = 0, -1
             touched.update(pair)
+    # In a birth, the first half stays in its parent's slot, and the second takes a free one.
     for trial, parent, split in births:
         pool = slots[slots // size == parent // size]
         present = (sizes[sources] * shares).sum(1)
-        free = pool[present[pool] <= OCCUPIED]
+        free = pool[~is_cluster(present[pool])]
         if not len(free):  # a far smaller cluster may give up its atom
             small = pool[present[pool] < _DISPLACED_SHARE * sizes[parent] * min(split)]
             free = np.array(sorted(set(small) - touched, key=lambda slot: present[slot]))
@@ -92,7 +96,7 @@ def plan_edit(
     if (merges or births) and not touched:
         return None
     new = (sizes[sources] * shares).sum(1).reshape(by_pool.shape)
-    order = np.argsort(-np.where(new > OCCUPIED, new, 0), 1, kind="stable")
+    order = np.argsort(-np.where(new > _NEGLIGIBLE_ROWS, new, 0), 1, kind="stable")
     order = np.take_along_axis(slots.reshape(by_pool.shape), order, 1).ravel()
     return Edit(sources[order], shares[order], statistics[order])
 

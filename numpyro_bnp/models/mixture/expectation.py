@@ -20,8 +20,11 @@ from numpyro_bnp.ops.draws import categorical
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored
 
-# Multiples of this, modulo 1, cover the unit interval evenly.
-_INVERSE_GOLDEN_RATIO = 0.6180339887
+# Multiples of this, modulo 1, cover the unit interval evenly. They start again after a Fibonacci
+# number of rows, where they nearly repeat, and before float32 would lose their fractions.
+_INVERSE_GOLDEN_RATIO, _PERIOD = 0.6180339887, 4181
+# About what a search needs for each pair of atoms. It only decides when to refuse a truncation.
+_BYTES_FOR_A_PAIR = 64
 
 
 class Survey(NamedTuple):
@@ -38,7 +41,7 @@ def no_survey(term: MixtureRows) -> Survey:
     """An empty survey. It refuses a truncation whose pairs of atoms would not fit in memory."""
     size, pools = term.measure.truncation, term.measure.num_pools
     what, cure = f"Comparing all pairs of {size} atoms", "Lower truncation=, or pass moves=False."
-    memory.require(what, 64 * pools * size * size, cure)
+    memory.require(what, _BYTES_FOR_A_PAIR * pools * size * size, cure)
     slots = jnp.full(term.rows.size, -1, jnp.int32)
     return Survey(slots, jnp.zeros(slots.shape), jnp.zeros((pools * size, size)))
 
@@ -51,7 +54,7 @@ def _survey(
     lost = xlogy(best + weights, best + weights) - xlogy(best, best) - xlogy(weights, weights)
     entropy = matmul(term.spread(chunk, (weights == best).astype(float)), lost.T)
     # These labels only choose rows for trial splits, so evenly spread numbers serve as uniforms.
-    u = ((numbers % 4181) * _INVERSE_GOLDEN_RATIO + 0.5) % 1
+    u = ((numbers % _PERIOD) * _INVERSE_GOLDEN_RATIO + 0.5) % 1
     slots = measure.slots(chunk.group, categorical(u, jnp.log(weights)))
     return Survey(jnp.where(best > 0, slots, -1), log_probs / floored(weights.sum(0)), entropy)
 

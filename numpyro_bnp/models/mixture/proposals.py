@@ -4,18 +4,38 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from numpyro_bnp.core.proposals import Proposal, Proposer, Workbench
+from numpyro_bnp.core.proposals import Proposal, Proposer, Workbench, is_cluster
 from numpyro_bnp.core.shards import blocks_of
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.models.mixture.births import log_prior_of_split, score_merges_and_splits
-from numpyro_bnp.models.mixture.edits import OCCUPIED, apply_edit, plan_edit
+from numpyro_bnp.models.mixture.edits import apply_edit, plan_edit
 from numpyro_bnp.models.mixture.gradient_births import score_splits
 from numpyro_bnp.models.mixture.rows import MixtureRows
 
-# Clusters overlap if merging them would lose this much label entropy for each row of the smaller.
-_OVERLAP = 0.02
+# These rules of thumb only choose what to propose, and so bear on the speed and the reach of a
+# search. They are losses of the labels' entropy, in nats for each row of the smaller cluster.
+
+# A merge is worth a trial of its own from this overlap up.
+_SLIGHT_OVERLAP = 0.02
+# So is the deletion of a cluster that overlaps this much with all the others together.
+_DELETABLE_OVERLAP = 0.1
+# Without a marginal likelihood to judge by, a merge looks good from this overlap up.
+_LARGE_OVERLAP = 0.2
+# A cluster with less than this share of the mean size is worth deleting too.
+_SMALL_SHARE = 0.1
 # A thorough search tries this many single merges, and as many single deletions and births.
 _SINGLE_TRIES = 3
+
+
+def _pairs(by_pool: np.ndarray, entropy: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each pair of clusters that share a pool: their slots, and the entropy that a merge loses.
+
+    :param entropy: as in a ``Survey``, which credits a pair's entropy partly to each member.
+    """
+    size, occupied = by_pool.shape[1], is_cluster(by_pool)
+    entropy = entropy.reshape(-1, size, size)
+    pool, a, b = np.nonzero(np.triu(occupied[:, :, None] & occupied[:, None, :], 1))
+    return pool * size + a, pool * size + b, entropy[pool, a, b] + entropy[pool, b, a]
 
 
 class ClusterEdits(Proposer):
@@ -58,24 +78,19 @@ class ClusterEdits(Proposer):
         A ``thorough`` search goes on to single merges, deletions and births, which may pay off only
         after some passes.
         """
-        by_pool, surveys = bench.sizes(), bench.surveys
+        by_pool = bench.sizes()
         sizes, size = by_pool.ravel(), by_pool.shape[1]
-        occupied = np.flatnonzero(sizes > OCCUPIED)
+        occupied = np.flatnonzero(is_cluster(sizes))
         if size == 1 or not len(occupied):
             return
-        entropy = np.sum([blocks_of(surveys[s].entropy)[0] for s in self.node.terms], 0)
-        entropy = entropy.reshape(-1, size, size)
-        entropy = (entropy + entropy.transpose(0, 2, 1)).reshape(-1, size)
-        # List every pair of clusters in a pool once. In the end, a and b are both slots.
-        a, b = np.nonzero((sizes[:, None] > OCCUPIED) & np.repeat(by_pool > OCCUPIED, size, 0))
-        a, b = a[a % size < b], b[a % size < b]
-        lost, b = entropy[a, b], a // size * size + b
+        entropy = np.sum([blocks_of(bench.surveys[s].entropy)[0] for s in self.node.terms], 0)
+        a, b, lost = _pairs(by_pool, entropy)
         overlap = lost / np.minimum(sizes[a], sizes[b])
         if self.node.conjugate:
             found, splits = score_merges_and_splits(bench, rng, by_pool, occupied, self.in_runs)
             gains = found[a, b % size] - lost - log_prior_of_split(sizes[a], sizes[b])
-        else:  # with no marginal likelihood to judge by, a merge looks good if the overlap is large
-            gains = overlap - 10 * _OVERLAP
+        else:
+            gains = overlap - _LARGE_OVERLAP
             splits = score_splits(bench, rng, occupied, self.node.terms)
         ranked = splits.ranked()
         births = [t for t in ranked if splits.promise[t] > 0]
@@ -93,11 +108,9 @@ class ClusterEdits(Proposer):
             edit = plan_edit(by_pool, pairs, born, deleted)
             if edit is not None and (merges or births or deleted or edit.changes_order):
                 proposal = edit.proposal(bench.call(apply_edit, edit, splits.halves))
-                yield (
-                    proposal
-                    if self.node.conjugate
-                    else proposal._replace(newborn=edit.newborn(splits.halves))
-                )
+                if not self.node.conjugate:
+                    proposal = proposal._replace(newborn=edit.newborn(splits.halves))
+                yield proposal
 
         merges = [m for m in order if gains[m] > 0]
         if merges or births:
@@ -105,13 +118,13 @@ class ClusterEdits(Proposer):
         yield from edited()
         if not thorough:
             return
-        for m in [m for m in order if gains[m] > 0 or overlap[m] > _OVERLAP][:_SINGLE_TRIES]:
+        for m in [m for m in order if gains[m] > 0 or overlap[m] > _SLIGHT_OVERLAP][:_SINGLE_TRIES]:
             yield from edited(merges=[m])
         # A cluster is worth deleting if it is small, or shares many of its rows with others.
         shared = np.bincount(np.r_[a, b], np.r_[lost, lost], len(sizes))[occupied] / sizes[occupied]
-        small = sizes[occupied] < 0.1 * sizes[occupied].mean()
-        deletable = [k for k in np.argsort(-shared - small) if shared[k] > 5 * _OVERLAP or small[k]]
-        for k in deletable[:_SINGLE_TRIES]:
+        small = sizes[occupied] < _SMALL_SHARE * sizes[occupied].mean()
+        deletable = small | (shared > _DELETABLE_OVERLAP)
+        for k in [k for k in np.argsort(-shared - small) if deletable[k]][:_SINGLE_TRIES]:
             yield from edited(deleted=[occupied[k]])
         for t in ranked[:_SINGLE_TRIES] if self.node.conjugate else births[:_SINGLE_TRIES]:
             yield from edited(births=[t])

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core.proposals import Fitted, Proposal, Proposer, Workbench
+from numpyro_bnp.core.proposals import Fitted, Proposal, Proposer, Workbench, is_cluster
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries
 from numpyro_bnp.core.types import PerAtom
-from numpyro_bnp.models.mixture.edits import OCCUPIED, plan_edit
+from numpyro_bnp.models.mixture.edits import plan_edit
 from numpyro_bnp.models.nested.regroup import regrouping_obstacle
 
 
@@ -44,8 +44,10 @@ class GroupEdits(Proposer):
         self, bench: Workbench, rng: np.random.Generator, thorough: bool
     ) -> Iterator[Proposal]:
         sizes = np.asarray(bench.summaries[self.outer].counts)
-        deletable = [[int(k)] for k in np.argsort(sizes) if sizes[k] > OCCUPIED]
-        for deleted in [[], *deletable * (thorough and len(deletable) > 1)]:
+        deletable = [[int(k)] for k in np.argsort(sizes) if is_cluster(sizes[k])]
+        if not thorough or len(deletable) == 1:
+            deletable = []
+        for deleted in [[], *deletable]:
             edit = plan_edit(sizes[None], [], [], deleted)
             if edit is not None and (deleted or edit.changes_order):
                 yield Proposal(bench.call(self._apply, edit.sources[:, 0], edit.shares[:, 0] > 0))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_bnp.core.proposals import Fitted, Proposal, Workbench
+from numpyro_bnp.core.proposals import Fitted, Proposal, Workbench, is_cluster
 from numpyro_bnp.core.summaries import Summaries
 from numpyro_bnp.core.types import AtomCounts, Scalar
 from numpyro_bnp.models.mixture.edits import Edit, apply_edit, plan_edit
@@ -16,8 +16,11 @@ from numpyro_bnp.models.mixture.proposals import ClusterEdits
 from numpyro_bnp.models.spatial.relaxation import Relaxation
 from numpyro_bnp.ops.chunks import take_rows
 
-# A search proposes births for at most this many atoms: those with the most stray rows.
+# A search proposes births for at most this many atoms: those with the most stray rows. Each
+# costs a trial, and the next search goes on to the others.
 _MOST_BIRTHS = 3
+# The least share of a half, which only keeps a division finite.
+_LEAST_SHARE = 1e-6
 
 
 def _regions(
@@ -65,9 +68,9 @@ class RegionEdits(ClusterEdits):
         """Give the strays a copy of their atom, which can then take a region of its own."""
         counts, alive, _ = jax.device_get(bench.call(_regions))
         strays = (counts * (1 - alive)).sum(0)
-        for k in [k for k in np.argsort(-strays)[:_MOST_BIRTHS] if strays[k] > 0.5]:
+        for k in [k for k in np.argsort(-strays)[:_MOST_BIRTHS] if is_cluster(strays[k])]:
             sides = np.stack([alive[:, k], 1 - alive[:, k]])
-            shares = np.maximum(sides @ counts[:, k] / counts[:, k].sum(), 1e-6)
+            shares = np.maximum(sides @ counts[:, k] / counts[:, k].sum(), _LEAST_SHARE)
             if (edit := plan_edit(by_pool, [], [(0, k, shares)], [])) is not None:
                 # Divide the counts between the two halves index by index, not in one common ratio.
                 half = edit.statistics[:, 0] - len(strays)

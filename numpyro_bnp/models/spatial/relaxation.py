@@ -20,12 +20,14 @@ from numpyro_bnp.models.spatial.masses import outside
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored, log_gamma_peak, log_multichoose, safe_log
 
-# Outside its region, an atom's weight is multiplied by this factor.
+# Outside its region, an atom's weight is multiplied by this factor. The approximation improves as
+# it falls, but regions then grow less readily. A stray row pays about seven nats.
 _LOG_STRAY_FACTOR = np.log(1e-3)
-# How often u and the laws of the regions are updated in turn.
+# How often u and the laws of the regions are updated in turn. Every step of a fit pays for them.
 _ROUNDS = 4
-# Each update of u stops after this many iterations, or once its relative change is this small.
-_MOST_SCALINGS, _TOLERANCE = 200, 1e-4
+# Each update of u stops once its relative change is this small, which float32 can still reach, or
+# else after this many iterations.
+_TOLERANCE, _MOST_SCALINGS = 1e-4, 200
 
 
 def _log_prior(
@@ -90,8 +92,12 @@ def _scale(
         new = rows / totals
         return i + 1, new, totals, (jnp.abs(new - u) > _TOLERANCE * u).any()
 
-    start = 0, u, u, jnp.array(True)
-    return lax.while_loop(lambda c: c[3] & (c[0] < _MOST_SCALINGS), step, start)[1:3]
+    def unsettled(carry: tuple) -> Scalar:
+        i, *_, changed = carry
+        return changed & (i < _MOST_SCALINGS)
+
+    _, u, totals, _ = lax.while_loop(unsettled, step, (0, u, u, jnp.array(True)))
+    return u, totals
 
 
 @jax.jit
@@ -116,8 +122,9 @@ def relax(
     )
 
     def step(_: Array, carry: tuple) -> tuple:
-        u, totals = _scale(carry[0], carry[1], counts, total)
-        log_rates, rates = jnp.log1p(matmul(u, holds)), 1 + matmul(u, carry[1])
+        u, alive, *_ = carry
+        u, totals = _scale(u, alive, counts, total)
+        log_rates, rates = jnp.log1p(matmul(u, holds)), 1 + matmul(u, alive)
         # A stray row is scored at the atom's present rate, not the candidate region's. Otherwise a
         # region with a low rate would gain from rows that it does not hold.
         fits = penalties - strays * jnp.log(rates)[:, None] - (sizes[:, None] - strays) * log_rates
@@ -129,6 +136,7 @@ def relax(
         alive = jnp.maximum(matmul(holds, jax.nn.softmax(logits - log_rates).T), seen)
         return u, alive, totals, log_rates, fits, _LOG_STRAY_FACTOR - jnp.log(rates)
 
+    # Only the first two are read. The rest have the shapes of what a step returns.
     start = rows / total, jnp.minimum(counts, 1.0), rows, masses, strays, sizes
     u, _, totals, log_rates, fits, prices = lax.fori_loop(0, _ROUNDS, step, start)
     log_prior, peaks = _log_prior(masses, log_rates, len(sizes)), fits.max(1)

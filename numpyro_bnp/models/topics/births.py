@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_bnp.core.counts import Counts
+from numpyro_bnp.core.proposals import is_cluster
 from numpyro_bnp.core.types import Key
 from numpyro_bnp.models.topics import evidence, pruning
 from numpyro_bnp.models.topics.tallies import word_totals
@@ -12,16 +13,19 @@ from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored
 
-# The passes over the sample that pull the two halves of each topic apart.
+# The passes over the sample that pull the two halves of each topic apart. They are most of the cost
+# of a round of births.
 _PASSES = 10
 # At the start, a word of the seed document gives this share of its count to the new half, and any
-# other word gives the rest.
+# other word gives the rest. It has only to break the symmetry.
 _SEED_SHARE = 0.7
+# A split is kept only if each half holds more of the sample's tokens than this.
+_LEAST_TOKENS = 2
 
 
 def split(
     key: Key, corpus: Counts, smoothing: Array, word_counts: Array, prior: Array
-) -> pruning.Edit:
+) -> pruning.TopicEdit:
     """Try a split of each topic, while there are empty atoms. The largest topics go first.
 
     A new half starts from the words of one of the topic's documents. All the pairs of halves are
@@ -32,9 +36,9 @@ def split(
     order_key, seed_key = threefry.split(key)
     # The topics in a random order that favours the large, each paired with an atom from the end.
     race = sizes / -jnp.log(open_uniform(order_key, sizes.shape))
-    order = jnp.argsort(-jnp.where(sizes > 1, race, 0.0))
+    order = jnp.argsort(-jnp.where(is_cluster(sizes), race, 0.0))
     partners = numbers.at[order].set(order[::-1])
-    is_parent = (sizes > 1) & (sizes[partners] <= 1)
+    is_parent = is_cluster(sizes) & ~is_cluster(sizes[partners])
 
     def transfers(given: Array) -> Array:
         """The fractions of each atom that stay and that go to its partner, as a matrix."""
@@ -44,6 +48,8 @@ def split(
         moved = word_counts * given
         return word_counts - moved + moved[:, partners]
 
+    # A split gives the partner a fraction of each word's count, ``given``, and a ``share`` of the
+    # topic's weight.
     def fit(given: Array, share: Array) -> evidence.Sample:
         words, parameters = halves(given * is_parent), matmul(prior, transfers(share * is_parent))
         return pruning.share_out(corpus, smoothing, words, parameters)
@@ -56,6 +62,7 @@ def split(
         return given, share, sample[1:]
 
     whole = pruning.share_out(corpus, smoothing, word_counts, prior)
+    # Each topic's seed is a document, drawn in proportion to its tokens of that topic.
     by_document = whole.tallies.documents
     seeds = (by_document / -jnp.log(open_uniform(seed_key, by_document.shape))).argmax(0)
     chosen = (jnp.arange(len(corpus))[:, None] == seeds).astype(float)
@@ -64,6 +71,8 @@ def split(
     given, share, rest = lax.fori_loop(0, _PASSES, refine, start)
     sample = evidence.Sample(corpus, *rest)
     seen = devices.total(sample.tallies.words)
-    gains = evidence.word_gains(smoothing, seen, partners) + evidence.label_gains(sample, partners)
-    born = is_parent & (gains < 0) & (jnp.minimum(seen.sum(0), seen.sum(0)[partners]) > 2)
+    merge_gains = evidence.word_gains(smoothing, seen, partners)
+    merge_gains += evidence.label_gains(sample, partners)
+    smaller = jnp.minimum(seen.sum(0), seen.sum(0)[partners])
+    born = is_parent & (merge_gains < 0) & (smaller > _LEAST_TOKENS)
     return pruning.by_size(transfers(share * born), halves(given * born), born.sum())

@@ -57,7 +57,7 @@ def word_gains(smoothing: Array, word_counts: Array, partners: PerTopic) -> PerT
 
 
 def label_gains(sample: Sample, partners: PerTopic) -> PerTopic:
-    """Likewise for the log prior of the tokens' topics and their entropy, over all the devices."""
+    """The change in the log prior and the entropy of the tokens' topics, from the same merges."""
     weights, prior, counts = sample.weights, sample.prior, sample.tallies.documents
     # Permuting the tables once lets every entry read whole rows of them.
     tables = (sample.topics, weights), (sample.topics[:, partners], weights[:, partners])

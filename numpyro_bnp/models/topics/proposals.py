@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import jax.numpy as jnp
 
 from numpyro_bnp.core.child import Child
-from numpyro_bnp.core.proposals import Fitted, Schedule, Workbench
+from numpyro_bnp.core.proposals import Fitted, Schedule, Workbench, is_cluster
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries, Summary
 from numpyro_bnp.core.types import AtomCounts, Key, Scalar
@@ -19,9 +19,16 @@ from numpyro_bnp.ops.linalg import matmul
 if TYPE_CHECKING:
     from numpyro_bnp.models.topics.term import DocumentTerm
 
-# The first pruning comes after this many full passes, or this many minibatches.
+# These rules of thumb say when edits are tried. Their criteria are in ``pruning`` and ``births``.
+
+# The first pruning comes after this many full passes, or this many minibatches, once the topics
+# differ enough to be judged. They count as forming for ``_FORMING`` times as long.
 _FIRST_PASS, _FIRST_MINIBATCH = 4, 16
-# If topics came or went, they all get this many steps to adjust before the next pruning.
+_FORMING = 4
+# Routine prunings come at steps that grow by the first factor, or by the second once one of them
+# has changed many topics.
+_CALM_SPACING, _UNSETTLED_SPACING = 4, 2
+# If many topics came or went, they all get this many steps to adjust before the next pruning.
 _STEPS_TO_ADJUST = 4
 # That also resets the step size to what it was at this step.
 _RESTART_STEP = 4
@@ -32,27 +39,30 @@ _MOST_ROUNDS_OF_BIRTHS = 8
 _FRUITLESS_TRIES = 3
 # Births cost a dozen passes over a sample, and are tried only if this share of the atoms is empty.
 _ROOM_FOR_BIRTHS = 0.1
-# Of long documents, that sample has only as many as hold this many non-zero counts.
-_ENTRIES_FOR_BIRTHS = 2**17
+# To bound that cost, the sample of long documents has about this many non-zero counts, but never
+# fewer than this many documents.
+_ENTRIES_FOR_BIRTHS, _LEAST_DOCUMENTS = 2**17, 64
 
 
 def _edit(
-    fitted: Fitted, key: Key, change: Callable[..., pruning.Edit], most_entries: int | None = None
+    fitted: Fitted,
+    key: Key,
+    change: Callable[..., pruning.TopicEdit],
+    most_entries: int | None = None,
 ) -> tuple[Summaries, Scalar]:
     """Judge by a sample of documents. Returns the summaries and how many topics came or went."""
     hierarchy, summaries = fitted.clusters.hierarchy, dict(fitted.summaries)
     term = cast("DocumentTerm", max(fitted.clusters.terms.values(), key=lambda t: t.rows.size))
     corpus, count = term.rows.corpus, pruning.JUDGED_DOCUMENTS
     if most_entries is not None:
-        count = min(count, max(most_entries * len(corpus) // max(corpus.capacity, 1), 64))
+        count = min(
+            count, max(most_entries * len(corpus) // max(corpus.capacity, 1), _LEAST_DOCUMENTS)
+        )
     term = term.take_units(pruning.enough_documents(key, corpus, count))
     child, parent_log_weights = local_prior(hierarchy, term, fitted.seating().log_weights)
     child = Child(jnp.minimum(child.concentration, pruning.FIRST_CONCENTRATION))
-    words, prior = (
-        summaries[hierarchy.root].statistics["counts"].T,
-        child.parameters(parent_log_weights),
-    )
-    edit = change(term.rows.corpus, term.smoothing, words, prior)
+    words = summaries[hierarchy.root].statistics["counts"].T
+    edit = change(term.rows.corpus, term.smoothing, words, child.parameters(parent_log_weights))
 
     def transfer(counts: AtomCounts) -> AtomCounts:
         return matmul(counts.reshape(-1, counts.shape[-1]), edit.weights).reshape(counts.shape)
@@ -101,41 +111,41 @@ class Pruner(Schedule):
         return node.renumbering_obstacle or node.family_obstacle
 
     def begin(self, first_step: int, minibatch: bool) -> None:
-        self.first, self.origin = _FIRST_MINIBATCH if minibatch else _FIRST_PASS, 0
-        self.due, self.growth = max(self.first, 1 << first_step.bit_length()), 4
-        self.again: int | None = None
+        self.first_edit = _FIRST_MINIBATCH if minibatch else _FIRST_PASS
+        # The steps after which the next routine edit is due, and any extra one.
+        self.routine_edit = max(self.first_edit, 2 ** first_step.bit_length())
+        self.extra_edit: int | None = None
+        self.spacing = _CALM_SPACING
+        self.origin = 0  # the step sizes count the steps since this one
         self.births_left, self.tries_left = _MOST_ROUNDS_OF_BIRTHS, 0
 
     def note_more_atoms(self, step: int) -> None:
         self.births_left, self.tries_left = _MOST_ROUNDS_OF_BIRTHS, _FRUITLESS_TRIES
-        self.again = step + 2  # it counts the steps taken, so this is after the next one
+        self.extra_edit = step + 2  # it counts the steps taken, so this is after the next one
 
     def is_forming(self, step: int) -> bool:
-        return step < 4 * self.first or self.again is not None
+        return step < _FORMING * self.first_edit or self.extra_edit is not None
 
     def step_size(self, step: int) -> float:
         return float(pruning.step_size(step - self.origin))
 
     def edit(self, bench: Workbench, key: Key, step: int, converged: bool) -> Summaries | None:
         steps = step + 1
-        if not (converged or steps in (self.due, self.again)):
+        if not (converged or steps in (self.routine_edit, self.extra_edit)):
             return None
         key = threefry.fold_in(key, step)
         summaries, changes = bench.call_on_rows(_prune, None, key)
-        live = bench.sizes() > 1
+        live = is_cluster(bench.sizes())
         if not changes and self.births_left and (~live).mean() >= _ROOM_FOR_BIRTHS:
             grown, changes = bench.call_on_rows(_split, None, key)
             if changes:
                 summaries, self.births_left = grown, self.births_left - 1
         if not changes:
             self.tries_left -= 1
-        self.again = steps + _STEPS_TO_ADJUST if self.tries_left > 0 else None
-        if changes > pruning.UNSETTLING_SHARE * live.sum():
-            self.again, self.origin, self.growth = (
-                steps + _STEPS_TO_ADJUST,
-                steps - _RESTART_STEP,
-                2,
-            )
-        if steps == self.due:
-            self.due *= self.growth
+        unsettled = changes > pruning.UNSETTLING_SHARE * live.sum()
+        self.extra_edit = steps + _STEPS_TO_ADJUST if unsettled or self.tries_left > 0 else None
+        if unsettled:
+            self.origin, self.spacing = steps - _RESTART_STEP, _UNSETTLED_SPACING
+        if steps == self.routine_edit:
+            self.routine_edit *= self.spacing
         return summaries

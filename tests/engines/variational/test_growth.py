@@ -150,6 +150,58 @@ def test_hierarchies_and_plates_of_measures_grow():
     assert (counts > 0.5).sum(1).tolist() == [60, 2]
 
 
+def recovered(fit, truth):
+    return adjusted_rand_score(truth, fit.clusters().labels)
+
+
+@slow
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"steps": 5}, {"batch_size": 500, "steps": 300}, {"batch_size": 500, "patience": 5}],
+)
+def test_a_fit_without_moves_grows(options):
+    fit = vi(MODEL, Y, moves=False, **options)
+    assert fit.counts["G"].shape[0] >= 100 and recovered(fit, TRUTH) > 0.95
+
+
+@slow
+def test_a_run_too_short_for_a_search_grows():
+    assert_allclose(sizes(vi(MODEL, Y, steps=2)), [40] * 60, atol=0.1)
+
+
+@slow
+def test_known_labels_keep_their_atoms_as_the_fit_grows():
+    labels = np.where(np.arange(len(Y)) < 10, TRUTH + 5, -1)
+    fit = vi(numpyro.handlers.condition(bnp.handlers.instantiate(MODEL), {"y_labels": labels}), Y)
+    assert fit.converged and recovered(fit, TRUTH) > 0.95
+    assert_allclose(fit.params["G_auto_statistics_mean"][5:15].ravel(), 20 * np.arange(10), atol=2)
+
+
+@slow
+@pytest.mark.parametrize("count, truncation", [(3, 20), (26, 40)])
+def test_logit_sticks_grow_only_as_needed(count, truncation):
+    truth = np.arange(count * 60) % count
+    x = np.c_[np.ones(len(truth)), np.random.default_rng(1).normal(size=len(truth))]
+
+    def model(y):
+        G = bnp.measure("G", bnp.LogitStickBreakingProcess(dist.Normal(np.zeros(2), 2.0), BASE))
+        numpyro.sample("y", bnp.Mixture(G.at(x)), obs=y)
+
+    fit = vi(model, in_line(truth), steps=400)
+    assert fit.counts["G"].shape == (truncation,) and recovered(fit, truth) > 0.95
+
+
+@slow
+def test_the_outer_measure_of_a_nested_process_grows():
+    owner = np.arange(len(Y)) % 120
+
+    def model(y):
+        Q = bnp.measure("Q", bnp.DirichletProcess(5.0, bnp.DirichletProcess(0.1, BASE)), (None, 3))
+        numpyro.sample("y", bnp.NestedMixture(Q, owner), obs=y)
+
+    assert_allclose(sizes(vi(model, Y), "Q"), [2] * 60, atol=0.1)
+
+
 @slow
 def test_the_states_of_sequences_grow():
     def model(y):

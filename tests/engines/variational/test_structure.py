@@ -1,19 +1,17 @@
 """``NaturalSVI`` finds clusters that its start lacks, and says what it may have missed."""
 
-from types import SimpleNamespace
-
 import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, mixture_model, vi
+from helpers import KEY, mixture_model, two_bumps, vi
 from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.variational import verdict
-from numpyro_bnp.engines.variational.search import Search, _came_back
-from numpyro_bnp.engines.variational.verdict import Level
+from numpyro_bnp.engines.variational.search import Search
+from numpyro_bnp.engines.variational.verdict import FinalLoss
 
 slow = pytest.mark.slow
 
@@ -21,7 +19,7 @@ slow = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def births_alone(monkeypatch):
     """A fit that is continued on other rows would also try a fresh start."""
-    monkeypatch.setattr(Search, "_or_fresh_start", lambda self, key, rng, state, batch: state)
+    monkeypatch.setattr(Search, "_or_fresh_start", lambda self, rng, state, age: state)
 
 
 def sizes(fit):
@@ -98,10 +96,19 @@ def test_a_thousandth_of_a_million_rows_is_found(batch_size):
     assert ("may be missed" in " ".join(str(fit).split())) == bool(batch_size)
 
 
-def test_a_birth_that_dies_again_is_not_kept():
-    lender, start = SimpleNamespace(sizes=np.array), [90.0, 10.0, 0.0]
-    assert _came_back(lender, start, [89.0, 10.0, 1.0], [89.999, 10.0, 0.001])
-    assert not _came_back(lender, start, [89.0, 10.0, 1.0], [88.0, 10.0, 2.0])
+class Nothing(bnp.protocols.Proposer):
+    """Proposes the present state, with a head start that stands for an error of rounding."""
+
+    name, calls = "nothing", 0
+
+    def __call__(self, bench, rng, thorough):
+        self.calls += 1
+        yield bnp.protocols.Proposal(bench.summaries, cost=-0.01)
+
+
+def test_a_proposal_that_changes_nothing_cannot_win_again_and_again():
+    fit = vi(mixture_model(truncation=4, concentration=1.0), two_bumps(40), moves=[x := Nothing()])
+    assert fit.converged and len(fit.losses) < 20 and x.calls < 20
 
 
 # The verdict.
@@ -117,7 +124,7 @@ def test_a_noisy_loss_is_level_only_without_a_trend(seed):
 
 def test_restarts_agree_in_their_losses_their_numbers_of_clusters_and_their_sizes():
     def end(loss, *counts):
-        return Level(loss, 0.0), {"G": np.array([counts], float)}
+        return FinalLoss(loss, 0.0), {"G": np.array([counts], float)}
 
     ends = end(10.5, 39, 0, 61), end(10, 60, 40, 0), end(20, 60, 40, 0), end(10.1, 80, 20, 0)
     found = verdict.compare([*ends, end(10.2, 60, 39, 1)])
