@@ -1,13 +1,10 @@
 """Starting chains from a variational fit."""
 
-from dataclasses import replace
-
-from numpyro_bnp.core.migrations import AsStored
 from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.sharding import Sharded
-from numpyro_bnp.engines.truncation import raised_in, with_raised
+from numpyro_bnp.engines.variational import storage
 from numpyro_bnp.fitting.variational_result import VariationalFit
 from numpyro_bnp.ops import threefry
 
@@ -19,13 +16,12 @@ def as_fitted_by(fit: VariationalFit, program: Program) -> Program:
             f"init_state must be a NaturalSVI fit, not {type(fit).__name__}. To continue chains, "
             "use checkpoint=."
         )
-    model = AsStored(program.model, fit._objective.layout.structure.latents)
-    return with_raised(replace(program, model=model), raised_in(fit._program.model))
+    return storage.as_stored(program, fit._arrays)
 
 
 def starting_draws(key: Key, fit: VariationalFit, program: Program, num_chains: int) -> Arrays:
     """For each chain, a draw of the latent sites that the fit has a law for."""
-    sharded, fitted = Sharded.of(program), fit._objective.layout.structure
+    sharded, fitted = Sharded.of(program), fit._layout.structure
     structure = sharded.structure if sharded else analyse(program)
     ours, theirs = (
         {n: x for n, x in s.latents.items() if n not in s.local_sites} for s in (structure, fitted)

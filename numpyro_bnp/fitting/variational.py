@@ -1,33 +1,52 @@
 """``NaturalSVI``: one call from a model to a variational fit."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
+import numpy as np
 import optax
-from jax.typing import ArrayLike
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.archives import PathLike
 from numpyro_bnp.core.proposals import Proposer
 from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.program import Model, Program
-from numpyro_bnp.engines.snapshot import matched, with_own_arguments
 from numpyro_bnp.engines.truncation import warn_if_truncated
-from numpyro_bnp.engines.variational import priors, storage
-from numpyro_bnp.engines.variational.ascent import host_seed
+from numpyro_bnp.engines.variational import storage
+from numpyro_bnp.engines.variational.ascent import NonFiniteStep, host_seed
+from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.loop import Loop, Trajectory
 from numpyro_bnp.engines.variational.objective import Objective
-from numpyro_bnp.engines.variational.state import Layout, param_constraints
+from numpyro_bnp.engines.variational.state import Layout, State, param_constraints
 from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.engines.variational.streams import make_source
 from numpyro_bnp.engines.variational.verdict import Verdict
 from numpyro_bnp.fitting.variational_result import VariationalFit
 from numpyro_bnp.ops import threefry
+from numpyro_bnp.runtime import notices
 
 
-def _default_step_size(step: ArrayLike) -> ArrayLike:
-    return 0.05 * (1 + step / 200) ** -0.75
+def _result(stepper: Stepper, run: Trajectory, verdict: Verdict, num_rows: int) -> VariationalFit:
+    source, state = stepper.source, stepper.widened(run.state)
+    losses, counts, data = np.array(run.losses, float), stepper.counts(state), source.fitted_model()
+    return VariationalFit(
+        losses, counts, stepper.layout, state, verdict, data, num_rows, source.keeps_rows
+    )
+
+
+def _restored(what: str, arrays: Mapping[str, Any], stepper: Stepper) -> State:
+    objective = Objective(stepper.layout, stepper.source.problem.small.program)
+    return storage.from_arrays(what, arrays, objective, stepper.blank(Batch()))
+
+
+def _resume(loop: Loop, key: Key, fit: VariationalFit) -> Trajectory:
+    """Go on from an earlier fit, which may have had other rows."""
+    source, state = loop.source, _restored("init_state", fit._arrays, loop.stepper)
+    then, now = fit._data.fingerprint, source.fitted_model().fingerprint
+    same_rows = source.size == fit._num_rows and all(then.get(n) == now[n] for n in source.observed)
+    state = loop.stepper.rescale(state, source.size / max(fit._num_rows, 1))
+    return loop.finish(key, state, list(fit.losses), rows_are_new=not same_rows)
 
 
 class NaturalSVI:
@@ -118,7 +137,7 @@ class NaturalSVI:
             raise ValueError(f"moves must be a bool or a list of protocols.Proposer, not {moves}.")
         self.model, self.moves, self.tolerance = model, moves, tolerance
         self.batch_size = None if batch_size is None else checks.size("batch_size", batch_size)
-        self.optimizer = optimizer or optax.adam(_default_step_size, b2=0.99)
+        self.optimizer = optimizer
         self.num_restarts = checks.size("num_restarts", num_restarts)
         self.patience = None if patience is None else checks.size("patience", patience)
         self._verbose = verbose
@@ -128,11 +147,11 @@ class NaturalSVI:
     def _prepare(
         self, program: Program, num_steps: int | None = None, seed: Sequence[int] = ()
     ) -> Stepper:
-        source = make_source(with_own_arguments(program), self.batch_size, num_steps, list(seed))
-        layout = Layout.make(source.structure, param_constraints(source.program()), self.moves)
-        optimizer = self.optimizer if layout.has_gradients else optax.identity()
-        objective = Objective(layout, source.program, optimizer, source.mesh)
-        return Stepper(source, objective)
+        source = make_source(program, self.batch_size, num_steps, list(seed))
+        constraints = param_constraints(source.program)
+        return Stepper(
+            source, Layout.make(source.structure, constraints, self.moves, self.optimizer)
+        )
 
     def run(
         self,
@@ -167,36 +186,44 @@ class NaturalSVI:
         num_steps = checks.size("num_steps", num_steps, least=0)
         program = Program(self.model, args, kwargs)
         if init_state is not None:
-            program = matched(program, init_state._data.program)
-            program = storage.as_stored(program, init_state._arrays)
+            matched = init_state._data.program.with_arguments(args, kwargs)
+            program = storage.as_stored(replace(matched, model=self.model), init_state._arrays)
         steps_before = 0 if init_state is None else len(init_state.losses)
         stepper = self._prepare(program, num_steps, [*host_seed(rng_key), steps_before])
         if self._verbose and str(stepper.layout) != str(self.plan):
             print(stepper.layout)
         self.plan = stepper.layout
-        loop = Loop(VariationalFit, stepper, num_steps, self.tolerance, self.patience, progress_bar)
+        loop = Loop(stepper, num_steps, self.tolerance, self.patience, progress_bar)
+
+        def result(run: Trajectory) -> VariationalFit:
+            return _result(stepper, run, loop.judge(run), stepper.source.size)
+
         try:
             if init_state is None:
-                others = (
-                    threefry.fold_in(rng_key, -i % 2**31) for i in range(1, self.num_restarts)
-                )
-                progress = loop.from_scratch([rng_key, *others])
+                # The restarts' keys count down from the top, as the steps' keys count up from zero.
+                others = (threefry.fold_in(rng_key, 2**31 - i) for i in range(1, self.num_restarts))
+                run = loop.from_scratch([rng_key, *others])
             else:
-                progress = loop.resume(rng_key, init_state)
+                run = _resume(loop, rng_key, init_state)
+        except NonFiniteStep as fault:
+            run = cast(Trajectory, loop.current)
+            error = FloatingPointError(
+                f"Step {len(run.losses)} stopped the fit: {fault} is not finite. Check the data "
+                "for NaN, or lower the optimizer's step size. The last good state is error.fit."
+            )
+            error.fit = result(run)  # type: ignore[attr-defined]
+            raise error from None
         except KeyboardInterrupt:
             if (latest := loop.latest()) is None:
                 raise
-            progress = latest._replace(stop="interrupted")
-            warnings.warn(
-                f"NaturalSVI was interrupted after {len(progress.losses)} steps, and returns the "
-                "fit so far. To go on, pass it as init_state=.",
-                stacklevel=2,
+            run = latest._replace(stop="interrupted")
+            notices.warn(
+                f"NaturalSVI was interrupted after {len(run.losses)} steps, and returns the fit so "
+                "far. To go on, pass it as init_state=."
             )
-        finally:
-            stepper.source.close()
-        fit, self.plan = loop.result(progress), stepper.layout
-        warn_if_truncated(loop.last_occupied(fit._state))
-        return fit
+        self.plan = stepper.layout
+        warn_if_truncated(loop.last_occupied(run.state))
+        return result(run)
 
     def load(self, path: PathLike, /, *args: object, **kwargs: object) -> VariationalFit:
         """Read a fit that :meth:`VariationalFit.save` wrote.
@@ -210,12 +237,6 @@ class NaturalSVI:
             or names of groups or levels.
         """
         arrays = storage.FORMAT.read(path)
-        program = storage.as_stored(Program(self.model, args, kwargs), arrays)
-        loop = Loop(VariationalFit, self._prepare(program))
-        fit = loop.result(Trajectory(loop.restore(str(path), arrays), list(arrays["losses"])))
-        return replace(
-            fit,
-            _num_rows=int(arrays["num_rows"]),
-            _priors=priors.stored(arrays),
-            _verdict=Verdict.stored(arrays),
-        )
+        stepper = self._prepare(storage.as_stored(Program(self.model, args, kwargs), arrays))
+        run = Trajectory(_restored(str(path), arrays, stepper), list(arrays["losses"]))
+        return _result(stepper, run, Verdict.stored(arrays), int(arrays["num_rows"]))

@@ -1,17 +1,32 @@
 """The result of ``NaturalSVI``."""
 
 from collections.abc import Mapping
-from functools import cached_property, wraps
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import random
 from numpyro import handlers
 
-from numpyro_bnp.core.types import Arrays, Key
-from numpyro_bnp.engines.program import Model, Program
-from numpyro_bnp.engines.variational import Approximation
-from numpyro_bnp.engines.variational.verdict import Restart
+from numpyro_bnp.core import checks
+from numpyro_bnp.core.archives import PathLike
+from numpyro_bnp.core.compiled import jit
+from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.types import Arrays, Key, PyTree
+from numpyro_bnp.engines.fitted import FittedModel
+from numpyro_bnp.engines.pieces import map_in_pieces
+from numpyro_bnp.engines.program import Model, Program, flat_params
+from numpyro_bnp.engines.truncation import raised_in
+from numpyro_bnp.engines.variational import storage
+from numpyro_bnp.engines.variational.draws import draw_posterior, mean_law
+from numpyro_bnp.engines.variational.guide import Guide, NaturalELBO, natural_params, to_params
+from numpyro_bnp.engines.variational.objective import Objective
+from numpyro_bnp.engines.variational.state import Layout, State
+from numpyro_bnp.engines.variational.verdict import Restart, Verdict
 from numpyro_bnp.fitting.base import BaseFit
 from numpyro_bnp.fitting.inference_data import Exported
 from numpyro_bnp.fitting.summary import by_entry, describe
@@ -24,7 +39,14 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class VariationalFit(Approximation, BaseFit):
+# By default, the draws from a fit hold no more numbers than this, or about half a gigabyte. Within
+# that limit there are as many as the usual call takes, and never too few to show a spread.
+_MOST_NUMBERS = 2**27
+_LEAST_DRAWS, _USUAL_DRAWS = 10, 1000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class VariationalFit(BaseFit):
     """The approximate posterior that :meth:`NaturalSVI.run` returns.
 
     Print it to see whether it converged, how many clusters it found, and what to try next. Store it
@@ -34,6 +56,33 @@ class VariationalFit(Approximation, BaseFit):
     It has the same answers as a :class:`~numpyro_bnp.Fit`. If its rows were streamed, memory-mapped
     or sharded, it has not kept them, so pass the rows that you ask about.
     """
+
+    #: The loss before each step, shaped ``(steps,)``, including the steps of any fit that this one
+    #: continued. The loss is the negative ELBO, or an approximation to it. For a topic model it is
+    #: the negative log likelihood of the batch, scaled to the corpus.
+    losses: np.ndarray
+    #: By measure, the expected number of rows on each atom, shaped as its weights. The counts of a
+    #: parent include those of its descendants. Local measures, such as those of documents, have no
+    #: entry.
+    counts: Arrays
+    _layout: Layout
+    _state: State
+    _verdict: Verdict
+    _data: FittedModel
+    _num_rows: int
+    _keeps_rows: bool  # false if ``_data`` has only some of them
+
+    def __getstate__(self) -> dict[str, object]:
+        """Make the standard ``pickle`` fail with advice.
+
+        A fit holds closures, which cloudpickle can store but ``pickle`` cannot. Its error prints
+        the name of the first closure that it meets, so the first is one whose name says what to do.
+        """
+
+        def closure() -> None: ...
+
+        closure.__qualname__ = "<locals> of a fit: use fit.save(path) and NaturalSVI.load instead"
+        return {"_first": closure} | vars(self)
 
     @property
     def converged(self) -> bool:
@@ -69,11 +118,103 @@ class VariationalFit(Approximation, BaseFit):
         """Whether Ctrl-C stopped the run."""
         return self._verdict.stop == "interrupted"
 
-    @wraps(Approximation.sample_posterior)
+    @property
+    def params(self) -> dict[str, PyTree]:
+        """A dict of the parameters of :attr:`guide`, and of the model's own learned params."""
+        return to_params(self._layout, self._state)
+
+    @property
+    def guide(self) -> Guide:
+        """A NumPyro guide, for ``Predictive(model, guide=fit.guide, params=fit.params)``."""
+        return Guide(self._data.source().model, self._layout, self._state, self._raised)
+
+    @property
+    def elbo(self) -> NaturalELBO:
+        """The loss for ``numpyro.infer.SVI(fit.model, fit.guide, fit.optim(), fit.elbo)``.
+
+        Its gradient for a closed-form parameter is that parameter's value less its update. It
+        refuses a model whose closed forms differ from the fit's, such as a scaled or subsampled
+        one. ``SVI`` makes no births or merges.
+        """
+        return NaturalELBO(self._layout, self._state)
+
+    def optim(
+        self, rate: optax.ScalarOrSchedule = 1.0, other: optax.GradientTransformation | None = None
+    ) -> optax.GradientTransformation:
+        """Build the optimiser that takes natural-gradient steps on :attr:`elbo` under ``SVI``.
+
+        :param rate: the size of the natural-gradient steps, or a schedule of sizes, at most 1. The
+            default of 1 sets each closed-form parameter to its update.
+        :param other: an Optax optimiser for the other parameters. The default is the fit's. Line
+            searches do not work, since ``SVI`` gives an optimiser no loss function.
+        :return: an Optax optimiser.
+        """
+        natural = natural_params(self._state.summaries, self._state.concentrations).keys()
+        optimizers = {True: optax.sgd(rate), False: other or self._layout.optimizer}
+        return optax.multi_transform(optimizers, lambda params: {n: n in natural for n in params})
+
     def sample_posterior(self, rng_key: Key, num_samples: int = 1000) -> Arrays:
-        samples = super().sample_posterior(rng_key, num_samples)
-        warn_of_wild_sites(self._data.program, samples)
+        """Take independent draws from the approximate posterior.
+
+        The model's learned params come with them, the same in every draw, so that calls after the
+        fit use them. The weights of local measures, such as those of documents, are left out.
+        :func:`~numpyro_bnp.sample_local` draws them.
+
+        :param rng_key: a random key, such as ``jax.random.key(0)``.
+        :param num_samples: the number of draws.
+        :return: by site, an array shaped ``(num_samples, ...)``, with the keys and shapes of
+            ``MCMC.get_samples``.
+        """
+        num_samples = checks.size("num_samples", num_samples)
+        objective = self._objective
+
+        def one(key: Key, _: tuple[()]) -> Arrays:
+            return draw_posterior(objective, self._state, key)
+
+        what, cure = f"Keeping {num_samples:,} draws", "Lower num_samples or the truncation."
+        samples = jax.tree.map(
+            jnp.asarray, map_in_pieces(one, rng_key, num_samples, (), what, cure)
+        )
+        for name, x in flat_params(self._layout.constrain(self._state.learned.params)).items():
+            samples[name] = np.broadcast_to(x, (num_samples, *x.shape))
+        warn_of_wild_sites(objective.program, samples)
         return samples
+
+    def save(self, path: PathLike) -> None:
+        """Write the fit to a file, which :meth:`NaturalSVI.load` reads.
+
+        The file is a NumPy ``.npz`` archive with no pickles, and holds neither the model nor the
+        data. An interrupted save leaves any earlier file at ``path`` whole.
+
+        :param path: where to write the file.
+        """
+        extras = {"losses": self.losses, "num_rows": self._num_rows}
+        storage.FORMAT.write(path, self._arrays | extras | self._verdict.arrays())
+
+    @property
+    def _objective(self) -> Objective:
+        return Objective(self._layout, self._data.unchanged())
+
+    @property
+    def _raised(self) -> dict[str, int]:
+        return raised_in(self._data.program.model)
+
+    @cached_property
+    def _arrays(self) -> dict[str, Any]:
+        return storage.to_arrays(self._objective, self._state, self._raised)
+
+    @property
+    def _default_draws(self) -> int:
+        size = sum(x.size for x in jax.tree.leaves(self._state.summaries))
+        # A draw has each measure's sites and its recorded values, so it is about twice as large.
+        return int(np.clip(_MOST_NUMBERS // (2 * size + 1), _LEAST_DRAWS, _USUAL_DRAWS))
+
+    def _mean_law(self, name: str) -> tuple[np.ndarray, Family] | None:
+        """A root's geometric mean weights and the law of its atoms, if they have closed forms."""
+        node = self._layout.structure.nodes.get(name)
+        if node is None or not (node.terms and node.conjugate and node.collapsed):
+            return None
+        return jax.device_get(jit(partial(mean_law, self._objective, name))(self._state))
 
     @cached_property
     def _samples(self) -> dict[str, np.ndarray]:
@@ -97,16 +238,21 @@ class VariationalFit(Approximation, BaseFit):
         return min(draws_to_label(rows), self._default_draws)
 
     def _fitted_program(self) -> Program:
-        if self._has_sample:
+        if not self._keeps_rows:
             raise ValueError(
                 "This fit has not kept its rows, which were streamed, mapped or sharded. Pass the "
                 "model's arguments with the rows that you ask about, as in fit.clusters(rows)."
             )
         return super()._fitted_program()
 
+    def _thinned_samples(self, num_draws: int | None) -> dict[str, np.ndarray]:
+        """The draws are independent, so the first few serve, and the rest need not be taken."""
+        if num_draws is None or checks.size("num_draws", num_draws) >= self._default_draws:
+            return self.get_samples()
+        return jax.device_get(self.sample_posterior(random.key(0), num_draws))
+
     def _samples_to_label_by(self) -> Mapping[str, np.ndarray]:
-        size = self._labelling_draws
-        return {name: x[:size] for name, x in self._samples.items()}
+        return self._thinned_samples(self._labelling_draws)
 
     def _export(
         self,
@@ -124,13 +270,13 @@ class VariationalFit(Approximation, BaseFit):
         return Exported(program, chain, expected_counts=self.counts)
 
     def _topics(self, name: str, min_share: float) -> Topics:
-        law, counts = self._mean_law(name), self.counts.get(name)
+        if name not in self.counts:
+            raise ValueError(f"The fit has no topics in {name!r}. Name one of {[*self.counts]}.")
+        law, counts = self._mean_law(name), self.counts[name]
         return variational_topics(law, self.sample_posterior, counts, name, min_share)
 
     def _with_params(self, model: Model) -> Model:
-        return handlers.substitute(
-            model, self._objective.layout.constrain(self._state.learned.params)
-        )
+        return handlers.substitute(model, self._layout.constrain(self._state.learned.params))
 
     def summary(self, prob: float = 0.9) -> "pd.DataFrame":
         """Tabulate estimates of your own sites, and of quantities that do not depend on labels.
@@ -146,7 +292,7 @@ class VariationalFit(Approximation, BaseFit):
         """
         draw_key, key = random.split(random.key(0))
         found = self._export(draw_key, self._labelling_draws, (), {}).gathered(key)
-        of_rows = ("_log_likelihood", "_num_clusters") if self._has_sample else ()
+        of_rows = () if self._keeps_rows else ("_log_likelihood", "_num_clusters")
         posterior = found.groups["posterior"].items()
         draws = {portable(n): np.asarray(x) for n, x in posterior if not n.endswith(of_rows)}
         angles = {portable(name): start for name, start in self._angles().items()}

@@ -9,12 +9,11 @@ from jax import random
 
 from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.variational.batches import Batch
-from numpyro_bnp.engines.variational.objective import Outcome
 from numpyro_bnp.engines.variational.search import SETTLING_STEPS, Search, is_search_step
 from numpyro_bnp.engines.variational.state import State
-from numpyro_bnp.engines.variational.stepper import Stepper, culprits
+from numpyro_bnp.engines.variational.stepper import Stepper
+from numpyro_bnp.engines.variational.steps import Pace, StepInfo
 from numpyro_bnp.engines.variational.verdict import count_clusters
-from numpyro_bnp.engines.variational.workbench import Bench
 
 # Noisy steps have the size 1 / (1 + i / _MEMORY), or less with minibatches. That averages the noise
 # of about the last quarter of the steps, and forgets the early ones.
@@ -40,10 +39,10 @@ def host_seed(key: Key) -> list[int]:
     return np.asarray(random.key_data(key)).tolist()
 
 
-def _checked_loss(outcome: Outcome) -> float:
-    if fault := culprits(outcome):
+def _checked_loss(info: StepInfo) -> float:
+    if fault := info.fault():
         raise NonFiniteStep(fault)
-    return float(outcome.loss)
+    return float(info.loss)
 
 
 class Ascent:
@@ -69,15 +68,15 @@ class Ascent:
             schedule.begin(self.steps.start, minibatch=False)
         for i in self.steps:
             rate = 1 / (1 + i / _MEMORY) if layout.sampled else 1.0
-            outcome = self._step(i, state, batch, rate)
-            loss, before, state = _checked_loss(outcome), state, outcome.state
+            stepped, info = self._step(i, state, batch, rate)
+            loss, before, state = _checked_loss(info), state, stepped
             gain = previous - loss if layout.is_monotone else abs(previous - loss)
             converged = not layout.has_gradients and least_gain > 0 and gain < least_gain
             if converged or (is_search_step(i) and i + 1 >= SETTLING_STEPS):
                 state = self._grow(search, self._rng(i), i, state, final=converged)
             elif is_search_step(i):
                 state = search.improve(self._rng(i), state, thorough=False)
-            previous, edited = loss, state is not outcome.state
+            previous, edited = loss, state is not stepped
             state = self._scheduled_edits(i, state, batch, converged and not self.is_forming(i))
             settled = converged and not (edited or self.is_forming(i))
             yield Step(loss, before, state, settled)
@@ -86,8 +85,8 @@ class Ascent:
 
     def minibatches(self, state: State, size: int) -> Iterator[Step]:
         """Each step is checked only once the next has been sent, so the device need not wait."""
-        for (outcome, before, after), _ in pairwise(chain[Any](self._send(state, size), [None])):
-            yield Step(_checked_loss(outcome), before, after)
+        for (info, before, after), _ in pairwise(chain[Any](self._send(state, size), [None])):
+            yield Step(_checked_loss(info), before, after)
 
     def with_enough_atoms(self, i: int, state: State) -> State:
         """The last state, from step ``i``, grown if the fit ended before its atoms were judged."""
@@ -96,10 +95,10 @@ class Ascent:
             return state
         if stepper.source.batch_size is not None:
             return self._grow_on_sample(self._rng(i), i, state, final=True)
-        search = self._search(stepper.prepare(stepper.source.whole()))
+        search = self._search(stepper.prepare(Batch()))
         return self._grow(search, self._rng(i), i, state, final=True)
 
-    def _send(self, state: State, size: int) -> Iterator[tuple[Outcome, State, State]]:
+    def _send(self, state: State, size: int) -> Iterator[tuple[StepInfo, State, State]]:
         layout, source = self.stepper.layout, self.stepper.source
         # The start has already seen a sample worth several batches, so the first steps are smaller.
         # If some sites move by gradients, its statistics go stale and count for only one.
@@ -111,24 +110,21 @@ class Ascent:
             if (batch := self.stepper.source.pick(rng, size)) is None:
                 return
             rates = (schedule.step_size(i) for _, schedule, _ in self.schedules)
-            outcome = self._step(
-                i, state, batch, min(rates, default=1 / (delay + (i + 1) / _MEMORY))
-            )
-            before, state = state, outcome.state
+            rate = min(rates, default=1 / (delay + (i + 1) / _MEMORY))
+            before, (state, info) = state, self._step(i, state, batch, rate)
             # A fit that is continued has had no start on these rows, so it searches at once.
             if 0 < self.steps.start == i or (is_search_step(i) and i + 1 >= _MANY_STEPS):
                 roots = layout.searched_roots(final=i + 1 >= _MANY_STEPS)
                 if layout.proposers or self.stepper.needed_truncations(state, roots):
                     state = self._grow_on_sample(rng, i, state, final=False)
-            state = self._scheduled_edits(i, state, self.stepper.source.whole(), converged=False)
-            yield outcome, before, state
+            state = self._scheduled_edits(i, state, Batch(), converged=False)
+            yield info, before, state
 
     def _rng(self, i: int) -> np.random.Generator:
         return np.random.default_rng([*self.seed, i])
 
-    def _step(self, i: int, state: State, batch: Batch, rate: float) -> Outcome:
-        batch = batch._replace(forming=np.bool_(self.is_forming(i)))
-        return self.stepper.step(self.key, i, state, batch, rate)
+    def _step(self, i: int, state: State, batch: Batch, rate: float) -> tuple[State, StepInfo]:
+        return self.stepper.step(state, batch, Pace(self.key, i, rate, self.is_forming(i)))
 
     def _search(self, batch: Batch) -> Search:
         search = Search(self.stepper, self.key, batch, self.rows_are_new)
@@ -157,12 +153,12 @@ class Ascent:
             return stepper.rescale(trial, factor)
         return widened
 
-    def _scheduled_edits(self, i: int, state: State, whole: Batch, converged: bool) -> State:
+    def _scheduled_edits(self, i: int, state: State, batch: Batch, converged: bool) -> State:
         """Apply the schedules' edits after step ``i``, and add atoms if too few are left."""
         for root, schedule, may_edit in self.schedules:
             if not may_edit:
                 continue
-            bench = Bench(self.stepper.editors[root], state, whole, {})
+            bench = self.stepper.bench(root, state, batch, {})
             if (summaries := schedule.edit(bench, self.key, i, converged)) is not None:
                 state = state._replace(summaries=summaries)
             changed = summaries is not None or schedule.is_forming(i - 1)

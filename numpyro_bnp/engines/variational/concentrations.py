@@ -13,10 +13,18 @@ from numpyro_bnp.core.types import Arrays, Scalar
 from numpyro_bnp.engines.variational.state import Normals
 from numpyro_bnp.ops.chunks import select
 
-# By the number of concentrations, the quadrature nodes along each axis of their grid.
+# By the number of concentrations, the quadrature nodes along each axis of their grid. The
+# log density is nearly quadratic, so few nodes integrate it well.
 _NODES_PER_AXIS = {1: 16, 2: 8, 3: 5}
 # An update evaluates the grid this many times: at the present law, and then after each trial step.
+# Later steps of the fit go on from there, so this and the next three numbers bear only on speed.
 _NUM_EVALUATIONS = 5
+# Where the density is flat or convex, a trial step divides the law's precision by at most ten.
+_LEAST_PRECISION = 0.1
+# It moves an unconstrained mean by at most this much.
+_LARGEST_SHIFT = 2.0
+# After a trial step fails, the next is this fraction of its size.
+_BACKTRACKING = 0.25
 
 T = TypeVar("T")
 
@@ -55,16 +63,17 @@ def improve(integrand: Integrand[T], q: Normals) -> tuple[Normals, T]:
 
     def iterate(carry: tuple, first: Any) -> tuple[tuple, None]:
         (best, density, _), rate = carry
+        # ``e`` is a node's deviate, and the precision is relative to that of the present law.
         centred, loc, log_scale = weights * (density - (weights * density).sum()), {}, {}
         for name, e in nodes.items():
-            precision = jnp.maximum(-(centred * (e * e - 1)).sum(), 0.1)
+            precision = jnp.maximum(-(centred * (e * e - 1)).sum(), _LEAST_PRECISION)
             shift = jnp.exp(best.log_scale[name]) * (centred * e).sum() / precision
-            loc[name] = best.loc[name] + rate * jnp.clip(shift, -2, 2)
+            loc[name] = best.loc[name] + rate * jnp.clip(shift, -_LARGEST_SHIFT, _LARGEST_SHIFT)
             log_scale[name] = best.log_scale[name] - rate * jnp.log(precision) / 2
         trial = select(first, q, Normals(loc, log_scale))
         new = (trial, *evaluate(trial))
         better = first | ((weights * (new[1] - density)).sum() + trial.entropy() > best.entropy())
-        return (select(better, new, carry[0]), jnp.where(better, 1.0, rate / 4)), None
+        return (select(better, new, carry[0]), jnp.where(better, 1.0, rate * _BACKTRACKING)), None
 
     blank = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), evaluate.eval_shape(q))
     start: tuple = (q, *blank), jnp.ones(())

@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from numpyro_bnp.core.proposals import is_cluster
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.engines.program import placeholder
+from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.variational.objective import Objective
-from numpyro_bnp.engines.variational.start import prior_normals
-from numpyro_bnp.engines.variational.state import Normals, State
+from numpyro_bnp.engines.variational.start import first_params, prior_normals
+from numpyro_bnp.engines.variational.state import Layout, Normals, State
 
 # Births need empty atoms. A pool is crowded if a smaller share of its atoms than this is empty.
 # A larger share would double more fits that do not need it, which costs only time.
@@ -55,9 +55,8 @@ def _widen_root(old: Summary, empty: Summary) -> Summary:
     return Summary(_embed(old.counts, empty.counts), statistics)
 
 
-def widen(objective: Objective, blank: State, state: State) -> State:
+def widen(layout: Layout, blank: State, state: State, problem: Problem) -> State:
     """A state with the shapes of ``blank``. Its new atoms hold no rows, and have their priors."""
-    layout = objective.layout
     empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), blank._replace(optimizer=None))
     summaries = {
         name: _widen_root(old, empty.summaries[name])
@@ -65,13 +64,15 @@ def widen(objective: Objective, blank: State, state: State) -> State:
         else jax.tree.map(_embed, old, empty.summaries[name])
         for name, old in state.summaries.items()
     }
-    declared = objective.program(None).run(draw=placeholder).params
-    params = layout.unconstrain({name: site["value"] for name, site in declared.items()})
+    params = layout.unconstrain(first_params(problem.program, jax.random.key(0)))
     learned = jax.tree.map(_embed, state.learned, empty.learned._replace(params=params))
     wide, old = State(summaries, state.concentrations, learned, None), state.learned.normals
+    # A site that has grown keeps its old entries, and takes the rest from its prior.
     longer = tuple(n for n, x in old.loc.items() if x.shape != learned.normals.loc[n].shape)
-    priors = prior_normals(objective, jax.random.key(0), wide, longer)
-    normals = jax.tree.map(_embed, old, Normals(*map(dict.__or__, old, priors)))
+    priors = prior_normals(Objective(layout, problem.program).centre(wide), longer)
+    normals = jax.tree.map(
+        _embed, old, Normals(old.loc | priors.loc, old.log_scale | priors.log_scale)
+    )
     learned = learned._replace(normals=normals)
-    optimizer = jax.tree.map(_embed, state.optimizer, objective.optimizer.init(learned))
+    optimizer = jax.tree.map(_embed, state.optimizer, layout.optimizer.init(learned))
     return wide._replace(learned=learned, optimizer=optimizer)

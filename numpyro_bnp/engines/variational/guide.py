@@ -1,27 +1,23 @@
 """The variational distribution q as a NumPyro guide, and its ELBO for NumPyro's ``SVI``."""
 
-from dataclasses import replace
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 import numpyro
 from jax import Array, lax
-from numpyro.distributions import Delta
+from numpyro.distributions import Delta, constraints
 from numpyro.infer.elbo import ELBO
 
 from numpyro_bnp.core import compat
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.core.types import Arrays, Key, Message, PyTree
+from numpyro_bnp.core.types import Arrays, Key, PyTree
 from numpyro_bnp.engines.analysis import analyse
-from numpyro_bnp.engines.program import Model, Program, Run, placeholder
-from numpyro_bnp.engines.truncation import raised_in
-from numpyro_bnp.engines.variational import levels
-from numpyro_bnp.engines.variational.batches import NO_ROWS
+from numpyro_bnp.engines.program import Model, Program
+from numpyro_bnp.engines.variational.draws import draw_sites
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Layout, Learned, Normals, State
-from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.ops.special import LOG_2PI
 
 
 def _leaf_name(measure: str, path: tuple) -> str:
@@ -82,57 +78,26 @@ def from_params(layout: Layout, like: State, params: dict[str, PyTree]) -> State
     )
 
 
-def draw_sites(key: Key, layout: Layout, state: State, program: Program) -> tuple[Run, Arrays]:
-    """Run the model at one draw from q. Also returns the log density of q at each of its sites."""
-    keys, position = Keys(key), lax.stop_gradient(dict(state.learned.bases))
-    log_densities = dict.fromkeys(position, jnp.zeros(()))
-    for normals in state.concentrations, state.learned.normals:
-        noise = normals.noise(keys)
-        position |= normals.at(noise)
-        log_densities |= {
-            n: -((e * e + LOG_2PI) / 2 + normals.log_scale[n]).sum() for n, e in noise.items()
-        }
-
-    def draw(site: Message) -> Array:
-        """q has no law for local weights or for data to be simulated, so they get stand-ins."""
-        if site["name"] not in structure.latents.keys() - structure.local_sites:
-            return placeholder(site)
-        value = site["fn"].sample(keys())
-        log_densities[site["name"]] = site["fn"].log_prob(value).sum()
-        return value
-
-    structure, params = layout.structure, layout.constrain(state.learned.params)
-    means = state.concentrations.loc | state.learned.normals.loc | state.learned.bases
-    centre = program.run({}, means, draw=placeholder, params=params)
-    evidence = levels.evidence(structure, centre, state.summaries)
-    run = program.run({}, position, draw=draw, params=params, evidence=evidence)
-    for name, log_jacobian in run.log_jacobians.items():
-        log_densities[name] -= log_jacobian.sum()
-    return run, log_densities
-
-
 class Guide:
-    """A NumPyro guide. Its params start at the fit's values."""
+    """A NumPyro guide. Its params start at the fit's values.
 
-    def __init__(self, model: Model, layout: Layout, state: State) -> None:
-        self.model, self.layout, self.state = model, layout, state
+    :param raised: the measures whose truncations the fit raised.
+    """
+
+    def __init__(self, model: Model, layout: Layout, state: State, raised: Collection[str]) -> None:
+        self.model, self.layout, self.state, self.raised = model, layout, state, raised
 
     def __call__(self, *args: object, **kwargs: object) -> Arrays:
         params = {}
         for name, value in to_params(self.layout, self.state).items():
-            options = (
-                {"constraint": self.layout.constraints[name]}
-                if name in self.layout.constraints
-                else {}
-            )
-            params[name] = numpyro.param(name, value, **options)
+            constraint = self.layout.constraints.get(name, constraints.real)
+            params[name] = numpyro.param(name, value, constraint=constraint)
         state, key = from_params(self.layout, self.state, params), numpyro.prng_key()
+        objective = Objective(self.layout, Program(self.model, args, kwargs))
         with compat.blocked():
-            run, log_densities = draw_sites(
-                key, self.layout, state, Program(self.model, args, kwargs)
-            )
+            run, log_densities = draw_sites(objective, state, key)
         # Predictive passes these on to the model, which reads its open truncations from them.
-        for site in map(run.weights_site, raised_in(self.model)):
+        for site in map(run.weights_site, self.raised):
             numpyro.deterministic(site["name"], site["value"])
         return {
             name: numpyro.sample(
@@ -147,7 +112,8 @@ def _require_same_form(fitted: Structure, given: Structure) -> None:
     """The loss knows the closed forms of the fit's model, which another model need not have."""
     for part in "terms", "nodes", "parents":
         ours, theirs = getattr(fitted, part), getattr(given, part)
-        for name in (n for n in ours | theirs if ours.get(n) != theirs.get(n)):
+        if differing := [n for n in ours | theirs if ours.get(n) != theirs.get(n)]:
+            name = differing[0]
             raise ValueError(
                 f"fit.elbo is the loss of the model that was fitted, but this model differs at "
                 f"{name if isinstance(name, str) else name[1]!r}, perhaps by a scale or another "
@@ -162,8 +128,8 @@ class NaturalELBO(ELBO):
     that SGD at rate 1 is coordinate ascent.
     """
 
-    def __init__(self, objective: Objective, state: State) -> None:
-        self.objective, self.state = objective, state
+    def __init__(self, layout: Layout, state: State) -> None:
+        self.layout, self.state = layout, state
         super().__init__()
 
     def loss_with_mutable_state(
@@ -176,12 +142,11 @@ class NaturalELBO(ELBO):
         **kwargs: object,
     ) -> dict[str, Array | None]:
         program = Program(model, args, kwargs)
-        _require_same_form(self.objective.layout.structure, analyse(program))
-        objective = replace(self.objective, program=lambda _: program)
-        state = from_params(objective.layout, self.state, param_map)
-        elbo, q, summaries = objective.targets(rng_key, state, NO_ROWS)
+        _require_same_form(self.layout.structure, analyse(program))
+        state = from_params(self.layout, self.state, param_map)
+        elbo, found = Objective(self.layout, program).targets(rng_key, state)
         loss = -elbo
-        for name, target in natural_params(summaries, q).items():
+        for name, target in natural_params(found.summaries, found.concentrations).items():
             value = param_map[name]
             # This is zero, but has the gradient ``value - target``.
             loss += (lax.stop_gradient(value - target) * (value - lax.stop_gradient(value))).sum()

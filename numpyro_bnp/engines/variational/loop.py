@@ -1,19 +1,16 @@
 """One run of a variational fit: its starts, the record of its losses, and its verdict."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_bnp.core import names
 from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.bars import make_bar
-from numpyro_bnp.engines.snapshot import Snapshot
 from numpyro_bnp.engines.truncation import raised_in
-from numpyro_bnp.engines.variational import growth, priors, storage, verdict
+from numpyro_bnp.engines.variational import growth, verdict
 from numpyro_bnp.engines.variational.ascent import Ascent, NonFiniteStep, Step, host_seed
-from numpyro_bnp.engines.variational.batches import Source
-from numpyro_bnp.engines.variational.fit import Approximation
+from numpyro_bnp.engines.variational.batches import Batch, Source
 from numpyro_bnp.engines.variational.search import SETTLING_STEPS
 from numpyro_bnp.engines.variational.state import State
 from numpyro_bnp.engines.variational.stepper import Stepper
@@ -27,8 +24,6 @@ _START_STEPS = 100
 # Below this many rows, sampling takes seconds, so the verdict advises it.
 _FEW_ROWS = 1000
 
-Fit = TypeVar("Fit", bound=Approximation)
-
 
 class Trajectory(NamedTuple):
     """How far the fit from one start has come."""
@@ -38,19 +33,18 @@ class Trajectory(NamedTuple):
     stop: str = "steps"  #: as in :class:`Verdict`
 
 
-class Loop(Generic[Fit]):
-    """One call of ``NaturalSVI.run`` or ``load``, whose result is of the class ``kind``."""
+class Loop:
+    """One call of ``NaturalSVI.run``."""
 
     def __init__(
         self,
-        kind: type[Fit],
         stepper: Stepper,
-        num_steps: int = 0,
-        tolerance: float = 0.0,
-        patience: int | None = None,
-        progress_bar: bool = False,
+        num_steps: int,
+        tolerance: float,
+        patience: int | None,
+        progress_bar: bool,
     ) -> None:
-        self.kind, self.stepper, self.num_steps = kind, stepper, num_steps
+        self.stepper, self.num_steps = stepper, num_steps
         self.tolerance, self.patience, self.progress_bar = tolerance, patience, progress_bar
         self.noisy = stepper.layout.has_gradients
         self.restarts: tuple[Restart, ...] = ()
@@ -67,15 +61,9 @@ class Loop(Generic[Fit]):
     def num_rows(self) -> int:
         return self.source.size * self.source.rows_per_unit
 
-    def result(self, run: Trajectory) -> Fit:
-        objective, source = self.stepper.objective, self.source
-        state = self.stepper.widened(run.state)
-        losses, data = np.array(run.losses, float), Snapshot.of(source.program())
-        count = verdict.count_clusters(self.stepper.sizes(state))
-        said = Verdict(run.stop, count, self.restarts, tuple(self._notes()))
-        recorded = priors.record(objective, state)
-        sampled = source.streamed or source.mesh is not None
-        return self.kind(losses, objective, state, source.size, recorded, data, sampled, said)
+    def judge(self, run: Trajectory) -> Verdict:
+        count = verdict.count_clusters(self.stepper.sizes(run.state))
+        return Verdict(run.stop, count, self.restarts, tuple(self._notes()))
 
     def _notes(self) -> Iterator[str]:
         """What the run changed, and what one of its kind may have missed."""
@@ -115,14 +103,6 @@ class Loop(Generic[Fit]):
         nodes, sizes = self.source.structure.nodes, self.stepper.sizes(state)
         return {n: growth.last_occupied(x) for n, x in sizes.items() if nodes[n].weight_sites}
 
-    def restore(self, what: str, arrays: dict[str, Any]) -> State:
-        state = storage.restore(what, arrays, self.stepper.blank(self.source.whole()))
-        objective = self.stepper.objective
-        priors.require_same(what, priors.stored(arrays), priors.record(objective, state))
-        if stored := storage.under(storage.NAMES, arrays):
-            names.require_same(what, stored, priors.names(objective, state))
-        return state
-
     def _best_of(
         self, keys: list[Key], fit_from: Callable[[Key], Trajectory], noisy: bool
     ) -> Trajectory:
@@ -140,7 +120,7 @@ class Loop(Generic[Fit]):
         rng = np.random.default_rng(host_seed(keys[0]))
         small = self.num_rows <= _MAX_ROWS_FOR_FULL_START
         if source.batch_size is None and (small or source.size == 1 or not source.batchable):
-            batch, noisy = stepper.prepare(source.whole()), self.noisy
+            batch, noisy = stepper.prepare(Batch()), self.noisy
         elif stepper.layout.starts_from_labels:
             return self.finish(keys[0], self._start_on_sample(keys, rng), [])
         else:  # it is seeded from a sample, but every restart runs on all the rows
@@ -163,15 +143,6 @@ class Loop(Generic[Fit]):
         self.finished, self.current, self.factor = [], Trajectory(state, []), 1.0
         return state
 
-    def resume(self, key: Key, fit: Approximation) -> Trajectory:
-        """Go on from an earlier fit, which may have had other rows."""
-        source, state = self.source, self.restore("init_state", fit._arrays)
-        now = source.size, Snapshot.of(source.program()).checksums
-        state = self.stepper.rescale(state, source.size / max(fit._num_rows, 1))
-        return self.finish(
-            key, state, list(fit.losses), now != (fit._num_rows, fit._data.checksums)
-        )
-
     def finish(
         self, key: Key, state: State, losses: list[float], rows_are_new: bool = False
     ) -> Trajectory:
@@ -180,7 +151,7 @@ class Loop(Generic[Fit]):
         ascent = Ascent(stepper, key, range(first, first + self.num_steps), rows_are_new)
         if source.batch_size is None:
             least_gain = self.tolerance * max(self.num_rows, 1)
-            steps = ascent.full_batches(state, stepper.prepare(source.whole()), least_gain)
+            steps = ascent.full_batches(state, stepper.prepare(Batch()), least_gain)
         else:
             steps = ascent.minibatches(state, source.batch_size)
         state, losses, stop = self._record(steps, state, losses, self.progress_bar)
@@ -214,13 +185,9 @@ class Loop(Generic[Fit]):
                     elif noisy and self._is_out_of_patience(losses, done, least_gain):
                         stop = "level"
                         break
-            except NonFiniteStep as fault:
-                error = FloatingPointError(
-                    f"Step {len(losses)} stopped the fit: {fault} is not finite. Check the data "
-                    "for NaN, or lower the optimizer's step size. The last good state is error.fit."
-                )
-                error.fit = self.result(Trajectory(last_good, losses, "not finite"))  # type: ignore[attr-defined]
-                raise error from None
+            except NonFiniteStep:
+                self.current = Trajectory(last_good, losses, "not finite")
+                raise
             bar.total = bar.n
         if stop == "steps" and (noisy or not least_gain):
             steady = verdict.have_like_sizes(*map(self.stepper.sizes, (at_three_quarters, state)))

@@ -1,67 +1,62 @@
-"""The ELBO, and one update of every variational parameter.
+"""The evidence lower bound (ELBO) of a state, and the summaries that would raise it most.
 
-With closed forms alone, a full step is the coordinate ascent of Blei and Jordan (2006), and a
-partial one on a minibatch is the natural-gradient step of Hoffman, Blei, Wang and Paisley (2013).
+It is a sum of *parts*: one for each ordinary site, one for each measure's weights and for its
+atoms, and one for each term's rows. Three kinds of expectation go into it. Those over weights and
+conjugate atoms are exact, those over concentrations are by quadrature, and those over any other
+site are estimated from one draw.
 """
 
-from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 from jax.scipy.special import gammaln
-from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.proposals import ExpectedSeating
 from numpyro_bnp.core.summaries import Summary, combine, log_prob_local
-from numpyro_bnp.core.terms import Means
-from numpyro_bnp.core.types import Arrays, Key, PyTree, Scalar
+from numpyro_bnp.core.terms import Expectation, Means
+from numpyro_bnp.core.types import Arrays, Key, PyTree
 from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.engines.variational import concentrations, hyperpriors, levels
-from numpyro_bnp.engines.variational.batches import NO_ROWS, Batch
+from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.state import Layout, Learned, Normals, State
-from numpyro_bnp.ops import devices, threefry
+from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import slope_only, weighted_logs
 
 
-class Outcome(NamedTuple):
-    """What one step returns."""
+class Findings(NamedTuple):
+    """What an evaluation of the ELBO gives besides its value."""
 
-    state: State
-    loss: Scalar  #: of the state before the update
-    #: By site, whether its part of the loss is finite, and whether its update is.
-    finite: tuple[Arrays, Arrays]
+    parts: Arrays  #: by site, or by the name of a measure with ``_weights`` or ``_atoms``
+    concentrations: Normals  #: their improved law
+    summaries: dict[str, Summary]  #: where a full step would lead
+    families: dict[str, Family | None]  #: by measure, that of its statistics
     surveys: dict[str, PyTree]  #: by site, what its term found out for the proposers
 
 
-def add(
-    summaries: dict[str, Summary],
-    family: Family | None,
-    root: str,
-    level: str,
-    own: Summary,
-    statistics: PyTree,
-    scale: ArrayLike,
+def _with_rows(
+    summaries: dict[str, Summary], means: Means, level: str, found: Expectation, scale: ArrayLike
 ) -> dict[str, Summary]:
-    """Add a term's rows to the summaries, counting each ``scale`` times.
+    """Add what a term found on every device, counting each row ``scale`` times.
 
-    ``own`` goes to ``level``, the measure that it draws from. ``statistics`` go to the root, which
+    Its counts go to ``level``, the measure that it draws from. Its statistics go to the root, which
     owns the atoms.
     """
-    additions = {root: Summary(jnp.zeros(()), statistics)}
-    additions[level] = own._replace(statistics=statistics) if level == root else own
-    return summaries | {
-        name: combine(family if name == root else None, summaries[name], new, (1.0, scale))
-        for name, new in additions.items()
-    }
+    root, law, summaries = means.hierarchy.root, means.law, dict(summaries)
+    own, other_counts = devices.total((found.own, found.other_counts))
+    for name, counts in other_counts.items():
+        summaries[name] = summaries[name]._replace(counts=summaries[name].counts + scale * counts)
+    statistics = None if law is None else law.merge_devices(found.statistics)
+    if level != root:
+        summaries[level] = combine(None, summaries[level], own, (1.0, scale))
+    new = Summary(own.counts if level == root else jnp.zeros(()), statistics)
+    return summaries | {root: combine(law, summaries[root], new, (1.0, scale))}
 
 
 def family_of(run: Run, name: str) -> Family | None:
@@ -84,59 +79,30 @@ def _atoms_bound(family: Family, statistics: PyTree) -> Array:
 
 @dataclass(frozen=True)
 class Objective:
-    """The ELBO of a model, as a function of a state and a batch of rows."""
+    """The ELBO of one problem. It lives for one trace of a step."""
 
     layout: Layout
-    program: Callable[[PyTree], Program]  #: the model on a batch's streamed or sharded arguments
-    optimizer: optax.GradientTransformation
-    mesh: Mesh | None = None  #: of sharded data
+    program: Program
 
-    def compile(
-        self,
-        fn: Callable[..., PyTree],
-        inputs: tuple[PyTree, ...],
-        outputs: PyTree = devices.SHARED,
-    ) -> jit:
-        """``fn`` for each device to run on its own rows, given these layouts."""
-        return jit(devices.spread(fn, self.mesh, inputs, outputs))
-
-    def run(self, batch: Batch, learned: Learned, position: Arrays) -> Run:
+    def run(self, learned: Learned, position: Arrays) -> Run:
         """Run the model. The conjugate sites get stand-ins, which nothing reads."""
         params = self.layout.constrain(learned.params)
         position = lax.stop_gradient(learned.bases) | position
-        return self.program(batch.arrays).run({}, position, draw=placeholder, params=params)
+        return self.program.run({}, position, draw=placeholder, params=params)
 
-    def centre(self, state: State, batch: Batch = NO_ROWS, moved: Arrays | None = None) -> Run:
+    def centre(self, state: State, moved: Arrays | None = None) -> Run:
         """Run the model with each normal site at its unconstrained mean, unless it is ``moved``."""
         means = state.concentrations.loc | state.learned.normals.loc
-        return self.run(batch, state.learned, means | (moved or {}))
+        return self.run(state.learned, means | (moved or {}))
 
-    @cached_property
-    def row_counts(self) -> Callable[[State], Arrays]:
-        """From a state to :func:`levels.row_counts`."""
-
-        def count(state: State) -> Arrays:
-            run = self.centre(state)
-            return levels.row_counts(self.layout.structure, run, state.summaries)
-
-        if all(len(node.levels) == 1 for node in self.layout.structure.nodes.values()):
-            return lambda state: {name: s.counts for name, s in state.summaries.items()}
-        return jit(count)
-
-    def rescale(self, sites: Collection[str], state: State, factor: Scalar) -> State:
-        """The state in which each row of these sites counts ``factor`` times."""
-        run, summaries = self.centre(state), dict(state.summaries)
-        for node in self.layout.structure.roots.values():
-            for name in node.levels if set(node.terms) & set(sites) else ():
-                old = summaries[name]
-                summaries[name] = combine(family_of(run, name), old, old, (factor, 0.0))
-        return state._replace(summaries=summaries)
+    def counts(self, state: State) -> Arrays:
+        """By measure, the expected rows on each atom, with those of its descendants."""
+        return levels.row_counts(self.layout.structure, self.centre(state), state.summaries)
 
     def _weights(
         self,
         state: State,
         seating: ExpectedSeating,
-        batch: Batch,
         learned: Learned,
         position: Arrays,
         point: Arrays,
@@ -147,17 +113,18 @@ class Objective:
             of the ELBO that belong to the concentrations and weights, and the roots' mean log
             weights.
         """
-        structure, run = self.layout.structure, self.run(batch, learned, position | point)
+        structure, run = self.layout.structure, self.run(learned, position | point)
         parts = {
             n: run.log_prob(n).sum() for kind, n in structure.factors_of(point) if kind == "site"
         }
         parts |= {name: parts.get(name, 0.0) + run.log_jacobians[name] for name in point}
         density, log_weights = sum(parts.values(), jnp.zeros(())), {}
-        for name in (name for name in structure.nodes if structure.nodes[name].collapsed):
+        for name, node in structure.nodes.items():
+            # The terms account for a local measure whose groups have concentrations of their own.
+            if not node.collapsed or (node.local and not node.uniform):
+                continue
             process, own = run.process(name), state.summaries[name]
-            if structure.nodes[name].local:
-                if not structure.nodes[name].uniform:
-                    continue
+            if node.local:
                 log_prob = part = log_prob_local(process, own.statistics)
             elif name in seating.relaxed:
                 log_prob = part = process.log_prob_relaxed(seating.relaxed[name])
@@ -165,6 +132,8 @@ class Objective:
                 seated = seating.tables[name], seating.counts[name]
                 log_prob = part = process.log_prob_seating(*seated).sum()
             else:
+                # The part is -KL(posterior || prior): the log probability of labels with these
+                # counts, less the mean log weights that the rows' part will add.
                 counts = seating.counts[name]
                 log_weights[name] = lax.stop_gradient(process.expected_log_weights(counts))
                 log_prob = process.log_prob_counts(counts).sum()
@@ -174,23 +143,24 @@ class Objective:
             density += log_prob
         return density, (parts, log_weights)
 
-    def _means(
-        self,
-        run: Run,
-        root: str,
-        state: State,
-        mean_log_weights: Arrays,
-        batch: Batch,
-        surveying: Scalar | None,
-    ) -> Means:
-        structure, statistics = self.layout.structure, state.summaries[root].statistics
-        hierarchy, nodes = run.hierarchy(structure, root), structure.nodes
-        collapsed = {name: x for name, x in mean_log_weights.items() if nodes[name].collapsed}
-        law = None
-        if statistics is not None:
-            law = lax.stop_gradient(run.measure(root).flat_family).posterior(statistics)
-        log_weights = hierarchy.log_weights | collapsed
-        return Means(hierarchy, log_weights, law, statistics, surveying, batch.forming)
+    def _add_other_sites(
+        self, parts: Arrays, run: Run, state: State, seating: ExpectedSeating, batch: Batch
+    ) -> None:
+        """Add the log densities that have no closed form and need no quadrature."""
+        structure = self.layout.structure
+        for kind, name in structure.parents:
+            if kind == "site" and name not in parts:
+                parts[name] = batch.scales.get(name, 1.0) * run.log_prob(name).sum()
+                if name in structure.row_sites:
+                    parts[name] = devices.total(parts[name])
+        for name in state.learned.normals.loc | state.learned.bases:
+            parts[name] = parts.get(name, 0.0) + run.log_jacobians[name].sum()
+        for name, counts in seating.counts.items():
+            # Weights with no closed form also need the gradient from their children's tables.
+            if name in seating.log_weights and not structure.nodes[name].collapsed:
+                tables = counts - state.summaries[name].counts
+                log_probs = weighted_logs(tables, run.measure(name).group_log_weights)
+                parts[f"{name}_weights"] = slope_only(log_probs.sum())
 
     def _prior_parts(self, run: Run, root: str, means: Means, parts: Arrays) -> Arrays:
         """The parts of the ELBO to add or replace for the priors of one hierarchy.
@@ -211,120 +181,57 @@ class Objective:
         }
         return {name: slope_only(parts[name]) for name in sorted(names & parts.keys())}
 
-    def _elbo(
-        self, learned: Learned, state: State, batch: Batch, noise: Arrays, surveying: Scalar | None
-    ) -> tuple[Array, tuple]:
-        """The ELBO at one draw of the sampled sites, which ``noise`` determines.
-
-        It comes with its parts by name, the improved law of the concentrations, the summaries that
-        a full step would give, each measure's family, and the terms' surveys.
-        """
-        structure, position = self.layout.structure, learned.normals.at(noise)
-        frozen = lax.stop_gradient((learned, position))
-        centre = self.run(batch, frozen[0], frozen[1] | state.concentrations.loc)
-        seating = levels.seat(structure, centre, state.summaries)
-        q, (parts, log_weights) = concentrations.improve(
-            partial(self._weights, state, seating, batch, *frozen), state.concentrations
-        )
-        if self.layout.has_gradients:
-            parts, _ = concentrations.average(
-                partial(self._weights, state, seating, batch, learned, position), q
-            )
-        run = self.run(batch, learned, position | q.loc)
-        for kind, name in structure.parents:
-            if kind == "site" and name not in parts:
-                parts[name] = batch.scales.get(name, 1.0) * run.log_prob(name).sum()
-                if name in structure.row_sites:
-                    parts[name] = devices.total(parts[name])
-        for name in position | learned.bases:
-            parts[name] = parts.get(name, 0.0) + run.log_jacobians[name].sum()
-        summaries, surveys = jax.tree.map(jnp.zeros_like, state.summaries), dict[str, PyTree]()
-        for name, counts in seating.counts.items():
-            # Weights with no closed form also need the gradient from their children's tables.
-            if name in seating.log_weights and not structure.nodes[name].collapsed:
-                child_tables = counts - state.summaries[name].counts
-                log_prob_tables = weighted_logs(
-                    child_tables, run.measure(name).group_log_weights
-                ).sum()
-                parts[f"{name}_weights"] = slope_only(log_prob_tables)
-        for root in structure.roots:
-            means = self._means(
-                run, root, state, seating.log_weights | log_weights, batch, surveying
-            )
-            parts |= self._prior_parts(run, root, means, parts)
-            for site in structure.nodes[root].terms:
-                term, scale = batch.term(run, site), batch.scales.get(site, 1.0)
-                elbo, own, statistics, others, surveys[site] = term.expect(means)
-                elbo = jnp.where(run.fn(site).supports(term.rows), elbo, -jnp.inf)
-                for name, more in devices.total(others).items():
-                    more = summaries[name].counts + scale * more
-                    summaries[name] = summaries[name]._replace(counts=more)
-                elbo, own = devices.total((elbo, own))
-                statistics = None if means.law is None else means.law.merge_devices(statistics)
-                parts[site] = parts.get(site, 0.0) + scale * elbo
-                summaries = add(
-                    summaries, means.law, root, term.measure.name, own, statistics, scale
-                )
-        elbo = cast(Array, sum(parts.values(), learned.normals.entropy() + q.entropy()))
-        families = {name: family_of(run, name) for name in summaries}
-        return elbo, (parts, q, summaries, lax.stop_gradient(families), surveys)
-
-    def targets(
-        self, key: Key, state: State, batch: Batch
-    ) -> tuple[Array, Normals, dict[str, Summary]]:
-        """The ELBO, differentiable in ``state.learned``, and where a full natural step leads."""
-        noise = state.learned.normals.noise(Keys(key))
-        fixed = lax.stop_gradient(state)
-        elbo, (_, q, summaries, _, _) = self._elbo(state.learned, fixed, batch, noise, None)
-        return elbo, q, summaries
-
-    def step(
+    def elbo(
         self,
-        key: Key,
-        i: Scalar,
+        learned: Learned,
         state: State,
         batch: Batch,
-        rate: Scalar,
-        surveying: Scalar | None,
-    ) -> Outcome:
-        """Update number ``i``, with a natural-gradient step of size ``rate``."""
-        learned, optimizer = state.learned, state.optimizer
-        noise = learned.normals.noise(Keys(threefry.fold_in(key, i)))
-        elbo = partial(self._elbo, state=state, batch=batch, noise=noise, surveying=surveying)
-        if self.layout.has_gradients:
-            (value, aux), slope = jax.value_and_grad(elbo, has_aux=True)(learned)
-            slope = jax.tree.map(jnp.negative, devices.mean(slope))
-            # Line searches and adaptive step sizes also ask for the loss, or for its function.
-            updates, optimizer = optax.with_extra_args_support(self.optimizer).update(
-                slope,
-                optimizer,
-                learned,
-                value=-value,
-                grad=slope,
-                value_fn=lambda learned: -elbo(devices.mean(learned))[0],
-            )
-            learned = optax.apply_updates(learned, updates)  # type: ignore[assignment]
-        else:
-            value, aux = elbo(learned)
-        parts, q, targets, families, surveys = aux
-        summaries = {
-            name: combine(families[name], old, targets[name], (1 - rate, rate))
-            for name, old in state.summaries.items()
-        }
-        learned = learned._replace(bases=self._improved_bases(state, batch, summaries))
-        normals = {n: (loc, learned.normals.log_scale[n]) for n, loc in learned.normals.loc.items()}
-        finite = _finite(parts), _finite(summaries | normals | learned.params)
-        return Outcome(State(summaries, q, learned, optimizer), -value, finite, surveys)
+        noise: Arrays,
+        forming: ArrayLike = False,
+        surveying: Any = None,
+    ) -> tuple[Array, Findings]:
+        """The ELBO at one draw of the sampled sites, which ``noise`` determines.
 
-    def _improved_bases(self, state: State, batch: Batch, summaries: dict[str, Summary]) -> Arrays:
-        structure, bases = self.layout.structure, dict(state.learned.bases)
-        for root in filter(structure.learned_base_sites, structure.roots):
-            old = {site: bases[site] for site in structure.learned_base_sites(root)}
-            base = self.centre(state, batch).base(root)
-            bases |= hyperpriors.improve(root, base, old, summaries[root].statistics)
-        return bases
+        :param learned: takes the place of ``state.learned``, so that it can be differentiated.
+        :param forming: as in :class:`Means`, and so is ``surveying``.
+        """
+        structure, position = self.layout.structure, learned.normals.at(noise)
 
+        # The weights and their concentrations come first, as the rows need their mean log weights.
+        fixed, fixed_position = lax.stop_gradient((learned, position))
+        centre = self.run(fixed, fixed_position | state.concentrations.loc)
+        seating = levels.seat(structure, centre, state.summaries)
+        integrand = partial(self._weights, state, seating, fixed, fixed_position)
+        q, (parts, log_weights) = concentrations.improve(integrand, state.concentrations)
+        if self.layout.has_gradients:  # the same parts again, with their gradients
+            integrand = partial(self._weights, state, seating, learned, position)
+            parts, _ = concentrations.average(integrand, q)
+        log_weights = seating.log_weights | log_weights
+        log_weights = {n: x for n, x in log_weights.items() if structure.nodes[n].collapsed}
 
-def _finite(trees: dict[str, PyTree]) -> Arrays:
-    flags = jax.tree.map(lambda x: jnp.isfinite(x).all(), trees)
-    return {name: jnp.array(jax.tree.leaves(tree)).all() for name, tree in flags.items()}
+        run = self.run(learned, position | q.loc)
+        self._add_other_sites(parts, run, state, seating, batch)
+        summaries, surveys = jax.tree.map(jnp.zeros_like, state.summaries), dict[str, PyTree]()
+        for root, node in structure.roots.items():
+            hierarchy, statistics = run.hierarchy(structure, root), state.summaries[root].statistics
+            law = None
+            if statistics is not None:
+                law = lax.stop_gradient(run.measure(root).flat_family).posterior(statistics)
+            mean_logs = hierarchy.log_weights | log_weights
+            means = Means(hierarchy, mean_logs, law, statistics, surveying, forming)
+            parts |= self._prior_parts(run, root, means, parts)
+            for site in node.terms:
+                term, scale = batch.term(run, site), batch.scales.get(site, 1.0)
+                found = term.expect(means)
+                part = jnp.where(run.fn(site).supports(term.rows), found.objective, -jnp.inf)
+                parts[site] = parts.get(site, 0.0) + scale * devices.total(part)
+                summaries = _with_rows(summaries, means, term.measure.name, found, scale)
+                surveys[site] = found.survey
+        elbo = cast(Array, sum(parts.values(), learned.normals.entropy() + q.entropy()))
+        families = lax.stop_gradient({name: family_of(run, name) for name in summaries})
+        return elbo, Findings(parts, q, summaries, families, surveys)
+
+    def targets(self, key: Key, state: State) -> tuple[Array, Findings]:
+        """The ELBO of all the rows, differentiable in ``state.learned`` alone."""
+        noise = state.learned.normals.noise(Keys(key))
+        return self.elbo(state.learned, lax.stop_gradient(state), Batch(), noise)

@@ -16,8 +16,8 @@ from numpyro_bnp.core.structure import Node
 from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.state import State
-from numpyro_bnp.engines.variational.stepper import Stepper, culprits
-from numpyro_bnp.engines.variational.workbench import Bench
+from numpyro_bnp.engines.variational.stepper import Stepper
+from numpyro_bnp.engines.variational.steps import Pace
 
 # These numbers trade the cost of a search against the chance that it drops a good proposal.
 
@@ -87,9 +87,8 @@ class Search:
     def _passes(self, state: State) -> Iterator[tuple[float, State]]:
         """The loss before each of endless full steps, and the state after it."""
         for i in count():
-            outcome = self.stepper.step(self.key, i, state, self.batch)
-            state = outcome.state
-            yield np.inf if culprits(outcome) else float(outcome.loss), state
+            state, info = self.stepper.step(state, self.batch, Pace(self.key, i))
+            yield np.inf if info.fault() else float(info.loss), state
 
     def _least_gain(self, loss: float) -> float:
         roundings = _ROUNDINGS_OF_ESTIMATES if self.stepper.layout.estimated else _ROUNDINGS
@@ -97,10 +96,10 @@ class Search:
 
     def _first_winner(self, rng: np.random.Generator, state: State, thorough: bool) -> State | None:
         """The state that follows from the first proposal to win its race, if any does."""
-        outcome = self.stepper.step(self.key, 0, state, self.batch, survey=True)
-        if culprits(outcome):
+        surveyed, info = self.stepper.step(state, self.batch, Pace(self.key, surveying=True))
+        if info.fault():
             return None
-        state, losses = state._replace(summaries=outcome.state.summaries), list[float]()
+        state, losses = state._replace(summaries=surveyed.summaries), list[float]()
         passes = self._passes(state)
 
         def present_loss(i: int) -> float:
@@ -110,9 +109,8 @@ class Search:
 
         for root, proposer in self.stepper.layout.proposers:
             editor = self.stepper.editors[root]
-            for proposal in proposer(
-                Bench(editor, state, self.batch, outcome.surveys), rng, thorough
-            ):
+            bench = self.stepper.bench(root, state, self.batch, info.surveys)
+            for proposal in proposer(bench, rng, thorough):
                 trial = editor.apply(state, proposal)
                 winner = self._race(trial, present_loss, proposal.cost, editor.node)
                 if winner is not None:
@@ -157,9 +155,9 @@ class Search:
         fresh, search = stepper.begin(key, batch), Search(stepper, key, batch)
         last = max(age, SETTLING_STEPS) - 1
         for i in range(last + 1):
-            fresh = stepper.step(key, i, fresh, batch).state
+            fresh, _ = stepper.step(fresh, batch, Pace(key, i))
             if self.noisy:  # the sites of its new atoms have yet to be fitted
-                state = stepper.step(key, i, state, batch).state
+                state, _ = stepper.step(state, batch, Pace(key, i))
             if is_search_step(i):
                 fresh = search.improve(rng, fresh, thorough=False)
             if i == last or (is_search_step(i) and i + 1 >= SETTLING_STEPS):

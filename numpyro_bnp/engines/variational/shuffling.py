@@ -17,12 +17,16 @@ from numpyro_bnp.core import checks, inputs, memory
 from numpyro_bnp.core.types import Input, PyTree
 from numpyro_bnp.engines.variational.batches import SAMPLE_ROWS
 
-# A sample holds at most this many bytes. Sorting it takes about three times as many.
+# A sample holds at most this many bytes. Sorting it takes about three times as many. It bears on
+# how often a stream is read, and for an iterator on how many distinct rows a fit sees.
 _MOST_BYTES = 2**27
 # Each row of a sample has a random key of this many bytes.
 _KEY_BYTES = 8
 # An iterator may be endless, so a pass over it stops at this multiple of the stream's stated size.
+# That allows for a size which is only roughly right.
 _MOST_OVERRUN = 2
+# A sample may grow by this factor before it is cut back, which makes sorting rare.
+_SLACK = 1.25
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ def uniform_sample(
         keys = rng.random(num_rows(piece))
         parts.append(_select((keys, piece), keys < threshold))
         count, held = count + len(keys), held + len(parts[-1][0])
-        if held > 1.25 * size:  # the slack makes sorting rare
+        if held > _SLACK * size:
             parts.append(smallest())
             held, threshold = len(parts[0][0]), parts[0][0][-1]
     return smallest()[1] if parts else None, count
@@ -176,7 +180,3 @@ class Shuffler:
             return None
         self.position, self.num_dealt = self.position + size, self.num_dealt + size
         return _select(self.rows, np.arange(self.position - size, self.position))
-
-    def close(self) -> None:
-        """Free the memory, since a fit keeps its source."""
-        self.rows, self.pieces = _select(self.rows, np.arange(0)), iter(())

@@ -8,36 +8,46 @@ from jax import Array
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.summaries import Summary, no_statistics
-from numpyro_bnp.core.types import Arrays, Key
-from numpyro_bnp.engines.program import Run
+from numpyro_bnp.core.types import Arrays, Key, PyTree
+from numpyro_bnp.engines.problem import Problem
+from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.hyperpriors import first_estimates
 from numpyro_bnp.engines.variational.objective import Objective
-from numpyro_bnp.engines.variational.state import Learned, Normals, State
+from numpyro_bnp.engines.variational.state import Layout, Learned, Normals, State
 from numpyro_bnp.ops import devices, rprop
 from numpyro_bnp.ops.keys import Keys
 
-# Each normal law starts with a standard deviation of about 0.1, in unconstrained space.
+# Each normal law starts with a standard deviation of about 0.1, in unconstrained space, as in
+# NumPyro's automatic guides.
 _INITIAL_LOG_SCALE = -2.3
-
-# The gradient steps that take atoms with no closed form to their starting clusters.
+# The steps of Rprop that take atoms with no closed form to their starting clusters. Its steps grow
+# geometrically, so these reach data of any scale that float32 can fit.
 _SETTLING_STEPS = 100
-# The draws from which the quartiles of a prior are estimated.
+# The draws from which the quartiles of a prior are estimated. They only start an empty atom.
 _PRIOR_DRAWS = 64
+_NORMAL_INTERQUARTILE_RANGE = 1.349
 
 
-def start(objective: Objective, key: Key, batch: Batch) -> tuple[State, Arrays, Arrays]:
-    """Begin a fit.
+def first_params(program: Program, key: Key) -> dict[str, PyTree]:
+    """The initial values of the model's params, which may be random."""
+    run = program.run(draw=placeholder, key=key)
+    return {name: site["value"] for name, site in run.params.items()}
+
+
+def init(
+    layout: Layout, key: Key, problem: Problem, batch: Batch, params: dict[str, PyTree]
+) -> tuple[State, Arrays, Arrays]:
+    """Begin a fit, with these values of the model's params.
 
     :return: a state, the labels for the first step to hold, and for ``require_finite``, where each
         site's density was not finite.
     """
-    layout, keys, program = objective.layout, Keys(key), objective.program(batch.arrays)
-    structure = layout.structure
+    structure, keys, program = layout.structure, Keys(key), problem.program
     skip = [*structure.terms, *structure.label_sites.values(), *structure.conjugate_sites]
     values, failures = initial_values(keys(), program, structure, {}, skip)
-    run = program.run(values, key=keys())
+    run = program.run(values, params=params)
 
     def normals(names: tuple[str, ...]) -> Normals:
         loc = {name: jnp.asarray(run.unconstrained(name), float) for name in names}
@@ -45,8 +55,7 @@ def start(objective: Objective, key: Key, batch: Batch) -> tuple[State, Arrays, 
             loc, {name: jnp.full(x.shape, _INITIAL_LOG_SCALE, float) for name, x in loc.items()}
         )
 
-    params = layout.unconstrain({name: site["value"] for name, site in run.params.items()})
-    params = jax.tree.map(lambda x: jnp.asarray(x, float), params)
+    params = jax.tree.map(lambda x: jnp.asarray(x, float), layout.unconstrain(params))
     learned = Learned(normals(layout.sampled), params, first_estimates(run, layout.estimated))
     summaries, labels = dict[str, Summary](), Arrays()
     for root in structure.roots:
@@ -59,8 +68,8 @@ def start(objective: Objective, key: Key, batch: Batch) -> tuple[State, Arrays, 
         levels = clusters.hierarchy.log_weights.items()
         summaries |= {n: Summary(jnp.zeros(x.shape), None) for n, x in levels} | first.summaries
         labels |= first.labels
-    state = State(summaries, normals(layout.integrated), learned, objective.optimizer.init(learned))
-    return _settle_atoms(objective, state, batch, labels), labels, failures
+    state = State(summaries, normals(layout.integrated), learned, layout.optimizer.init(learned))
+    return _settle_atoms(Objective(layout, program), state, batch, labels), labels, failures
 
 
 def log_prior(run: Run, sites: Iterable[str]) -> Array:
@@ -81,7 +90,7 @@ def _settle_atoms(objective: Objective, state: State, batch: Batch, labels: Arra
         return state
 
     def loss(atoms: Arrays, carry: None, _: Array) -> tuple[Array, None]:
-        run = objective.centre(state, batch, atoms)
+        run = objective.centre(state, atoms)
         total = log_prior(run, atoms)
         for site in (site for node in nodes for site in node.terms):
             seeded = batch.term(run, site).log_prob_seeded(structure.labels_of(site, labels))
@@ -94,13 +103,12 @@ def _settle_atoms(objective: Objective, state: State, batch: Batch, labels: Arra
     )
 
 
-def prior_normals(objective: Objective, key: Key, state: State, sites: tuple[str, ...]) -> Normals:
+def prior_normals(run: Run, sites: tuple[str, ...]) -> Normals:
     """Normals that match the median and interquartile range of these sites' priors."""
-    run, keys, q = objective.centre(state), Keys(key), Normals({}, {})
+    keys, q = Keys(jax.random.key(0)), Normals({}, {})
     for name in sites:
         fn = run.sites[name]["fn"]
         draws = biject_to(fn.support).inv(fn.sample(keys(), (_PRIOR_DRAWS,)))
         low, q.loc[name], high = jnp.quantile(draws, jnp.array([0.25, 0.5, 0.75]), 0)
-        # The interquartile range of a standard normal is 1.349.
-        q.log_scale[name] = jnp.log((high - low) / 1.349)
+        q.log_scale[name] = jnp.log((high - low) / _NORMAL_INTERQUARTILE_RANGE)
     return jax.tree.map(lambda x: jnp.nan_to_num(x, posinf=0, neginf=0), q)

@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, random
+from jax.typing import ArrayLike
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.constraints import Constraint
 
-from numpyro_bnp.core import checks, compat
+from numpyro_bnp.core import compat
 from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.proposals import Proposer, Schedule
 from numpyro_bnp.core.structure import Structure
@@ -21,13 +24,21 @@ from numpyro_bnp.core.summaries import Summary
 from numpyro_bnp.core.terms import Expecting
 from numpyro_bnp.core.types import Arrays, PyTree
 from numpyro_bnp.engines import plans
-from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import LOG_2PI
 
 # More concentrations than this would make their quadrature grid too large.
 _MAX_BY_QUADRATURE = 3
+# Adam forgets its squared gradients ten times faster than usual, since those of the first steps are
+# far larger than the rest, and would hold it back.
+_GRADIENT_MEMORY = 0.99
+
+
+def _default_step_size(step: ArrayLike) -> ArrayLike:
+    """Large steps for the first few hundred, and then a decay that lets their noise average out."""
+    return 0.05 * (1 + step / 200) ** -0.75
 
 
 class Normals(NamedTuple):
@@ -70,7 +81,7 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Which update each latent site gets."""
+    """Which update each latent site gets. It is all that a step closes over, and holds no data."""
 
     structure: Structure
     integrated: tuple[str, ...]  #: concentrations, whose expectations are taken by quadrature
@@ -79,6 +90,7 @@ class Layout:
     proposers: list[tuple[str, Proposer]]  #: each with its root
     #: Each with its root, and whether it may edit the fit as well as set its step sizes.
     schedules: list[tuple[str, Schedule, bool]]
+    optimizer: optax.GradientTransformation  #: of the sampled sites and the params
 
     @classmethod
     def make(
@@ -86,6 +98,7 @@ class Layout:
         structure: Structure,
         param_constraints: dict[str, Constraint],
         moves: bool | Sequence[Proposer],
+        optimizer: optax.GradientTransformation | None = None,
     ) -> "Layout":
         estimated = structure.all_learned_base_sites
         free = [name for name in structure.free_sites if name not in estimated]
@@ -113,9 +126,12 @@ class Layout:
         )
         integrated = integrated if len(integrated) <= _MAX_BY_QUADRATURE else ()
         sampled = tuple(name for name in free if name not in integrated)
-        return cls(
-            structure, integrated, sampled, param_constraints, *_choose_edits(structure, moves)
-        )
+        if not (sampled or param_constraints):
+            optimizer = optax.identity()
+        elif optimizer is None:
+            optimizer = optax.adam(_default_step_size, b2=_GRADIENT_MEMORY)
+        edits = _choose_edits(structure, moves)
+        return cls(structure, integrated, sampled, param_constraints, *edits, optimizer)
 
     @property
     def estimated(self) -> tuple[str, ...]:
@@ -213,23 +229,22 @@ def _choose_edits(
 
 def param_constraints(program: Program) -> dict[str, Constraint]:
     """The constraint of each param. One with computed bounds keeps their starting values."""
-    found = {}
-
-    def survey() -> dict[str, Constraint]:
-        run = program.run(draw=placeholder)
-        if mutable := [msg["name"] for msg in run.others if msg["type"] == "mutable"]:
+    outline = program.outline
+    if mutable := [msg["name"] for msg in outline.others if msg["type"] == "mutable"]:
+        raise ValueError(
+            f"NaturalSVI cannot update the mutable state {mutable[0]!r}. Use NumPyro's SVI."
+        )
+    for name, site in outline.params.items():
+        if compat.from_control_flow(site):
             raise ValueError(
-                f"NaturalSVI cannot update the mutable state {mutable[0]!r}. Use NumPyro's SVI."
+                f"The param {name!r} is inside scan or cond, where it cannot be learned. Declare "
+                "it outside."
             )
-        for name, site in run.params.items():
-            if compat.from_control_flow(site):
-                raise ValueError(
-                    f"The param {name!r} is inside scan or cond, where it cannot be learned. "
-                    "Declare it outside."
-                )
-            found[name] = site["kwargs"].get("constraint", constraints.real)
-        return {name: c for name, c in found.items() if checks.is_traced(c)}
 
-    computed = jit(survey)
-    values = computed() if computed.eval_shape() else {}
-    return found | values
+    def read(run: Run) -> dict[str, Constraint]:
+        return {n: x["kwargs"].get("constraint", constraints.real) for n, x in run.params.items()}
+
+    found = read(outline)
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(found)):
+        return jit(lambda: read(program.run(draw=placeholder)))()
+    return found

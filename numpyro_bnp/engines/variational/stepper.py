@@ -10,31 +10,21 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.types import Key
+from numpyro_bnp.core.types import Arrays, Key, PyTree
 from numpyro_bnp.engines.start import require_finite
 from numpyro_bnp.engines.truncation import raised
-from numpyro_bnp.engines.variational import growth
-from numpyro_bnp.engines.variational.batches import LAYOUT, Batch, Source
-from numpyro_bnp.engines.variational.objective import Objective, Outcome
-from numpyro_bnp.engines.variational.start import start
+from numpyro_bnp.engines.variational import growth, start, steps
+from numpyro_bnp.engines.variational.batches import BATCH_LAYOUT, Batch, Source
+from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Layout, State
+from numpyro_bnp.engines.variational.steps import Pace, StepInfo
 from numpyro_bnp.engines.variational.verdict import Sizes
-from numpyro_bnp.engines.variational.workbench import Editor
+from numpyro_bnp.engines.variational.workbench import Bench, Editor
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
 
 # The starting labels are held for this many more steps if a base learns. They can narrow it about a
 # hundredfold. With fewer, the first free step would blur many narrow clusters into a few.
 _STEPS_FOR_BASES = 6
-
-
-def culprits(outcome: Outcome) -> str:
-    """Describe what was not finite in a step, for an error; empty if all was well."""
-    parts, updates = (
-        [n for n, good in f.items() if not good] for f in jax.device_get(outcome.finite)
-    )
-    if parts:
-        return f"the ELBO's term for {', '.join(map(repr, parts))}"
-    return f"the update of {', '.join(map(repr, updates))}" if updates else ""
 
 
 class Stepper:
@@ -43,54 +33,58 @@ class Stepper:
     A state from before that must pass through :meth:`widened` to be used again.
     """
 
-    def __init__(self, source: Source, objective: Objective) -> None:
-        self._adopt(source, objective)
+    def __init__(self, source: Source, layout: Layout) -> None:
+        self._adopt(source, layout)
 
-    def _adopt(self, source: Source, objective: Objective) -> None:
-        self.source, self.objective = source, objective
-        self.editors = {root: Editor(objective, root) for root in source.structure.roots}
-        self._widen = jit(lambda state: growth.widen(objective, self.blank(source.whole()), state))
-        self._rescale = jit(partial(objective.rescale, source.observed))
-        self._start = objective.compile(
-            partial(start, objective), (SHARED, LAYOUT), (SHARED, BY_ROW, SHARED)
-        )
-        outcome = Outcome(SHARED, SHARED, SHARED, BY_ROW)  # type: ignore[arg-type]
-        self._step = objective.compile(
-            objective.step, (*[SHARED] * 3, LAYOUT, SHARED, SHARED), outcome
-        )
+    def _adopt(self, source: Source, layout: Layout) -> None:
+        self.source, self.layout, spread = source, layout, source.problem.spread
+        self.editors = {root: Editor(source, layout, root) for root in layout.structure.roots}
+        inputs = SHARED, BY_ROW, BATCH_LAYOUT, SHARED
+        info = StepInfo(SHARED, SHARED, SHARED, BY_ROW)  # type: ignore[arg-type]
+        self._init = jit(spread(partial(start.init, layout), inputs, (SHARED, BY_ROW, SHARED)))
+        self._step = jit(spread(partial(steps.step, layout), inputs, (SHARED, info)))
+        self._first_params = jit(partial(start.first_params, source.program))
+        self._rescale = jit(partial(steps.rescale, layout, source.observed))
+        self._widen = jit(lambda *args: growth.widen(layout, self.blank(Batch()), *args))
+        self._count = jit(lambda state, problem: Objective(layout, problem.program).counts(state))
 
-    @property
-    def layout(self) -> Layout:
-        return self.objective.layout
+    def counts(self, state: State) -> Arrays:
+        """By measure, the expected rows on each atom, with those of its descendants."""
+        state = self.widened(state)
+        if all(len(node.levels) == 1 for node in self.layout.structure.nodes.values()):
+            return {name: summary.counts for name, summary in state.summaries.items()}
+        return self._count(state, self.source.problem.small)
 
     def sizes(self, state: State) -> Sizes:
-        state = self.widened(state)
-        return {root: editor.sizes(state) for root, editor in self.editors.items()}
+        counts = self.counts(state)
+        return {root: editor.by_pool(counts[root]) for root, editor in self.editors.items()}
+
+    def bench(self, root: str, state: State, batch: Batch, surveys: dict[str, PyTree]) -> Bench:
+        return Bench(self.editors[root], state, batch, surveys, self.counts)
 
     def widened(self, state: State) -> State:
         """The state with the present truncations."""
-        roots = self.source.structure.roots.items()
+        roots = self.layout.structure.roots.items()
         if all(state.summaries[n].counts.shape[-1] == node.shape[-1] for n, node in roots):
             return state
-        return self._widen(state)
+        return self._widen(state, self.source.problem.small)
 
     def needed_truncations(self, state: State, roots: Iterable[str]) -> dict[str, int]:
         """Larger truncations for those of these roots that have too few atoms, and may get more."""
-        sizes, nodes = self.sizes(state), self.source.structure.nodes
+        sizes, nodes = self.sizes(state), self.layout.structure.nodes
         binding = {root: growth.binding(sizes[root]) for root in roots if nodes[root].weight_sites}
-        return raised(self.source.program(), binding)
+        return raised(self.source.program, binding)
 
     def raise_truncations(self, state: State, roots: Iterable[str]) -> bool:
         """Adopt the :meth:`needed_truncations`, and say whether there were any."""
         if sizes := self.needed_truncations(state, roots):
             source = self.source.with_truncations(sizes)
-            layout = replace(self.layout, structure=source.structure)
-            self._adopt(source, replace(self.objective, layout=layout, program=source.program))
+            self._adopt(source, replace(self.layout, structure=source.structure))
         return bool(sizes)
 
     def rescale(self, state: State, factor: float) -> State:
         """Count each observed row ``factor`` times, to pass between a sample and all the data."""
-        return self._rescale(self.widened(state), factor)
+        return self._rescale(self.widened(state), self.source.problem.small, factor)
 
     def sample(self, rng: np.random.Generator) -> tuple[Batch, float]:
         """A sample of the rows as a data set of its own, and how many rows each stands for."""
@@ -102,50 +96,51 @@ class Stepper:
 
         Its steps then share one compiled program with the first step, which does hold labels.
         """
-        labels = self._start.eval_shape(jax.random.key(0), batch._replace(held={}))[1]
-        place = self.objective.mesh and NamedSharding(self.objective.mesh, BY_ROW)
+        labels = self._init.eval_shape(*self._init_arguments(jax.random.key(0), batch))[1]
+        mesh = self.source.problem.mesh
+        place = mesh and NamedSharding(mesh, BY_ROW)
         held = {n: jnp.full(x.shape, -1, jnp.int32, device=place) for n, x in labels.items()}
         return batch._replace(held=held)
 
     def blank(self, batch: Batch) -> State:
         """The shapes of a state."""
-        return self._start.eval_shape(jax.random.key(0), batch)[0]
+        return self._init.eval_shape(*self._init_arguments(jax.random.key(0), batch))[0]
+
+    def _init_arguments(self, key: Key, batch: Batch) -> tuple:
+        params = self._first_params(key) if self.layout.constraints else {}
+        return key, *self.source.problem_for(batch._replace(held={})), params
+
+    def _step_arguments(self, state: State, batch: Batch, pace: Pace) -> tuple:
+        key, number, rate, forming, surveying = pace
+        surveying = np.bool_(surveying) if batch.held and self.layout.proposers else None
+        pace = Pace(key, np.int32(number), np.asarray(rate, float), np.bool_(forming), surveying)  # type: ignore[arg-type]
+        return state, *self.source.problem_for(batch), pace
+
+    def step(self, state: State, batch: Batch, pace: Pace) -> tuple[State, StepInfo]:
+        return self._step(*self._step_arguments(state, batch, pace))
 
     def begin(self, key: Key, batch: Batch) -> State:
         """The first state, whose summaries come from steps that hold the starting labels."""
-        layout, free = self.layout, batch._replace(held={})
-        if batch.held and self.objective.mesh is None:  # compile both programs side by side
-            self._start.compile_ahead(key, free)
-            self._step.compile_ahead(*self._arguments(key, 0, self.blank(free), batch, 1.0, False))
-        state, labels, failures = self._start(key, free)
+        layout, arguments = self.layout, self._init_arguments(key, batch)
+        if batch.held and self.source.problem.mesh is None:  # compile both programs side by side
+            self._init.compile_ahead(*arguments)
+            self._step.compile_ahead(*self._step_arguments(self.blank(batch), batch, Pace(key)))
+        state, labels, failures = self._init(*arguments)
         require_finite(failures, layout.structure)
         if not (layout.starts_from_labels or labels):
             return state
         held = batch._replace(held=labels)
-        outcome = self.step(key, 0, state, held)
-        if fault := culprits(outcome):
+        fitted, info = self.step(state, held, Pace(key))
+        if fault := info.fault():
             raise ValueError(
                 f"The fit cannot start: {fault} is not finite. Look for NaN or infinite data not "
                 "marked by missing=, a value outside the kernel's support, or a bad group index."
             )
         for _ in range(_STEPS_FOR_BASES if layout.estimated else 0):
-            learned = state.learned._replace(bases=outcome.state.learned.bases)
-            state = state._replace(learned=learned)
-            outcome = self.step(key, 0, state._replace(summaries=outcome.state.summaries), held)
-        summaries = dict(outcome.state.summaries)
+            state = state._replace(learned=state.learned._replace(bases=fitted.learned.bases))
+            fitted, _ = self.step(state._replace(summaries=fitted.summaries), held, Pace(key))
+        summaries = dict(fitted.summaries)
         for root, node in layout.structure.roots.items():
             if not layout.keeps_labels(root):  # it keeps the summaries that its terms seeded
                 summaries |= {name: state.summaries[name] for name in node.levels}
         return state._replace(summaries=summaries)
-
-    def _arguments(
-        self, key: Key, i: int, state: State, batch: Batch, rate: float, survey: bool
-    ) -> tuple:
-        surveying = np.bool_(survey) if batch.held and self.layout.proposers else None
-        return key, np.int32(i), state, batch, np.asarray(rate, float), surveying
-
-    def step(
-        self, key: Key, i: int, state: State, batch: Batch, rate: float = 1.0, survey: bool = False
-    ) -> Outcome:
-        """:meth:`Objective.step`. If ``survey``, it also finds out what the proposers need."""
-        return self._step(*self._arguments(key, i, state, batch, rate, survey))

@@ -1,6 +1,7 @@
 """Rows that stay on the host: a memory-mapped array or a stream."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -12,9 +13,9 @@ from numpyro_bnp.core.compat import eval_provenance
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.terms import Expecting
 from numpyro_bnp.core.types import Arrays, PyTree
-from numpyro_bnp.engines.analysis import analyse
+from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Program, placeholder
-from numpyro_bnp.engines.variational.batches import Batch, Source, require_expecting
+from numpyro_bnp.engines.variational.batches import Batch, Source
 from numpyro_bnp.engines.variational.shuffling import Shuffler, Stream, num_rows
 
 
@@ -26,7 +27,7 @@ class HostSource(Source):
     def __init__(
         self, program: Program, batch_size: int | None, num_steps: int | None, seed: list[int]
     ) -> None:
-        self.original, self.rows = program, {}
+        program = program.with_own_arguments()
         arguments = [*enumerate(program.args), *program.kwargs.items()]
         streams = {key: value for key, value in arguments if isinstance(value, Stream)}
         if len(streams) > 1:
@@ -45,24 +46,18 @@ class HostSource(Source):
             self.size, self.shuffler = stream.size, Shuffler(stream, batch_size, num_steps, seed)
             self.batch_size, self.available = self.shuffler.batch_size, len(self.shuffler)
         self.first = self._take(np.random.default_rng(0), self.sample_size)
-        self.structure = analyse(self.program(self.first))
-        require_expecting(self.structure)
+        self._bind(program)
+        self._measure_terms()
         self.observed = self._row_sites(self.structure)
-        jax.eval_shape(self._note_rows_per_unit)
 
-    def _note_rows_per_unit(self) -> None:
-        run = self.program().run(draw=placeholder)
-        self.rows_per_unit = max(
-            (run.term(name).rows_per_unit for name in self.structure.terms), default=1
-        )
+    def _bind(self, program: Program) -> None:
+        self.original, self.program = program, self._with_rows(program, self.first)
+        problem = Problem.calling(partial(self._with_rows, program), self.first)
+        self.problem = problem.on_device()
 
     @property
     def sample_size(self) -> int:
         return min(super().sample_size, self.available)
-
-    def close(self) -> None:
-        if self.shuffler is not None:
-            self.shuffler.close()
 
     def _take(self, rng: np.random.Generator, size: int) -> PyTree:
         if self.shuffler is not None:
@@ -71,9 +66,9 @@ class HostSource(Source):
         rows = ((f"Argument {k!r}", np.asarray(x[numbers])) for k, x in self.mapped.items())
         return [inputs.as_array(name, x) for name, x in rows]
 
-    def program(self, arrays: PyTree = None) -> Program:
-        arrays = self.first if arrays is None else arrays
-        args, kwargs = list(self.original.args), dict(self.original.kwargs)
+    def _with_rows(self, program: Program, arrays: PyTree) -> Program:
+        """The program with these arrays in place of its stream or its mapped arguments."""
+        args, kwargs = list(program.args), dict(program.kwargs)
         given: dict[Any, PyTree] = (
             dict(zip(self.mapped, arrays, strict=True))
             if self.shuffler is None
@@ -86,7 +81,7 @@ class HostSource(Source):
                 args[key : key + 1], kwargs = [], kwargs | dict(value)
             else:
                 args[key : key + 1] = value if isinstance(value, tuple) else [value]
-        return Program(self.original.model, tuple(args), kwargs)
+        return Program(program.model, tuple(args), kwargs)
 
     def _row_sites(self, structure: Structure) -> list[str]:
         """The sites with one entry for each streamed row. No other site may depend on those rows.
@@ -98,11 +93,9 @@ class HostSource(Source):
         plated: set[str] = set()
 
         def readers(data: PyTree) -> Arrays:
-            run = self.program(data).run(draw=placeholder)
+            run = self._with_rows(self.original, data).run(draw=placeholder)
             for name, site in run.sites.items():
-                if site["fn"].batch_shape[:1] == (size + 1,) or np.shape(site["value"])[:1] == (
-                    size + 1,
-                ):
+                if (size + 1,) in (site["fn"].batch_shape[:1], np.shape(site["value"])[:1]):
                     plated.add(name)
             return {name: run.log_prob(name) for name in run.sites}
 
@@ -131,7 +124,7 @@ class HostSource(Source):
         return self._batch_of(self._take(rng, size))
 
     def _batch_of(self, arrays: PyTree) -> Batch:
-        return Batch({}, {}, arrays, dict.fromkeys(self.observed, self.size / num_rows(arrays)), {})
+        return Batch({}, dict.fromkeys(self.observed, self.size / num_rows(arrays)), arrays=arrays)
 
 
 def make_source(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import jax.numpy as jnp
 
@@ -13,11 +13,9 @@ from numpyro_bnp.core.summaries import Summaries, Summary
 from numpyro_bnp.core.types import AtomCounts, Key, Scalar
 from numpyro_bnp.models.topics import births, pruning
 from numpyro_bnp.models.topics.expectation import local_prior
+from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.linalg import matmul
-
-if TYPE_CHECKING:
-    from numpyro_bnp.models.topics.term import DocumentTerm
 
 # These rules of thumb say when edits are tried. Their criteria are in ``pruning`` and ``births``.
 
@@ -52,7 +50,7 @@ def _edit(
 ) -> tuple[Summaries, Scalar]:
     """Judge by a sample of documents. Returns the summaries and how many topics came or went."""
     hierarchy, summaries = fitted.clusters.hierarchy, dict(fitted.summaries)
-    term = cast("DocumentTerm", max(fitted.clusters.terms.values(), key=lambda t: t.rows.size))
+    term = cast(DocumentRows, max(fitted.clusters.terms.values(), key=lambda t: t.rows.size))
     corpus, count = term.rows.corpus, pruning.JUDGED_DOCUMENTS
     if most_entries is not None:
         count = min(

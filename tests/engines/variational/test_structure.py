@@ -43,7 +43,7 @@ def test_atoms_with_no_closed_form_get_births():
     fit = grown(model, noise + 15, noise + 15 * truth)
     assert_allclose(sizes(fit), [200] * 3, atol=2)
     assert_allclose(np.sort(fit.get_samples()["G_atoms"][:, :3].mean(0)), [0, 15, 30], atol=0.3)
-    assert "births" in str(fit._objective.layout)
+    assert "births" in str(fit._layout)
 
 
 @slow

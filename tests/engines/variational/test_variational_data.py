@@ -130,7 +130,7 @@ def test_a_file_of_format_1_opens_whole(stored, tmp_path):
     assert_allclose(stored.counts["G"][:3], [30, 30, 0], atol=0.1)
     stored.save(tmp_path / "again")
     with np.load(STORED) as old, np.load(tmp_path / "again") as new:
-        assert old.keys() == new.keys()
+        assert {name.split(":")[0] for name in new.keys() ^ old.keys()} == {"probe"}
         for name in old.keys() - {"format"}:
             assert_allclose(new[name], old[name], rtol=1e-6)
 
