@@ -149,9 +149,8 @@ class NaturalSVI:
     ) -> Stepper:
         source = make_source(program, self.batch_size, num_steps, list(seed))
         constraints = param_constraints(source.program)
-        return Stepper(
-            source, Layout.make(source.structure, constraints, self.moves, self.optimizer)
-        )
+        layout = Layout.make(source.structure, constraints, self.moves, self.optimizer)
+        return Stepper(source, layout)
 
     def run(
         self,

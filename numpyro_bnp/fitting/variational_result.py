@@ -172,9 +172,8 @@ class VariationalFit(BaseFit):
             return draw_posterior(objective, self._state, key)
 
         what, cure = f"Keeping {num_samples:,} draws", "Lower num_samples or the truncation."
-        samples = jax.tree.map(
-            jnp.asarray, map_in_pieces(one, rng_key, num_samples, (), what, cure)
-        )
+        samples = map_in_pieces(one, rng_key, num_samples, (), what, cure)
+        samples = jax.tree.map(jnp.asarray, samples)
         for name, x in flat_params(self._layout.constrain(self._state.learned.params)).items():
             samples[name] = np.broadcast_to(x, (num_samples, *x.shape))
         warn_of_wild_sites(objective.program, samples)

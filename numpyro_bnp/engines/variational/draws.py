@@ -49,9 +49,7 @@ def draw_posterior(objective: Objective, state: State, key: Key) -> Arrays:
         if site in run.latents:
             term = run.term(name)
             drawn = term.report(term.draw(keys, {}, False))[""]
-            labels[site] = drawn.reshape(
-                run.latents[site].shape
-            )
+            labels[site] = drawn.reshape(run.latents[site].shape)
     if labels:  # recorded sites may read them
         params = layout.constrain(state.learned.params)
         run = objective.program.run(run.latents | labels, params=params)

@@ -70,9 +70,7 @@ def widen(layout: Layout, blank: State, state: State, problem: Problem) -> State
     # A site that has grown keeps its old entries, and takes the rest from its prior.
     longer = tuple(n for n, x in old.loc.items() if x.shape != learned.normals.loc[n].shape)
     priors = prior_normals(Objective(layout, problem.program).centre(wide), longer)
-    normals = jax.tree.map(
-        _embed, old, Normals(old.loc | priors.loc, old.log_scale | priors.log_scale)
-    )
-    learned = learned._replace(normals=normals)
+    priors = Normals(old.loc | priors.loc, old.log_scale | priors.log_scale)
+    learned = learned._replace(normals=jax.tree.map(_embed, old, priors))
     optimizer = jax.tree.map(_embed, state.optimizer, layout.optimizer.init(learned))
     return wide._replace(learned=learned, optimizer=optimizer)

@@ -122,7 +122,7 @@ def relax(
     )
 
     def step(_: Array, carry: tuple) -> tuple:
-        u, alive, *_ = carry
+        u, alive = carry[:2]
         u, totals = _scale(u, alive, counts, total)
         log_rates, rates = jnp.log1p(matmul(u, holds)), 1 + matmul(u, alive)
         # A stray row is scored at the atom's present rate, not the candidate region's. Otherwise a
