@@ -253,6 +253,9 @@ class VariationalFit(BaseFit):
     def _samples_to_label_by(self) -> Mapping[str, np.ndarray]:
         return self._thinned_samples(self._labelling_draws)
 
+    def _fitted_counts(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Arrays:
+        return {} if args or kwargs else self.counts
+
     def _export(
         self,
         key: Key,
@@ -266,7 +269,7 @@ class VariationalFit(BaseFit):
             key, self._default_draws if num_samples is None else num_samples
         )
         chain = {name: x[None] for name, x in drawn.items()}
-        return Exported(program, chain, expected_counts=self.counts)
+        return Exported(program, chain, expected_counts=self._fitted_counts(args, kwargs))
 
     def _topics(self, name: str, min_share: float) -> Topics:
         if name not in self.counts:

@@ -57,7 +57,7 @@ class Source:
     original: Program  #: the user's model and arguments, with any truncations that were raised
     #: The same, but on only a few of the rows if they are sharded or stay on the host.
     program: Program
-    streamed = False  #: whether the rows stay on the host
+    rows_per_unit = row_cost = 1
 
     def __init__(self, program: Program, batch_size: int | None) -> None:
         self._bind(program)

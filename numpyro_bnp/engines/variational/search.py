@@ -105,7 +105,7 @@ class Search:
         def present_loss(i: int) -> float:
             while len(losses) <= i:
                 losses.append(next(passes)[0])
-            return min(losses[i], self.loss_to_beat)
+            return losses[i]
 
         for root, proposer in self.stepper.layout.proposers:
             editor = self.stepper.editors[root]
@@ -124,14 +124,15 @@ class Search:
 
         Both see the same noise, so sampled sites hardly blur the comparison.
 
-        :param present_loss: from the number of a pass to the loss that the trial must beat there.
+        :param present_loss: from the number of a pass to the loss of the present state there.
         """
         num_passes = _TRIAL_PASSES if node.conjugate else _GRADIENT_TRIAL_PASSES
         lags: list[float] = []
         for i, (loss, state) in enumerate(islice(self._passes(trial), num_passes)):
             if not np.isfinite(loss):
                 return None
-            lags.append(loss + cost + self._least_gain(loss) - present_loss(i))
+            goal = min(present_loss(i) - cost, self.loss_to_beat) - self._least_gain(loss)
+            lags.append(loss - goal)
             if not node.conjugate or (len(node.levels) > 1 and i < _PASSES_FOR_TABLES):
                 continue
             if lags[-1] < 0:
