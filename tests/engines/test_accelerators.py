@@ -23,6 +23,8 @@ from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.runner import Steps
+from numpyro_bnp.engines.variational.batches import Batch
+from numpyro_bnp.engines.variational.steps import Pace
 from numpyro_bnp.models.hmm.chains import prefers_parallel
 from numpyro_bnp.ops.linalg import precise
 from numpyro_bnp.posterior import blocks
@@ -57,14 +59,14 @@ CASES = [gaussians, models.topics, models.sticky_chain] + [
 @pytest.mark.parametrize("model", CASES)
 def test_steps_lower_for_cuda(model, accelerator):
     y = np.ones(jax.eval_shape(lambda: trace(model)["y"]["value"]).shape, int)
-    source, search = bnp.NaturalSVI(model)._prepare(Program(model, (y,)))
-    kernel, batch = bnp.AutoGibbs(model), search.prepare(source.whole())
+    stepper = bnp.NaturalSVI(model)._prepare(Program(model, (y,)))
+    kernel, batch = bnp.AutoGibbs(model), stepper.prepare(Batch())
     gibbs = kernel._steps(problem := kernel._bind(Program(model, (y,))), 10)
     state = jax.eval_shape(gibbs.init, KEY, problem, {})[0]
-    inputs = KEY, 0, search.blank(batch), batch, 1.0, np.True_ if search.proposers else None
+    inputs = stepper._step_arguments(stepper.blank(batch), batch, Pace(KEY))
     for text in (
         lowered(precise(gibbs.step), state, problem),
-        lowered(search._step, *inputs),
+        lowered(stepper._step, *inputs),
     ):
         assert "callback" not in text
         assert not [p for p in re.findall(r"dot_general.*xf32>", text) if "HIGHEST" not in p]

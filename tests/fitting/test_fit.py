@@ -27,7 +27,6 @@ from helpers import (
 )
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.infer import Predictive, log_likelihood
-from numpyro_bnp.engines.frozen import frozen
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.gibbs import chains

@@ -7,7 +7,7 @@ import numpy as np
 
 from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.bars import make_bar
-from numpyro_bnp.engines.truncation import raised_in
+from numpyro_bnp.engines.truncation import describe_raised, raised_in
 from numpyro_bnp.engines.variational import growth, verdict
 from numpyro_bnp.engines.variational.ascent import Ascent, NonFiniteStep, Step, host_seed
 from numpyro_bnp.engines.variational.batches import Batch, Source
@@ -69,7 +69,7 @@ class Loop:
         """What the run changed, and what one of its kind may have missed."""
         source = self.source
         for name, size in raised_in(source.original.model).items():
-            yield f"The truncation of {name!r} was raised to {size}."
+            yield describe_raised(name, size)
         if not self.stepper.layout.proposers:
             return
         if source.batch_size and source.sample_size < source.size:

@@ -22,8 +22,6 @@ from numpyro_bnp.engines.variational.shuffling import Shuffler, Stream, num_rows
 class HostSource(Source):
     """Batches of data that stay on the host. The model is called on each batch's arguments."""
 
-    streamed = True
-
     def __init__(
         self, program: Program, batch_size: int | None, num_steps: int | None, seed: list[int]
     ) -> None:

@@ -49,6 +49,9 @@ class Splits(NamedTuple):
         return [t for n, t in enumerate(trials) if self.parents[t] not in self.parents[trials[:n]]]
 
 
+NO_SPLITS = Splits(np.zeros(0, int), None, np.zeros((0, 2)), np.zeros(0))
+
+
 def log_prior_of_split(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The log prior odds of clusters of sizes ``a`` and ``b`` against their union.
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from numpyro_bnp.core.proposals import Proposal, Proposer, Workbench, is_cluster
+from numpyro_bnp.core.row_terms import RowTerm
 from numpyro_bnp.core.shards import blocks_of
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.models.mixture.births import log_prior_of_split, score_merges_and_splits
+from numpyro_bnp.models.mixture.births import NO_SPLITS, log_prior_of_split, score_merges_and_splits
 from numpyro_bnp.models.mixture.edits import apply_edit, plan_edit
 from numpyro_bnp.models.mixture.gradient_births import score_splits
 from numpyro_bnp.models.mixture.rows import MixtureRows
@@ -53,6 +54,7 @@ class ClusterEdits(Proposer):
     def __init__(self, structure: Structure, root: str) -> None:
         self.node = structure.nodes[root]
         kinds = {site: structure.term_types[site] for site in self.node.terms}
+        self.has_kernels = all(issubclass(kind, RowTerm) for kind in kinds.values())
         self.in_runs = {
             site: bool(getattr(kind, "run_lengths", ())) for site, kind in kinds.items()
         }
@@ -90,8 +92,9 @@ class ClusterEdits(Proposer):
             found, splits = score_merges_and_splits(bench, rng, by_pool, occupied, self.in_runs)
             gains = found[a, b % size] - lost - log_prior_of_split(sizes[a], sizes[b])
         else:
-            gains = overlap - _LARGE_OVERLAP
-            splits = score_splits(bench, rng, occupied, self.node.terms)
+            gains, splits = overlap - _LARGE_OVERLAP, NO_SPLITS
+            if self.has_kernels:
+                splits = score_splits(bench, rng, occupied, self.node.terms)
         ranked = splits.ranked()
         births = [t for t in ranked if splits.promise[t] > 0]
         if (prior_gains := self.prior_gains(bench)) is not None:
@@ -108,7 +111,7 @@ class ClusterEdits(Proposer):
             edit = plan_edit(by_pool, pairs, born, deleted)
             if edit is not None and (merges or births or deleted or edit.changes_order):
                 proposal = edit.proposal(bench.call(apply_edit, edit, splits.halves))
-                if not self.node.conjugate:
+                if not self.node.conjugate and self.has_kernels:
                     proposal = proposal._replace(newborn=edit.newborn(splits.halves))
                 yield proposal
 

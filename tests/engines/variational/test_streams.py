@@ -43,7 +43,7 @@ def test_any_order_gives_the_same_clusters(order, kind, steps):
     assert (np.abs(fit.counts["G"][:5] / SIZE - SHARES) < error).all()
     assert fit.counts["G"][5:].max() < 0.5
     assert_allclose(fit.params["G_auto_statistics_mean"][:5].ravel(), 10 * np.arange(5), atol=0.5)
-    with pytest.raises(ValueError, match="bnp.clusters"):
+    with pytest.raises(ValueError, match="has not kept its rows"):
         fit.clusters()
 
 
