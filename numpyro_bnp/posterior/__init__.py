@@ -5,8 +5,8 @@ lies in that model's folder. A function ``X_from`` does the work of the public `
 method of that name.
 
 - ``draws`` runs a model at each draw, and ``agreement`` checks that the draws can be trusted.
-- ``over_draws`` averages over the draws in pieces, and ``angles`` averages on the circle.
-  ``mixing`` has R-hat and intervals, and ``tails`` warns of draws that have no mean.
+- ``mixing`` has R-hat and intervals, ``angles`` averages on the circle, and ``tails`` warns of
+  draws that have no mean.
 - ``assignments`` draws the rows' labels, and ``tokens`` finds the sizes of clusters that have none.
 - ``local`` draws the measures of new groups and documents. ``mean_weights`` averages over the
   weights of the groups that were fitted.

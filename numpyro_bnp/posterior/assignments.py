@@ -52,12 +52,12 @@ def draw_site(key: Key, run: Run, site: str) -> tuple[Arrays, Arrays]:
     return labels, sizes
 
 
-def draw_labels(key: Key, run: Run) -> tuple[Arrays, Arrays]:
+def draw_labels(keys: Keys, run: Run) -> tuple[Arrays, Arrays]:
     """Draw the labels of every site that has them.
 
     :return: the labels by site, and by root measure the rows on each atom, shaped as the atoms are.
     """
-    keys, labels, sizes = Keys(key), Arrays(), Arrays()
+    labels, sizes = Arrays(), Arrays()
     for site in labelled_sites(run):
         by_suffix, by_root = draw_site(keys(), run, site)
         labels |= {site + suffix: x for suffix, x in by_suffix.items()}
@@ -119,7 +119,7 @@ def sample_assignments_from(draws: Draws, key: Key) -> Arrays:
 
     def one(key: Key, run: Run) -> tuple[Arrays, Health]:
         require_labels(run)
-        labels, sizes = draw_labels(key, run)
+        labels, sizes = draw_labels(Keys(key), run)
         if not labels:
             raise ValueError(
                 "sample_assignments needs a model with a Mixture site, or one of its relatives."

@@ -17,7 +17,6 @@ from numpyro_bnp.posterior.columns import entry_names
 from numpyro_bnp.posterior.draws import Draws, require_scored
 from numpyro_bnp.posterior.labelling import Labelled, Target
 from numpyro_bnp.posterior.matching import shares_of_atoms
-from numpyro_bnp.posterior.over_draws import posterior_mean
 from numpyro_bnp.posterior.profiles import Profiles, estimates
 
 if TYPE_CHECKING:
@@ -183,7 +182,7 @@ class Clustering:
             items, health = target.draw(key, run)
             return items.memberships(shares), health.log_likelihoods
 
-        probs, scores = posterior_mean(draws, one, self._shares)
+        probs, scores = draws.mean(one, self._shares)
         require_scored(jax.tree.map(np.isfinite, scores))
         return probs
 

@@ -2,16 +2,16 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, random
+from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.primitives import Messenger
@@ -22,8 +22,8 @@ from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.migrations import AsStored
 from numpyro_bnp.core.primitives import WithTruncations
 from numpyro_bnp.core.process import DEFAULT_TRUNCATION
-from numpyro_bnp.core.types import Arrays, Input, Key, Message, Shape
-from numpyro_bnp.engines.pieces import map_in_pieces
+from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree, Shape
+from numpyro_bnp.engines.pieces import map_in_pieces, reduce_in_pieces
 from numpyro_bnp.engines.program import Program, Run, flat_params, placeholder
 from numpyro_bnp.engines.refusals import check_observations
 from numpyro_bnp.engines.truncation import warn_if_truncated
@@ -38,20 +38,6 @@ def root_of(run: Run, measure: Measure) -> str:
     while measure.parent in run.messages:
         measure = run.measure(measure.parent)
     return measure.name
-
-
-def _absent_measures(run: Run, lacking: Collection[str]) -> set[str]:
-    """The measures of single units, such as documents, which engines leave out of their draws.
-
-    :param lacking: the latent sites that have no draws.
-    """
-    return {
-        measure.name
-        for site in run.likelihoods
-        if (measure := run.fn(site).measure).parent is not None
-        and any(name in lacking for name in run.messages[measure.name]["weights"].sites)
-        and run.term(site).owns_groups
-    }
 
 
 def _unobserved(run: Run, samples: Mapping[str, Input]) -> list[str]:
@@ -74,7 +60,7 @@ class _WholePlates(Messenger):
             msg["value"], msg["args"] = jnp.arange(msg["args"][0]), (msg["args"][0], None)
 
 
-def with_settings(program: Program, samples: Mapping[str, Input], learns: bool = True) -> Program:
+def as_fitted(program: Program, samples: Mapping[str, Input], learns: bool = True) -> Program:
     """The program without subsampling, and with the params, truncations and names of the draws.
 
     :param learns: whether to warn of params that the draws lack, as the engine may have learned
@@ -99,13 +85,6 @@ def with_settings(program: Program, samples: Mapping[str, Input], learns: bool =
     return replace(program, model=handlers.substitute(model, params)) if params else program
 
 
-def as_fitted(program: Program, samples: Mapping[str, Input], learns: bool = True) -> Program:
-    """The program of :func:`with_settings`, once its observations have been checked."""
-    program = with_settings(program, samples, learns)
-    program.survey(check_observations)
-    return program
-
-
 def _constant(name: str, draws: Input, shape: Shape) -> Array:
     """The value of a param, which the draws repeat along their leading axes."""
     draws = np.asarray(inputs.as_array(f"The draws of {name!r}", draws))
@@ -116,6 +95,11 @@ def _constant(name: str, draws: Input, shape: Shape) -> Array:
     if not np.array_equal(first, draws[(-1,) * extra]):
         raise ValueError(f"The param {name!r} differs between draws. Pass one fit's at a time.")
     return jnp.asarray(first)
+
+
+def _checked_terms(run: Run) -> dict[str, Any]:
+    check_observations(run)
+    return {site: run.term(site) for site in run.likelihoods}
 
 
 def _read_draws(samples: Mapping[str, Input], shapes: Mapping[str, Shape]) -> tuple[Arrays, Shape]:
@@ -158,7 +142,7 @@ class Draws:
         fitted_counts: Mapping[str, ArrayLike] = {},
     ) -> None:
         """
-        :param learns: as for :func:`with_settings`.
+        :param learns: as for :func:`as_fitted`.
         :param needs_data: if false, the last sites may lack both draws and data.
         :param fitted_counts: by measure, any expected counts of these data that a variational fit
             has found already.
@@ -167,9 +151,16 @@ class Draws:
         self.program, self.fitted_counts = as_fitted(program, samples, learns), fitted_counts
         run = self.program.outline
         skipped = {*run.sites_of(Labels), *(() if needs_data else _unobserved(run, samples))}
-        #: The measures whose weights the draws leave out, and whose sites get placeholders.
-        self.absent = _absent_measures(run, run.latents.keys() - skipped - samples.keys())
-        skipped.update(site for name in self.absent for site in run.messages[name]["weights"].sites)
+        lacking = run.latents.keys() - skipped - samples.keys()
+        #: Each site's term, with only the shapes of its traced arrays.
+        self.terms = self.program.survey(_checked_terms)
+        #: The measures of single units, such as documents, whose weights the draws leave out.
+        self.absent = set[str]()
+        for term in self.terms.values():
+            if term.owns_groups and term.measure.parent is not None:
+                if sites := lacking.intersection(run.messages[term.measure.name]["weights"].sites):
+                    self.absent.add(term.measure.name)
+                    skipped |= sites
         shapes = {name: x.shape for name, x in run.latents.items() if name not in skipped}
         draws, lead = _read_draws(samples, shapes)
         self.lead = lead  #: the leading axes of the draws, such as (chains, draws)
@@ -188,11 +179,6 @@ class Draws:
         """The latent sites of this part of any measure."""
         return {site for msg in self.program.outline.messages.values() for site in msg[part].sites}
 
-    @cached_property
-    def terms(self) -> dict[str, Any]:
-        """Each site's term, with only the shapes of its traced arrays."""
-        return self.program.survey(lambda run: {site: run.term(site) for site in run.likelihoods})
-
     def spacing(self, most: int) -> int:
         """The step along each chain that leaves about ``most`` of the draws."""
         return math.ceil(self.size / most)
@@ -208,19 +194,43 @@ class Draws:
         new.size, new.lead = kept.size, kept.shape
         return new
 
-    def map(self, key: Key, fn: Callable[[Key, Run], T]) -> T:
-        """``fn(key, run)`` for each draw. Each array in the result gains the draws' own axes."""
+    def _of_one_draw(self, fn: Callable[..., T]) -> Callable[[Key, PyTree], T]:
+        def one(key: Key, draw: tuple[Arrays, tuple[Array, ...]]) -> T:
+            values, others = draw
+            return fn(key, self.program.run(values, draw=placeholder), *others)
 
-        def one(key: Key, draw: Arrays) -> T:
-            return fn(key, self.program.run(draw, draw=placeholder))
+        return one
 
+    def map(self, key: Key, fn: Callable[..., T], *others: np.ndarray) -> T:
+        """``fn(key, run, *others)`` for each draw. Each array in the result gains the draws' axes.
+
+        :param others: arrays with an entry for each draw, along one axis.
+        """
         what = f"The result for {self.size} draws"
         cure = "Pass fewer draws or rows. to_arviz can also leave out its pointwise groups."
-        results = map_in_pieces(one, key, self.size, self.values, what, cure)
+        one, draws = self._of_one_draw(fn), (self.values, others)
+        results = map_in_pieces(one, key, self.size, draws, what, cure)
         return jax.tree.map(lambda x: x.reshape(self.lead + x.shape[1:]), results)
 
-    def along_one_axis(self, results: T) -> T:
-        """The results of :meth:`map`, with the chains joined end to end."""
+    def reduce(
+        self, by: Callable[..., Array], fn: Callable[..., PyTree], *others: np.ndarray
+    ) -> PyTree:
+        """The results of :meth:`map` joined ``by`` a sum or the like, and never held whole."""
+        one, draws = self._of_one_draw(fn), (self.values, others)
+        return reduce_in_pieces(by, one, random.key(0), self.size, draws)
+
+    def mean(self, fn: Callable[..., PyTree], *others: np.ndarray) -> PyTree:
+        """The mean over the draws of the results of :meth:`map`."""
+        return jax.tree.map(lambda x: x / self.size, self.reduce(jnp.sum, fn, *others))
+
+    def log_predictive_density(self, site: str) -> np.ndarray:
+        """The logarithm of each row's mean density over the draws."""
+        totals = self.reduce(logsumexp, lambda key, run: run.log_prob(site))
+        return np.asarray(totals, float) - np.log(self.size)
+
+    def along_one_axis(self, results: PyTree) -> PyTree:
+        """The results of :meth:`map` as NumPy arrays, with the chains joined end to end."""
+        results = jax.device_get(results)
         return jax.tree.map(lambda x: x.reshape(self.size, *x.shape[len(self.lead) :]), results)
 
     def report(self, health: Health) -> None:

@@ -147,7 +147,7 @@ def gather(
 
     def one(key: Key, run: Run) -> tuple[dict[str, Any], ...]:
         keys = Keys(key)
-        sizes = draw_labels(keys(), run)[1]
+        sizes = draw_labels(keys, run)[1]
         pointwise = {name: _pointwise(run, name) for name in scored}
         summaries = {f"{name}_log_likelihood": x.sum() for name, x in pointwise.items()}
         summaries |= _of_measures(run, sizes, draws.absent)

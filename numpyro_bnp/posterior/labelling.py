@@ -95,7 +95,7 @@ class Labelled(NamedTuple):
             compact = items.slots.astype(np.min_scalar_type(-items.weights.size))
             return (compact, items.weights, items.atoms), None
 
-        drawn, found = jax.device_get(draws.map(key, one))
+        drawn, found = draws.map(key, one)
         labels, weights, atoms = draws.along_one_axis(drawn)
         if found is not None:
             draws.report(found)

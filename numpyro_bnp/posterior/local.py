@@ -22,6 +22,7 @@ from numpyro_bnp.engines.gibbs.steps import SweepInfo
 from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.refusals import check_observations
 from numpyro_bnp.engines.runner import Steps, Stretch, iterate
 from numpyro_bnp.posterior.agreement import require_reproduced
 from numpyro_bnp.posterior.draws import as_fitted
@@ -139,6 +140,7 @@ class LocalSampler:
         self.num_sweeps = checks.size("num_sweeps", num_sweeps, least=2)
         fitted_names = names.among(samples)
         unnamed = as_fitted(program, {n: x for n, x in samples.items() if n not in fitted_names})
+        unnamed.survey(check_observations)
         self.samples = {n: inputs.as_array(f"The draws of {n!r}", x) for n, x in samples.items()}
 
         run = _outline_with_any_names(unnamed, fitted_names)

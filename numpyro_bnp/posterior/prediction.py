@@ -14,7 +14,7 @@ from numpyro_bnp.core.types import Arrays, Input, Key, Message
 from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.posterior.draws import with_settings
+from numpyro_bnp.posterior.draws import as_fitted
 from numpyro_bnp.posterior.imputation import complete, imputable_sites
 
 
@@ -65,7 +65,7 @@ def predict(
         partly observed rows are then drawn given their other cells, and the rows of an urn given
         the fitted ones. ``None`` asks for replicates.
     """
-    program = with_settings(program, samples, learns=False)
+    program = as_fitted(program, samples, learns=False)
 
     def one(key: Key, values: Arrays) -> Arrays:
         keys = Keys(key)
@@ -86,7 +86,7 @@ def predict(
 
         def draw(name: str) -> Array:
             if fitted is not None and isinstance(fn := run.fn(name), _DependsOnEarlierRows):
-                before = fitted.run(draw=choose)
+                before = as_fitted(fitted, samples, learns=False).run(draw=choose)
                 return fn.sample_after(keys(), before.fn(name), before.sites[name]["value"])
             if name in run.latents:
                 return run.latents[name]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
+from jax import Array, random
 
 from numpyro_bnp.core import kernels
 from numpyro_bnp.core.censoring import by_feature
@@ -24,7 +24,6 @@ from numpyro_bnp.posterior import angles
 from numpyro_bnp.posterior.columns import as_any_table
 from numpyro_bnp.posterior.draws import Draws, choose_site
 from numpyro_bnp.posterior.mixing import named_interval
-from numpyro_bnp.posterior.over_draws import at_each_draw, posterior_mean
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -144,8 +143,9 @@ class Profiles:
             return [_pooled(weights, *pair) for pair in pairs]
 
         if isinstance(table.values, jax.ShapeDtypeStruct):  # they are latent, or computed
-            table = table.replace(values=posterior_mean(some, rows))
-        by_cluster = at_each_draw(some, of_clusters, _members(atom_weights[kept], shares[kept]))
+            table = table.replace(values=some.mean(rows))
+        members = _members(atom_weights[kept], shares[kept])
+        by_cluster = some.along_one_axis(some.map(random.key(0), of_clusters, members))
         moments = {}
         for column, pair in zip(table.schema, by_cluster, strict=True):
             mean, variance = (x.astype(np.result_type(x, float)) for x in pair)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array, lax
+from jax import Array, lax, random
 from jax.scipy.special import logsumexp, ndtri
 
 from numpyro_bnp.core.compiled import jit
@@ -24,7 +24,6 @@ from numpyro_bnp.ops import linalg, threefry
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.over_draws import at_each_draw
 
 # Each of the two proposals gives this many points for each number in a subject's effects. The error
 # of the integral falls, and its time grows, with this number.
@@ -81,7 +80,7 @@ class Subjects:
         def unconstrained(key: Key, run: Run) -> Arrays:
             return {name: run.unconstrained(name) for name in sites}
 
-        position = at_each_draw(draws, unconstrained)
+        position = draws.along_one_axis(draws.map(random.key(0), unconstrained))
         shapes = {name: x.shape[1:] for name, x in position.items()}
         effects = np.asarray(jax.vmap(_flat)(position), float)
         subjects = cls(draws, shapes, plates.pop(), _fitted_normals(effects))

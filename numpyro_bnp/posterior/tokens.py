@@ -11,6 +11,7 @@ from jax import Array
 from numpyro_bnp.core.terms import CountTerm
 from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.program import Run
+from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, hierarchy_of
 from numpyro_bnp.posterior.draws import Draws, root_of
 
@@ -44,7 +45,7 @@ def expected_tokens(key: Key, run: Run, draws: Draws) -> Arrays:
     They include any rows with labels, and are shaped as the atoms are.
     """
     sites, tokens = count_sites(draws), Arrays()
-    of_rows = draw_labels(key, run)[1] if sites else {}
+    of_rows = draw_labels(Keys(key), run)[1] if sites else {}
     for site, root in sites.items():
         measure = run.measure(root)
         shape = (*measure.pool_shape, measure.truncation)

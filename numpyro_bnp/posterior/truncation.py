@@ -14,6 +14,7 @@ from numpyro_bnp.engines.truncation import (
     truncation_binds,
     warn_if_truncated,
 )
+from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, draw_site
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.tokens import expected_tokens, in_use, most_draws_to_count
@@ -68,7 +69,7 @@ def check_truncation_from(draws: Draws) -> dict[str, TruncationCheck]:
     def one(key: Key, run: Run) -> dict[str, tuple[Scalar, Scalar, Scalar]]:
         weights = {name: run.measure(name).pool_weights for name in roots}
         # A measure from which nothing draws labels or tokens can go only by its weights.
-        sizes = {name: in_use(x) for name, x in weights.items()} | draw_labels(key, run)[1]
+        sizes = {name: in_use(x) for name, x in weights.items()} | draw_labels(Keys(key), run)[1]
         sizes |= {name: in_use(x) for name, x in expected_tokens(key, run, draws).items()}
         binds = truncation_binds(run, sizes)
         return {

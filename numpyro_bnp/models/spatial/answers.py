@@ -15,6 +15,7 @@ from numpyro_bnp.core.terms import Term
 from numpyro_bnp.core.types import Input, Key, LogWeights, PyTree
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.models.topics.answers.shares import MatchedTopics
+from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, health
 from numpyro_bnp.posterior.draws import Draws, Health, choose_site, root_of
 from numpyro_bnp.posterior.labelling import central_partition
@@ -105,7 +106,7 @@ def lifetimes_from(
     labelled = [] if root in count_sites(draws).values() else sites
 
     def one(key: Key, run: Run) -> tuple[tuple[LogWeights, PyTree, list[Array]], Health]:
-        labels, sizes = draw_labels(key, run)
+        labels, sizes = draw_labels(Keys(key), run)
         rows = [_counted_labels(run.term(site), labels[site]) for site in labelled]
         found = health(run, labelled, {root: sizes[root]} if labelled else {})
         return (run.measure(root).group_log_weights, run.measure(root).pools, rows), found

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,7 +13,7 @@ from numpyro_bnp.core.types import Input, Key
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.models.haplotypes.answers.blocks import Block, genotype_site, sample_blocks
 from numpyro_bnp.models.haplotypes.likelihood import check_genotypes
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import health
 from numpyro_bnp.posterior.draws import Draws, Health, root_of
 
@@ -142,17 +141,6 @@ def _summarize(genotypes: np.ndarray, blocks: Sequence[Block], draws: np.ndarray
     return Phasing(np.stack([first, copies - first], 1).astype(np.int8), confidence, probs, draws)
 
 
-def _draw(key: Key, run: Run, site: str | None = None) -> tuple[Array, Array, Health]:
-    """Draw everyone's haplotypes. Return them, the genotypes as read, and the diagnostics."""
-    site = genotype_site(run, site)
-    label_key, key = threefry.split(key)
-    term = run.term(site)
-    labels, measure = term.draw_labels(label_key), term.measure
-    sizes = {root_of(run, measure): term.sizes(labels)}
-    haplotypes = term.draw_haplotypes(key, labels).astype(jnp.int8)
-    return haplotypes, term.genotypes.astype(jnp.int8), health(run, [site], sizes)
-
-
 def phase(
     rng_key: Key,
     model: Callable[..., object],
@@ -186,11 +174,19 @@ def phase(
 
 def phase_from(draws: Draws, key: Key, *, site: str | None = None) -> Phasing:
     """:func:`phase`, of draws that have been checked against their model."""
-    found = draws.map(key, lambda key, run: _draw(key, run, site))
-    pairs, genotypes, checked = jax.device_get(found)
-    draws.report(checked)
-    pairs = pairs.reshape(-1, *pairs.shape[-3:])
-    return _summarize(genotypes.reshape(-1, *genotypes.shape[-2:])[0], [(0, pairs)], pairs)
+    site = genotype_site(draws.program.outline, site)
+
+    def one(key: Key, run: Run) -> tuple[tuple[Array, Array], Health]:
+        keys, term = Keys(key), run.term(site)
+        labels = term.draw_labels(keys())
+        sizes = {root_of(run, term.measure): term.sizes(labels)}
+        pairs = term.draw_haplotypes(keys(), labels)
+        return (pairs.astype(jnp.int8), term.genotypes.astype(jnp.int8)), health(run, [site], sizes)
+
+    drawn, found = draws.map(key, one)
+    draws.report(found)
+    pairs, genotypes = draws.along_one_axis(drawn)
+    return _summarize(genotypes[0], [(0, pairs)], pairs)
 
 
 def _join(blocks: Sequence[Block]) -> np.ndarray:

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Annotated, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from jax import random
 from scipy.optimize import linear_sum_assignment
 
 from numpyro_bnp.core.types import Input
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.over_draws import at_each_draw
 from numpyro_bnp.posterior.tokens import COUNTED_DRAWS, count_sites, expected_tokens
 
 ByDraw: TypeAlias = Annotated[np.ndarray, "draws atoms"]
@@ -88,7 +88,8 @@ class MatchedTopics(NamedTuple):
         if root not in count_sites(draws).values():
             return self
         some = draws.thinned(COUNTED_DRAWS)
-        tokens = at_each_draw(some, lambda key, run: expected_tokens(key, run, draws)[root])
+        found = some.map(random.key(0), lambda key, run: expected_tokens(key, run, draws)[root])
+        tokens = np.asarray(found)
         if not tokens.any():
             return self
         atoms = self.atoms.reshape(draws.size, -1)[draws.evenly_spaced(COUNTED_DRAWS).ravel()]
