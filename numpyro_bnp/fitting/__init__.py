@@ -1,8 +1,9 @@
 """One call from a model to an answer, with a verdict on it: ``fit`` and ``NaturalSVI``.
 
 ``gibbs.py`` and ``variational.py`` have those two, and ``result.py`` and ``variational_result.py``
-what they return. ``base.py`` has the answers that both results offer, and ``summary.py`` their
-table. ``inference_data.py`` and ``topics.py`` also take NumPyro's ``MCMC``, read by ``mcmc.py``.
+what they return. ``base.py`` has the answers that both results offer, which ``methods.py``
+makes from the functions, and ``summary.py`` has their table. ``inference_data.py`` and
+``topics.py`` also take NumPyro's ``MCMC``, which ``mcmc.py`` reads.
 
 The loop of ``fit`` is in ``run.py``. It asks ``stopping.py`` how long to go on, ``reservoir.py``
 which draws to keep, and ``diagnosis.py`` whether they agree. ``checkpoints.py`` saves it as it

@@ -4,90 +4,50 @@ Each answer is a function of a model, its draws and its arguments. A fit has all
 each function as a method. Subclasses supply only the draws and the verdict.
 """
 
-import inspect
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
-from jax import Array, random
-from numpyro.util import is_prng_key
 
 from numpyro_bnp.core import checks
-from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
+from numpyro_bnp.core.types import Arrays, Key
+from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.fitting.inference_data import Exported, to_arviz
-from numpyro_bnp.models.haplotypes.answers.phasing import Phasing, phase, phase_from
-from numpyro_bnp.models.hmm.answers import (
-    best_paths,
-    best_paths_from,
-    forecast,
-    forecast_from,
-    state_marginals,
-    state_marginals_from,
-    step_log_likelihood,
-    step_log_likelihood_from,
-)
-from numpyro_bnp.models.spatial.answers import Lifetimes, lifetimes, lifetimes_from
-from numpyro_bnp.models.topics.answers.perplexity import perplexity
+from numpyro_bnp.fitting.methods import as_method, key_and_rest
+from numpyro_bnp.models.haplotypes.answers import phasing
+from numpyro_bnp.models.hmm import answers as hmm
+from numpyro_bnp.models.spatial import answers as spatial
+from numpyro_bnp.models.topics.answers import perplexity as scoring
 from numpyro_bnp.models.topics.answers.topics import Topics, topic_root, topics_from
+from numpyro_bnp.posterior import assignments, clustering, curves, imputation, local, truncation
+from numpyro_bnp.posterior import mean_weights as weights
 from numpyro_bnp.posterior.angles import angles_of_sites
-from numpyro_bnp.posterior.assignments import sample_assignments, sample_assignments_from
-from numpyro_bnp.posterior.clustering import Clustering, clusters, clusters_from
-from numpyro_bnp.posterior.curves import Curves, predictive, predictive_from
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.imputation import impute, impute_from
-from numpyro_bnp.posterior.local import sample_local
-from numpyro_bnp.posterior.mean_weights import mean_weights, mean_weights_from
 from numpyro_bnp.posterior.prediction import predict
 from numpyro_bnp.posterior.tokens import MIN_SHARE
-from numpyro_bnp.posterior.truncation import (
-    TruncationCheck,
-    check_truncation,
-    check_truncation_from,
-)
 
-Method = TypeVar("Method", bound=Callable[..., object])
-
-_SHARED_FIELDS = """
-:param key: a random key, such as ``jax.random.key(0)``. The default is a fixed key.
-:param num_draws: use at most this many of the fit's draws, to save time or memory. Those of chains
-    are evenly spaced. By default all are used.
-"""
+T = TypeVar("T")
+Args = tuple[object, ...]
+Kwargs = Mapping[str, object]
+Samples = Mapping[str, np.ndarray]
 
 
-def _documented_as(function: Callable[..., object]) -> Callable[[Method], Method]:
-    """End a method's docstring with the function's words on the parameters that they share."""
+def _by_calling(function: Callable[..., T]) -> Callable[..., T]:
+    """The work of a function that checks the draws itself, as it will replace some of them."""
 
-    def decorate(method: Method) -> Method:
-        if function.__doc__ is None:  # under python -OO
-            return method
-        text = f"{inspect.getdoc(function)}{_SHARED_FIELDS}"
-        found = re.finditer(r"^:(?:param )?(\w+):.*(?:\n +.*)*", text, re.MULTILINE)
-        fields = {match[1]: match[0] for match in found}
-        fields["args"] += "\n    With no arguments for the model, those that were fitted are used."
-        names = [*list(inspect.signature(method).parameters)[1:], "return"]
-        link = f"See :func:`numpyro_bnp.{function.__name__}` for the details."
-        listed = "\n".join(fields[name] for name in names)
-        method.__doc__ = f"{inspect.getdoc(method)}\n\n{link}\n\n{listed}"
-        return method
+    def answer(given: tuple[Program, Samples], key: Key, **options: object) -> T:
+        program, samples = given
+        return function(key, program.model, samples, *program.args, **options, **program.kwargs)
 
-    return decorate
-
-
-def _key_and_rest(key: Key | None, args: tuple[Any, ...]) -> tuple[Key, tuple[object, ...]]:
-    """A method's key and the model's arguments. The key may come first, as in the functions."""
-    if key is None and args and isinstance(args[0], Array | np.ndarray) and is_prng_key(args[0]):
-        return cast(Key, args[0]), args[1:]
-    return random.key(0) if key is None else key, args
+    return answer
 
 
 class BaseFit(ABC):
     """Draws from a posterior, with the model and the data that were fitted."""
 
-    _data: Any
+    _data: FittedModel
 
     @property
     @abstractmethod
@@ -106,33 +66,20 @@ class BaseFit(ABC):
     def get_samples(self, group_by_chain: bool = False) -> dict[str, np.ndarray]: ...
 
     @abstractmethod
-    def _export(
-        self,
-        key: Key,
-        num_samples: int | None,
-        args: tuple[object, ...],
-        kwargs: Mapping[str, object],
-    ) -> Exported:
+    def _export(self, key: Key, num_samples: int | None, args: Args, kwargs: Kwargs) -> Exported:
         """What ``to_arviz`` needs, given its arguments."""
+
+    # The model and the draws that a method works on. A variational fit overrides some of these.
 
     def _fitted_program(self) -> Program:
         """The model with the arguments that were fitted, whose data must not have changed."""
         return self._data.unchanged()
 
-    def _program_for(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Program:
+    def _program_for(self, args: Args, kwargs: Kwargs) -> Program:
         """The model with new arguments, matched to those of the fit, or else with the fit's own."""
         if args or kwargs:
             return self._data.source().with_arguments(args, kwargs)
         return self._fitted_program()
-
-    def _program_for_groups(
-        self, args: tuple[object, ...], kwargs: Mapping[str, object]
-    ) -> Program:
-        """Likewise, but groups may have new names. It is always the user's own function."""
-        if args or kwargs:
-            return self._data.source().with_arguments(args, kwargs, new_groups=True)
-        program = self._fitted_program()
-        return program.source() if program.source else program
 
     def _thinned_samples(self, num_draws: int | None) -> dict[str, np.ndarray]:
         samples = self.get_samples()
@@ -142,54 +89,63 @@ class BaseFit(ABC):
         picks = np.linspace(0, total - 1, num_draws).round().astype(int)
         return {name: x[picks] for name, x in samples.items()}
 
-    def _checked_draws(
-        self, args: tuple[object, ...], kwargs: Mapping[str, object], num_draws: int | None = None
-    ) -> Draws:
-        program, samples = self._program_for(args, kwargs), self._thinned_samples(num_draws)
-        return Draws(program, samples, fitted_counts=self._fitted_counts(args, kwargs))
-
-    def _fitted_counts(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Arrays:
+    def _fitted_counts(self, args: Args, kwargs: Kwargs) -> Arrays:
         """By measure, any expected counts that the fit has for the data in these arguments."""
         return {}
 
-    def _samples_to_label_by(self) -> Mapping[str, np.ndarray]:
-        """The draws behind a clustering. Chains are kept apart, so that they can be compared."""
-        return self.get_samples(group_by_chain=True)
-
-    def _with_params(self, model: Model) -> Model:
-        """The model with the values that the fit has learned for its params."""
-        return model
+    @property
+    def _labelling_draws(self) -> int | None:
+        """How many draws a clustering needs by default, if not all."""
+        return None
 
     def _angles(self) -> dict[str, float]:
         """The start of each site that is an angle."""
         return self._data.unchanged().survey(angles_of_sites)
 
-    # Answers for any model.
+    def _checked(self, args: Args, kwargs: Kwargs, num_draws: int | None = None) -> Draws:
+        program, samples = self._program_for(args, kwargs), self._thinned_samples(num_draws)
+        return Draws(program, samples, fitted_counts=self._fitted_counts(args, kwargs))
 
-    def to_arviz(self, /, *args: object, **options: Any) -> Any:
-        """Convert the fit to ArviZ's format, for diagnostics, plots and model comparison.
+    def _to_label(self, args: Args, kwargs: Kwargs, num_draws: int | None) -> Draws:
+        num_draws = self._labelling_draws if num_draws is None else num_draws
+        if num_draws is None:  # the chains are kept apart, so that they can be compared
+            return Draws(self._program_for(args, kwargs), self.get_samples(group_by_chain=True))
+        return self._checked(args, kwargs, num_draws)
 
-        :param args: positional arguments of the model, to score other data than were fitted.
-        :param options: keyword arguments of :func:`numpyro_bnp.to_arviz`, which describes the
-            groups of the result.
-        :return: an ``InferenceData`` under ArviZ 0.23, or a ``DataTree`` under ArviZ 1.
-        """
-        return to_arviz(self, *args, **options)
+    def _data_optional(self, args: Args, kwargs: Kwargs, num_draws: int | None) -> Draws:
+        program, samples = self._program_for(args, kwargs), self._thinned_samples(num_draws)
+        return Draws(program, samples, needs_data=False)
 
-    @_documented_as(clusters)
-    def clusters(
-        self,
-        /,
-        *args: object,
-        key: Key | None = None,
-        site: str | None = None,
-        loss: str = "vi",
-        **kwargs: object,
-    ) -> Clustering:
-        """Find one clustering of the rows, and follow each of its clusters through the draws."""
-        key, args = _key_and_rest(key, args)
-        draws = Draws(self._program_for(args, kwargs), self._samples_to_label_by())
-        return clusters_from(draws, key, site=site, loss=loss)
+    def _for_any_groups(
+        self, args: Args, kwargs: Kwargs, num_draws: int | None
+    ) -> tuple[Program, Samples]:
+        """The user's own function, on arguments that may name groups which were not fitted."""
+        if args or kwargs:
+            program = self._data.source().with_arguments(args, kwargs, new_groups=True)
+        elif (program := self._fitted_program()).source:
+            program = self._data.source()
+        return program, self._thinned_samples(num_draws)
+
+    # The answers.
+
+    clusters = as_method(clustering.clusters, clustering.clusters_from, _to_label)
+    predictive = as_method(curves.predictive, curves.predictive_from, _data_optional)
+    impute = as_method(imputation.impute, imputation.impute_from, _checked)
+    sample_assignments = as_method(
+        assignments.sample_assignments, assignments.sample_assignments_from, _checked
+    )
+    check_truncation = as_method(
+        truncation.check_truncation, truncation.check_truncation_from, _checked
+    )
+    sample_local = as_method(local.sample_local, _by_calling(local.sample_local), _for_any_groups)
+    mean_weights = as_method(weights.mean_weights, weights.mean_weights_from, _checked)
+    perplexity = as_method(scoring.perplexity, _by_calling(scoring.perplexity), _for_any_groups)
+    forecast = as_method(hmm.forecast, hmm.forecast_from, _checked)
+    state_marginals = as_method(hmm.state_marginals, hmm.state_marginals_from, _checked)
+    best_paths = as_method(hmm.best_paths, hmm.best_paths_from, _checked)
+    step_log_likelihood = as_method(hmm.step_log_likelihood, hmm.step_log_likelihood_from, _checked)
+    lifetimes = as_method(spatial.lifetimes, spatial.lifetimes_from, _checked)
+    phase = as_method(phasing.phase, phasing.phase_from, _checked)
 
     def predict(self, /, *args: object, key: Key | None = None, **kwargs: object) -> Arrays:
         """Draw new observations from the posterior predictive distribution.
@@ -209,88 +165,10 @@ class BaseFit(ABC):
         :return: for each site that was observed in the fit, an array shaped ``(draws, rows, ...)``,
             with one set of observations for each posterior draw.
         """
-        key, args = _key_and_rest(key, args)
-
-        def learned(program: Program) -> Program:
-            return replace(program, model=self._with_params(program.model))
-
-        program = learned(self._program_for(args, kwargs))
-        fitted = learned(self._data.unchanged()) if args or kwargs else None
+        key, args = key_and_rest(key, args)
+        program = self._program_for(args, kwargs)
+        fitted = self._data.unchanged() if args or kwargs else None
         return predict(key, program, self.get_samples(), self._data.observed, fitted)
-
-    @_documented_as(predictive)
-    def predictive(
-        self, /, *args: object, num_draws: int | None = None, **kwargs: object
-    ) -> dict[str, Curves]:
-        """Find the distribution of a new scalar observation, such as at new covariates."""
-        program, samples = self._program_for(args, kwargs), self._thinned_samples(num_draws)
-        return predictive_from(Draws(program, samples, needs_data=False))
-
-    @_documented_as(impute)
-    def impute(
-        self,
-        /,
-        *args: object,
-        key: Key | None = None,
-        num_draws: int | None = None,
-        **kwargs: object,
-    ) -> dict[str, Any]:
-        """Fill in missing and censored values, once for each posterior draw."""
-        key, args = _key_and_rest(key, args)
-        return impute_from(self._checked_draws(args, kwargs, num_draws), key)
-
-    @_documented_as(sample_assignments)
-    def sample_assignments(
-        self,
-        /,
-        *args: object,
-        key: Key | None = None,
-        num_draws: int | None = None,
-        **kwargs: object,
-    ) -> Arrays:
-        """Draw the cluster label of every row, once for each posterior draw."""
-        key, args = _key_and_rest(key, args)
-        return sample_assignments_from(self._checked_draws(args, kwargs, num_draws), key)
-
-    @_documented_as(check_truncation)
-    def check_truncation(
-        self, /, *args: object, num_draws: int | None = None, **kwargs: object
-    ) -> dict[str, TruncationCheck]:
-        """Check whether each measure had enough atoms for the data."""
-        return check_truncation_from(self._checked_draws(args, kwargs, num_draws))
-
-    # Hierarchies and topics.
-
-    @_documented_as(sample_local)
-    def sample_local(
-        self,
-        /,
-        *args: object,
-        key: Key | None = None,
-        measures: Iterable[str] | None = None,
-        num_sweeps: int = 20,
-        num_draws: int | None = None,
-        **kwargs: object,
-    ) -> Arrays:
-        """Draw the measures of new or fitted groups or documents, given their data."""
-        key, args = _key_and_rest(key, args)
-        program = self._program_for_groups(args, kwargs)
-        samples = self._thinned_samples(num_draws)
-        options: dict[str, Any] = {"measures": measures, "num_sweeps": num_sweeps}
-        return sample_local(key, program.model, samples, *program.args, **options, **program.kwargs)
-
-    @_documented_as(mean_weights)
-    def mean_weights(
-        self,
-        /,
-        *args: object,
-        key: Key | None = None,
-        num_draws: int | None = None,
-        **kwargs: object,
-    ) -> Arrays:
-        """Compute the expected weights of each child measure, for each posterior draw."""
-        key, args = _key_and_rest(key, args)
-        return mean_weights_from(self._checked_draws(args, kwargs, num_draws), key)
 
     def topics(self, name: str | None = None, min_share: float = MIN_SHARE) -> Topics:
         """Estimate the topics of a topic model, and each one's share of the tokens.
@@ -305,94 +183,14 @@ class BaseFit(ABC):
         return self._topics(topic_root(self._data.unchanged(), name), min_share)
 
     def _topics(self, name: str, min_share: float) -> Topics:
-        return topics_from(self._checked_draws((), {}), name, min_share)
+        return topics_from(self._checked((), {}), name, min_share)
 
-    @_documented_as(perplexity)
-    def perplexity(
-        self,
-        /,
-        *args: object,
-        key: Key | None = None,
-        measures: Sequence[str] | None = None,
-        num_sweeps: int = 20,
-        num_draws: int | None = None,
-        **kwargs: object,
-    ) -> float:
-        """Measure how well a topic model predicts held-out documents. Lower is better."""
-        key, args = _key_and_rest(key, args)
-        program = self._program_for_groups(args, kwargs)
-        samples = self._thinned_samples(num_draws)
-        options: dict[str, Any] = {"measures": measures, "num_sweeps": num_sweeps}
-        return perplexity(key, program.model, samples, *program.args, **options, **program.kwargs)
+    def to_arviz(self, /, *args: object, **options: Any) -> Any:
+        """Convert the fit to ArviZ's format, for diagnostics, plots and model comparison.
 
-    # Sequences.
-
-    @_documented_as(forecast)
-    def forecast(
-        self,
-        horizon: int,
-        /,
-        *args: object,
-        key: Key | None = None,
-        future: Input | Callable[[PyTree, Array], PyTree] = None,
-        num_draws: int | None = None,
-        **kwargs: object,
-    ) -> Arrays:
-        """Simulate the steps that follow each sequence, once for each posterior draw."""
-        key, args = _key_and_rest(key, args)
-        return forecast_from(
-            self._checked_draws(args, kwargs, num_draws), key, horizon, future=future
-        )
-
-    @_documented_as(state_marginals)
-    def state_marginals(
-        self, /, *args: object, num_draws: int | None = None, **kwargs: object
-    ) -> Arrays:
-        """Compute the probability of each hidden state at each step, within each draw."""
-        return state_marginals_from(self._checked_draws(args, kwargs, num_draws))
-
-    @_documented_as(best_paths)
-    def best_paths(
-        self, /, *args: object, num_draws: int | None = None, **kwargs: object
-    ) -> Arrays:
-        """Find each sequence's most probable path of hidden states, within each draw."""
-        return best_paths_from(self._checked_draws(args, kwargs, num_draws))
-
-    @_documented_as(step_log_likelihood)
-    def step_log_likelihood(
-        self, /, *args: object, num_draws: int | None = None, **kwargs: object
-    ) -> Arrays:
-        """Compute the log density of each step of a sequence, given the steps before it."""
-        return step_log_likelihood_from(self._checked_draws(args, kwargs, num_draws))
-
-    # Spatial processes and haplotypes.
-
-    @_documented_as(lifetimes)
-    def lifetimes(
-        self,
-        /,
-        *args: object,
-        key: Key | None = None,
-        measure: str | None = None,
-        min_share: float = MIN_SHARE,
-        num_draws: int | None = None,
-        **kwargs: object,
-    ) -> Lifetimes:
-        """Find where or when each cluster of a spatial process is alive."""
-        key, args = _key_and_rest(key, args)
-        draws = self._checked_draws(args, kwargs, num_draws)
-        return lifetimes_from(draws, key, measure=measure, min_share=min_share)
-
-    @_documented_as(phase)
-    def phase(
-        self,
-        /,
-        *args: object,
-        key: Key | None = None,
-        site: str | None = None,
-        num_draws: int | None = None,
-        **kwargs: object,
-    ) -> Phasing:
-        """Estimate each person's two haplotypes from their genotypes."""
-        key, args = _key_and_rest(key, args)
-        return phase_from(self._checked_draws(args, kwargs, num_draws), key, site=site)
+        :param args: positional arguments of the model, to score other data than were fitted.
+        :param options: keyword arguments of :func:`numpyro_bnp.to_arviz`, which describes the
+            groups of the result.
+        :return: an ``InferenceData`` under ArviZ 0.23, or a ``DataTree`` under ArviZ 1.
+        """
+        return to_arviz(self, *args, **options)

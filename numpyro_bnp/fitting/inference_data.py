@@ -39,9 +39,8 @@ class Exported(NamedTuple):
         found = gather(draws, key, **options)
         posterior = found.groups["posterior"]
         for measure, x in self.num_clusters.items():
-            if (name := f"{measure}_num_clusters") in posterior and posterior[
-                name
-            ].shape == x.shape:
+            name = f"{measure}_num_clusters"
+            if name in posterior and posterior[name].shape == np.shape(x):
                 posterior[name] = x
         found.groups["sample_stats"] = _sample_stats(self.fields)
         return found

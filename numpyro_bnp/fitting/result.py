@@ -1,7 +1,6 @@
 """The result of ``fit``."""
 
 import textwrap
-from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,7 @@ from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.truncation import TOLERATED, describe_binding, describe_raised
-from numpyro_bnp.fitting.base import BaseFit
+from numpyro_bnp.fitting.base import Args, BaseFit, Kwargs
 from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, watched
 from numpyro_bnp.fitting.inference_data import Exported
 from numpyro_bnp.fitting.progress import Progress
@@ -111,13 +110,7 @@ class Fit(BaseFit):
         fingerprint = Fingerprint.of(self._data.unchanged(), first_draw(self._draws))
         Stored(self._progress, self._draws, fingerprint).write(path)
 
-    def _export(
-        self,
-        key: Key,
-        num_samples: int | None,
-        args: tuple[object, ...],
-        kwargs: Mapping[str, object],
-    ) -> Exported:
+    def _export(self, key: Key, num_samples: int | None, args: Args, kwargs: Kwargs) -> Exported:
         draws, calm = self._draws, {"diverging": np.zeros(self._shape, bool)}
         fields = calm | draws.nuts | {"proposed": draws.proposed, "accepted": draws.accepted}
         counted = {} if args or kwargs else draws.num_clusters

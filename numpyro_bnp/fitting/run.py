@@ -127,12 +127,9 @@ class ChainLoop:
                     self._advance(due)
                 else:
                     self._check()
-                # A check that is due is made even so, as it may find that the chains agree.
-                if (
-                    now() >= self.deadline
-                    and self.reservoir
-                    and self.rule.sweeps_due(self.progress)
-                ):
+                # A check that is due is made even if time is up, as the chains may agree.
+                can_stop = self.reservoir and self.rule.sweeps_due(self.progress)
+                if can_stop and now() >= self.deadline:
                     self._stop("time")
                 if self.checkpoint and self.checkpoint.due:
                     self._write_checkpoint()
@@ -143,8 +140,11 @@ class ChainLoop:
         cure = "Lower num_samples or the truncation."
         memory.require(f"Keeping {size:,} draws", 3 * size * draw_bytes, cure)
 
-    def _start(self, compile_seconds: float) -> None:
-        """Put the compiled chains where the checkpoint left them, or else at their warm-up."""
+    def _start(self, seconds: float) -> None:
+        """Put the compiled chains where the checkpoint left them, or else at their warm-up.
+
+        :param seconds: how long they took to compile.
+        """
         chains, progress = self.chains, self.progress
         if not self.stored_states:
             chains.set_warm_up(progress.warm_up)
@@ -161,9 +161,7 @@ class ChainLoop:
                 "The checkpoint is from a release or a device with other moves, so it cannot "
                 "continue. Open it with load, and give checkpoint= another file."
             )
-        self.progress = replace(
-            progress, compile_seconds=progress.compile_seconds + compile_seconds
-        )
+        self.progress = replace(progress, compile_seconds=progress.compile_seconds + seconds)
         self.stored_states, self.sweeps_per_call = {}, 1
 
     def _advance(self, due: int) -> None:

@@ -21,6 +21,10 @@ from numpyro_bnp.fitting.progress import Progress
 
 FORMAT = Format("fit", 1, required=("progress",))
 
+# A site's log density may differ by this much between devices and precisions, since it is a sum in
+# float32. A greater difference means another model, and the file is refused.
+_RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2e-5, 1e-3
+
 Named = dict[str, np.ndarray]
 
 
@@ -59,7 +63,7 @@ class Fingerprint(NamedTuple):
             then, now = (float(x.densities.get(name, np.nan)) for x in (self, other))
             if self.checksums.get(name) != other.checksums.get(name):
                 fault = f"the data of site {name!r} differ"
-            elif not abs(then - now) <= 1e-3 + 2e-5 * abs(then):
+            elif not np.isclose(now, then, rtol=_RELATIVE_ROUNDING, atol=_ABSOLUTE_ROUNDING):
                 fault = f"the density of site {name!r} differs"
             else:
                 continue

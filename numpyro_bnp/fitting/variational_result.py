@@ -1,6 +1,5 @@
 """The result of ``NaturalSVI``."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import random
-from numpyro import handlers
 
 from numpyro_bnp.core import checks
 from numpyro_bnp.core.archives import PathLike
@@ -19,7 +17,7 @@ from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.types import Arrays, Key, PyTree
 from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.pieces import map_in_pieces
-from numpyro_bnp.engines.program import Model, Program, flat_params
+from numpyro_bnp.engines.program import Program, flat_params
 from numpyro_bnp.engines.truncation import raised_in
 from numpyro_bnp.engines.variational import storage
 from numpyro_bnp.engines.variational.draws import draw_posterior, mean_law
@@ -27,7 +25,7 @@ from numpyro_bnp.engines.variational.guide import Guide, NaturalELBO, natural_pa
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Layout, State
 from numpyro_bnp.engines.variational.verdict import Restart, Verdict
-from numpyro_bnp.fitting.base import BaseFit
+from numpyro_bnp.fitting.base import Args, BaseFit, Kwargs
 from numpyro_bnp.fitting.inference_data import Exported
 from numpyro_bnp.fitting.summary import by_entry, describe
 from numpyro_bnp.models.topics.answers.topics import Topics, variational_topics
@@ -250,25 +248,14 @@ class VariationalFit(BaseFit):
             return self.get_samples()
         return jax.device_get(self.sample_posterior(random.key(0), num_draws))
 
-    def _samples_to_label_by(self) -> Mapping[str, np.ndarray]:
-        return self._thinned_samples(self._labelling_draws)
-
-    def _fitted_counts(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Arrays:
+    def _fitted_counts(self, args: Args, kwargs: Kwargs) -> Arrays:
         return {} if args or kwargs else self.counts
 
-    def _export(
-        self,
-        key: Key,
-        num_samples: int | None,
-        args: tuple[object, ...],
-        kwargs: Mapping[str, object],
-    ) -> Exported:
+    def _export(self, key: Key, num_samples: int | None, args: Args, kwargs: Kwargs) -> Exported:
         # If the fit has kept only a sample of its rows, that sample is scored.
         program = self._program_for(args, kwargs) if args or kwargs else self._data.unchanged()
-        drawn = self.sample_posterior(
-            key, self._default_draws if num_samples is None else num_samples
-        )
-        chain = {name: x[None] for name, x in drawn.items()}
+        size = self._default_draws if num_samples is None else num_samples
+        chain = {name: x[None] for name, x in self.sample_posterior(key, size).items()}
         return Exported(program, chain, expected_counts=self._fitted_counts(args, kwargs))
 
     def _topics(self, name: str, min_share: float) -> Topics:
@@ -276,9 +263,6 @@ class VariationalFit(BaseFit):
             raise ValueError(f"The fit has no topics in {name!r}. Name one of {[*self.counts]}.")
         law, counts = self._mean_law(name), self.counts[name]
         return variational_topics(law, self.sample_posterior, counts, name, min_share)
-
-    def _with_params(self, model: Model) -> Model:
-        return handlers.substitute(model, self._layout.constrain(self._state.learned.params))
 
     def summary(self, prob: float = 0.9) -> "pd.DataFrame":
         """Tabulate estimates of your own sites, and of quantities that do not depend on labels.

@@ -1,7 +1,7 @@
 """Draws of a mixture's density on a grid."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,11 @@ from numpyro_bnp.core import checks, inputs, kernels
 from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.product import Product
+from numpyro_bnp.core.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Arrays, Input, Key, PerRow, PyTree
 from numpyro_bnp.engines.program import Run, placeholder
-from numpyro_bnp.models.hmm.term import ChainTerm
+from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops import threefry
@@ -43,7 +44,7 @@ class Densities(NamedTuple):
     volumes: np.ndarray | None  #: of the grid's cells, unless the user chose it
 
 
-def _are_discrete(term: MixtureTerm) -> np.ndarray:
+def _are_discrete(term: RowTerm) -> np.ndarray:
     """Which features are whole numbers. A table may have some of each kind."""
     atom, row = take_rows((term.measure.flat_atoms, term.rows.covariates), 0)
     law = kernels.component(term.any_kernel, atom, row)
@@ -53,14 +54,14 @@ def _are_discrete(term: MixtureTerm) -> np.ndarray:
     return flags
 
 
-def _weights(key: Key, term: MixtureTerm, chosen: PerRow) -> Annotated[Array, "slots"]:
+def _weights(key: Key, term: RowTerm, chosen: PerRow) -> Annotated[Array, "slots"]:
     """The weight of each slot in the density of the ``chosen`` rows, which are marked by ones.
 
     For a mixture it is the mean of those rows' weights. For a sequence it is the share of those
     steps that a drawn path spends in the state.
     """
     measure, group = term.measure, 0 if term.rows.group is None else term.rows.group
-    if isinstance(term, ChainTerm):
+    if isinstance(term, SequenceRows):
         slots = measure.slots(term.rows.group, term.draw_by_weight(key))
         totals = jnp.zeros(measure.num_pools * measure.truncation).at[slots].add(chosen)
     elif term.rows.weight_features is not None:
@@ -133,18 +134,17 @@ def densities(
     grid: Input,
 ) -> Densities:
     """Evaluate a site's density on a grid at each draw. See ``plots.density`` for the arguments."""
-    # What the traced survey finds, but cannot return because it is not an array.
-    static: dict[str, Any] = {}
+    site = choose_site(
+        "density needs a Mixture site, or a relative", site, row_sites(fitted.program.outline)
+    )
+    are_discrete = fitted.program.survey(lambda run: _are_discrete(run.term(site)))
+    schema = getattr(fitted.terms[site].measure.family, "schema", None)
 
-    def survey(values: Arrays) -> tuple[Rows, Array]:
-        run = fitted.program.run(values, draw=placeholder)
-        name = choose_site("density needs a Mixture site, or a relative", site, row_sites(run))
-        term = run.term(name)
-        schema = getattr(term.measure.family, "schema", None)
-        static.update(site=name, discrete=_are_discrete(term), schema=schema)
+    def read(values: Arrays) -> tuple[Rows, Array]:
+        term = fitted.program.run(values, draw=placeholder).term(site)
         return term.rows, term.active(term.rows) & term.labelled
 
-    rows, chosen = jax.device_get(jit(survey, level=0)(jax.tree.map(lambda x: x[0], fitted.values)))
+    rows, chosen = jax.device_get(jit(read, level=0)(jax.tree.map(lambda x: x[0], fitted.values)))
     varies = rows.covariates is not None or rows.weight_features is not None
     if row is None and varies:
         raise ValueError("density needs row=, to say at which row's covariates it is wanted.")
@@ -157,12 +157,10 @@ def densities(
     checks.whole("density: features", picked, data.shape[1])
     if len(picked) not in (1, 2):
         raise ValueError(f"density needs features=, with one or two of the {data.shape[1]}.")
-    origins = np.array([static["schema"][i].origin if static["schema"] else 0.0 for i in picked])
+    origins = np.array([schema[i].origin if schema else 0.0 for i in picked])
     counted = np.arange(rows.size) == row if row is not None and rows.live is None else chosen
-    mixtures = _Mixtures(
-        fitted.thinned(_MOST_DRAWS[len(picked)]), static["site"], counted, row or 0, picked
-    )
-    discrete, example, volumes = static["discrete"][picked].tolist(), rows.value[chosen][0], None
+    mixtures = _Mixtures(fitted.thinned(_MOST_DRAWS[len(picked)]), site, counted, row or 0, picked)
+    discrete, example, volumes = are_discrete[picked].tolist(), rows.value[chosen][0], None
     if grid is None:
         simulated, size = mixtures.simulate(), _POINTS[len(picked)]
         seen = data[chosen][:, picked]

@@ -134,7 +134,7 @@ def density(
     'density'
     """
     if isinstance(fit, BaseFit):
-        draws = fit._checked_draws(args, kwargs)
+        draws = fit._checked(args, kwargs)
     elif callable(fit) and args and isinstance(args[0], Mapping):
         draws = Draws(Program(fit, args[1:], kwargs), args[0])
     else:

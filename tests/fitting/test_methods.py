@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 
 import jax
 import numpy as np
@@ -133,6 +134,8 @@ def assert_same(found, expected):
 
 
 def some_draws(fit):
+    if isinstance(fit, bnp.VariationalFit):
+        return {name: x[:DRAWS] for name, x in fit.get_samples().items()}
     return {
         name: x[np.linspace(0, len(x) - 1, DRAWS).round().astype(int)]
         for name, x in fit.get_samples().items()
@@ -145,16 +148,13 @@ def test_every_function_of_a_model_and_its_draws_is_tested_here():
     assert found == {*CALLS, "clusters"}
 
 
-@pytest.mark.parametrize("name", [*CALLS, "clusters"])
-def test_a_method_has_the_options_of_its_function(name):
-    def options(function):
-        parameters = inspect.signature(function).parameters.values()
-        return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-
-    ours = options(getattr(bnp.Fit, name))
-    assert ours.keys() - options(getattr(bnp, name)).keys() <= {"key", "num_draws"}
-    assert options(getattr(bnp, name)).items() <= ours.items()
-    assert ("key" in ours) == ("rng_key" in inspect.signature(getattr(bnp, name)).parameters)
+def test_a_method_has_a_signature_and_a_docstring_of_its_own():
+    names = "self horizon args future key num_draws kwargs".split()
+    assert list(inspect.signature(bnp.Fit.forecast).parameters) == names
+    assert re.findall(r":param (\w+):", bnp.Fit.forecast.__doc__) == names[1:]
+    assert "key" not in inspect.signature(bnp.VariationalFit.predictive).parameters
+    with pytest.raises(TypeError, match="horizon"):
+        bnp.Fit.forecast(None)
 
 
 @pytest.mark.parametrize("kind", KINDS)
