@@ -214,14 +214,15 @@ class EditSticks(Move):
             new_places = _num_places(partition.own[root])
             reversible = (source < new_places) & (pair.merge | (target < new_places))
             valid = pair.split | (reversible & (pair.merge | (source != target)))
-            new, log_ratio = _refit(keys, clusters, regressions, old, partition, order, valid)
+            wanted = valid & pair.possible
+            new, log_ratio = _refit(keys, clusters, regressions, old, partition, order, wanted)
             log_ratio += jnp.where(edits, gain, 2 * jnp.log(places / new_places))
             log_odds = jnp.log(jnp.where(pair.split, places, new_places)) - log_dealing
             return Candidate(lambda: new, log_odds, log_ratio, valid)
 
         neither = _REORDERINGS / (self.rate + _REORDERINGS)
         return attempts.attempt(
-            u[2:], old, sizes[None], propose, vacant=jnp.int32(last), neither=neither
+            u[2:], old, sizes[None], propose, vacant=jnp.int32(last), neither=neither, branch=False
         )
 
     def __call__(

@@ -78,7 +78,7 @@ class Queue(NamedTuple):
         ranks, count = compact(rest[order])
         queue = jnp.concatenate([jnp.stack([anchor, other]), order[ranks]])[: len(numbers)]
         sides = jnp.where(pair.split & (numbers > 1), -1, in_second[queue] | (numbers == 1))
-        return cls(queue, count + 2, sides.astype(jnp.int32))
+        return cls(queue, jnp.where(pair.possible, count + 2, 0), sides.astype(jnp.int32))
 
     @property
     def real(self) -> PerRow:

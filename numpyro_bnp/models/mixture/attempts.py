@@ -59,6 +59,8 @@ class Pair(NamedTuple):
     :param first: the label of a cluster.
     :param second: the label of another atom.
     :param pool: the pool of both atoms, which is 0 unless the measure has several.
+    :param possible: false if there is no empty atom or second row for a split, or no other cluster
+        for a merge. The proposal is then ignored.
     """
 
     split: Scalar
@@ -66,6 +68,7 @@ class Pair(NamedTuple):
     first: Scalar
     second: Scalar
     pool: Scalar
+    possible: Scalar
 
     @property
     def labels(self) -> Annotated[Array, "2"]:
@@ -166,6 +169,7 @@ def attempt(
     partners: Callable[[Scalar, Scalar], PerAtom] | None = None,
     vacant: Scalar | None = None,
     neither: float = 0.0,
+    branch: bool = True,
 ) -> tuple[S, Scalar, Scalar]:
     """Choose a pair, and accept or reject the candidate that ``propose`` makes for it.
 
@@ -177,6 +181,8 @@ def attempt(
         The candidate must account for where its clusters stand, as by drawing a new order.
     :param neither: the share of attempts that neither split nor merge, but make some other edit
         that shares the proposal's code. Only the candidate's ``log_ratio`` counts for those.
+    :param branch: whether a branch skips an attempt that is not possible. A small proposal whose
+        loops heed ``Pair.possible`` can be twice as fast on a CPU without it.
     :return: the state; the kind of attempt, as 0 for a split, 1 for a merge and 2 for neither; and
         whether it was accepted.
     """
@@ -196,15 +202,15 @@ def attempt(
         else:
             partner = invert(u_partner, partners(pool, first))
         second = jnp.where(split, vacant, partner).astype(jnp.int32)
-        candidate = propose(Pair(split, merge, first, second, pool))
+        candidate = propose(Pair(split, merge, first, second, pool, possible))
         together = num_clusters - merge
         partner_prob = 1 / together if partners is None else candidate.partner_prob
         log_odds = candidate.log_odds + jnp.log(together * partner_prob / (together + 1))
         signed = jnp.where(split, log_odds, jnp.where(merge, -log_odds, 0.0))
-        accepted = (jnp.log(u_accept) < candidate.log_ratio + signed) & candidate.valid
+        accepted = possible & candidate.valid & (jnp.log(u_accept) < candidate.log_ratio + signed)
         return lax.cond(accepted, candidate.make, lambda: state), accepted
 
-    new, accepted = lax.cond(possible, test, lambda: (state, jnp.array(False)))
+    new, accepted = lax.cond(possible, test, lambda: (state, False)) if branch else test()
     return new, kind, accepted
 
 

@@ -169,7 +169,7 @@ def _fit(keys: Keys, atoms: _Standardized, rows: Rows, queue: Queue, pair: Pair)
     laws = jax.vmap(lambda: Laplace.start(old.shape[1]), axis_size=3)()
     shares = _first_shares(u[0], rows, queue)
     start = _Fits(laws, old, jnp.zeros((3, rows.size)), jnp.zeros(3), shares, jnp.zeros(()))
-    return lax.fori_loop(0, _DRAW + 1, step, start)
+    return lax.fori_loop(0, jnp.where(pair.possible, _DRAW + 1, 0), step, start)
 
 
 class Jumps(RowAttempts):
@@ -239,4 +239,6 @@ class Jumps(RowAttempts):
             partner_probs = partners_of_anchor(apart, sizes.at[pair.second].set(second), pair.first)
             return candidate._replace(partner_prob=partner_probs[pair.second])
 
-        return attempts.attempt(u_attempt, partition, sizes[None], propose, partners=partners)
+        return attempts.attempt(
+            u_attempt, partition, sizes[None], propose, partners=partners, branch=False
+        )

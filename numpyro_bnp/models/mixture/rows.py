@@ -99,6 +99,9 @@ class MixtureRows:
     #: For rows in order of time. A split picks one of these lengths, and fits its two trial
     #: clusters with that many consecutive rows tied to the same side.
     run_lengths: ClassVar[tuple[int, ...]] = ()
+    #: Whether the labels act on the posterior through counts and statistics alone, as the conjugate
+    #: split-merge move assumes.
+    splittable: ClassVar[bool] = True
 
     @property
     def conjugate(self) -> bool:

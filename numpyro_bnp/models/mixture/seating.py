@@ -193,4 +193,5 @@ class Restaurant:
             partner_probs = self._partner_probs(apart, pair.first, queue.numbers[0])
             return Candidate(make, log_odds, partner_prob=partner_probs[pair.second])
 
-        return attempts.attempt(u_attempt, seating, seating.sizes[None], propose, partners=partners)
+        sizes = seating.sizes[None]
+        return attempts.attempt(u_attempt, seating, sizes, propose, partners=partners, branch=False)

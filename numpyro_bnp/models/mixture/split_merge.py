@@ -193,7 +193,8 @@ class ConjugateSplitMerge(RowAttempts):
         self.in_turn, self.most = in_turn, most
 
     def obstacle(self, structure: Structure, root: str) -> str:
-        if not all(issubclass(kind, MixtureRows) for kind in structure.types_of(root)):
+        kinds = structure.types_of(root)
+        if not all(issubclass(kind, MixtureRows) and kind.splittable for kind in kinds):
             return "some of its rows are not those of a mixture"
         return super().obstacle(structure, root)
 
