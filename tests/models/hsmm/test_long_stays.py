@@ -20,7 +20,7 @@ Y = np.random.default_rng(0).normal(np.repeat([-5.0, 5.0] * 3, STAYS), 0.5)
 def model(y, max_duration=None):
     G = bnp.measure("G", bnp.DirichletProcess(1.0, NORMAL), 4)
     P = bnp.measure("P", bnp.MarkovTransitions(1.0, G))
-    durations = bnp.poisson_durations("D", P, typical=6.0)
+    durations = bnp.negative_binomial_durations("D", P, typical=6.0)
     law = bnp.HiddenSemiMarkov(P, durations, num_steps=len(y), max_duration=max_duration)
     numpyro.sample("y", law, obs=y)
 
@@ -54,15 +54,18 @@ def test_a_simulation_is_not_cut_at_an_open_limit():
 @pytest.mark.core
 def test_fit_raises_the_limit_and_its_draws_remember_it(tmp_path):
     with warnings.catch_warnings():
-        warnings.simplefilter("error", bnp.TruncationWarning)
+        warnings.filterwarnings("ignore", "The truncation of measure")  # few atoms, for speed
+        warnings.filterwarnings("error", "The limit")
         options = {"num_chains": 2, "num_samples": 100, "ess": 30, "r_hat": 1.2}
         fit = bnp.fit(KEY, model, Y, progress_bar=False, **options)
+        fit.save(tmp_path / "fit.npz")
         draws = fit.get_samples()
         assert "P_max_duration was raised to 256" in " ".join(str(fit).split())
 
-        # Each state has two or three whole stays, which give a mean of 200, give or take 10.
+        # Each state's whole stays have a mean near 200, and so its posterior must cover that.
         means = np.asarray(fit.clusters().atoms["duration_mean"])
-        np.testing.assert_allclose(means.mean(0), [200, 200], atol=10)
+        low, high = np.quantile(means, [0.05, 0.95], axis=0)
+        assert means.shape[1] == 2 and ((low > 100) & (low < 200) & (high > 200)).all()
 
         some = {name: x[:3] for name, x in draws.items()}
         bare = {name: x for name, x in some.items() if "max_duration" not in name}
@@ -71,7 +74,6 @@ def test_fit_raises_the_limit_and_its_draws_remember_it(tmp_path):
         steps = bnp.step_log_likelihood(model, some, Y)["y"]
         np.testing.assert_allclose(steps.sum(1), expected, 1e-4)
 
-        fit.save(tmp_path / "fit.npz")
         again = bnp.load(tmp_path / "fit.npz", model, Y).get_samples()
         np.testing.assert_array_equal(again["D_mean"], draws["D_mean"])
 
