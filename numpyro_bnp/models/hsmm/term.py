@@ -48,6 +48,7 @@ class SegmentTerm(SegmentRows):
     """``NaturalSVI`` cannot fit it: without the stays, transitions have no closed-form update."""
 
     description: ClassVar[str] = "whole paths of segments"
+    splittable: ClassVar[bool] = False  # its rows also add durations and unseen returns
 
     @property
     def names_atoms(self) -> bool:

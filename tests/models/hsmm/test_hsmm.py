@@ -250,3 +250,14 @@ def test_plans_and_refusals():
             trace(fixed, STEPS, durations)
     with pytest.raises(ValueError, match="poisson_durations: typical must be above 1"):
         trace(model, Y, lambda name, P, _: bnp.poisson_durations(name, P, 0.5))
+
+
+def test_a_mixture_over_the_same_states_brings_no_split_that_ignores_durations():
+    def beside_a_mixture(y):
+        G = bnp.measure("G", bnp.DirichletProcess(1.0, NORMAL), SIZE)
+        P = bnp.measure("P", bnp.MarkovTransitions(1.0, G))
+        numpyro.sample("y", bnp.HiddenSemiMarkov(P, dist.Poisson(2.0), num_steps=5), obs=y)
+        with numpyro.plate("rows", 5):
+            numpyro.sample("x", bnp.Mixture(G), obs=y)
+
+    assert "(no split-merge" in plan_of(beside_a_mixture, STEPS)["labels of x"]

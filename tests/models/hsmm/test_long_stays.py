@@ -51,7 +51,6 @@ def test_a_simulation_is_not_cut_at_an_open_limit():
 
 
 @pytest.mark.slow
-@pytest.mark.core
 def test_fit_raises_the_limit_and_its_draws_remember_it(tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The truncation of measure")  # few atoms, for speed
