@@ -35,7 +35,6 @@ from numpyro_bnp.estimator_fitting import (
 )
 from numpyro_bnp.ops import threefry
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.over_draws import log_predictive_density
 
 __all__ = ["DirichletProcessMixture"]
 
@@ -288,7 +287,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         """
         table = self._new_rows(X)
         draws = Draws(Program(self.model_, (padded(table),)), self.samples_)
-        return log_predictive_density(draws, "y")[: len(table)]
+        return draws.log_predictive_density("y")[: len(table)]
 
     def score(self, X: Input, y: object = None) -> float:
         """Compute the mean log posterior predictive density of the rows. Higher is better.
