@@ -20,7 +20,7 @@ from numpyro_bnp.engines.variational.verdict import count_clusters
 _MEMORY = 4
 # Steps alone empty spare atoms slowly. So a root that no proposer edits is not judged to have too
 # few atoms until the fit ends or has taken this many steps. Minibatch fits wait as long to search,
-# since a search costs about as much as that many of their steps.
+# since a search takes dozens of passes over a sample of many batches.
 _MANY_STEPS = 256
 
 
@@ -56,15 +56,16 @@ class Ascent:
     ) -> None:
         self.stepper, self.key, self.steps = stepper, key, steps
         self.rows_are_new = rows_are_new and bool(stepper.layout.proposers)
-        self.schedules, self.seed = stepper.layout.schedules, host_seed(key)
+        self.schedules = [schedule for _, schedule, _ in stepper.layout.schedules]
+        self.seed = host_seed(key)
 
     def is_forming(self, i: int) -> bool:
-        return any(schedule.is_forming(i) for _, schedule, _ in self.schedules)
+        return any(schedule.is_forming(i) for schedule in self.schedules)
 
     def full_batches(self, state: State, batch: Batch, least_gain: float) -> Iterator[Step]:
         """Steps on one batch, until one gains less than ``least_gain`` and no edit helps."""
         layout, search, previous = self.stepper.layout, self._search(batch), np.inf
-        for _, schedule, _ in self.schedules:
+        for schedule in self.schedules:
             schedule.begin(self.steps.start, minibatch=False)
         for i in self.steps:
             rate = 1 / (1 + i / _MEMORY) if layout.sampled else 1.0
@@ -103,13 +104,13 @@ class Ascent:
         # The start has already seen a sample worth several batches, so the first steps are smaller.
         # If some sites move by gradients, its statistics go stale and count for only one.
         delay = 1.0 if layout.has_gradients else max(source.sample_size / size, 1.0)
-        for _, schedule, _ in self.schedules:
+        for schedule in self.schedules:
             schedule.begin(self.steps.start, minibatch=True)
         for i in self.steps:
             rng = self._rng(i)
             if (batch := self.stepper.source.pick(rng, size)) is None:
                 return
-            rates = (schedule.step_size(i) for _, schedule, _ in self.schedules)
+            rates = (schedule.step_size(i) for schedule in self.schedules)
             rate = min(rates, default=1 / (delay + (i + 1) / _MEMORY))
             before, (state, info) = state, self._step(i, state, batch, rate)
             # A fit that is continued has had no start on these rows, so it searches at once.
@@ -140,22 +141,21 @@ class Ascent:
     def _grow_on_sample(self, rng: np.random.Generator, i: int, state: State, final: bool) -> State:
         """Search on a sample of the rows, and keep the result if it has another number of clusters.
 
-        Otherwise it is no better than the state, whose statistics come from more rows.
+        Otherwise it is no better than the state, whose statistics come from more rows. But if new
+        atoms have brought sampled sites, only the search has fitted those.
         """
         stepper = self.stepper
         batch, factor = stepper.sample(rng)
         shrunk = stepper.rescale(state, 1 / factor)
         trial = self._grow(self._search(batch), rng, i, shrunk, final)
         widened = stepper.widened(state)
-        if count_clusters(stepper.sizes(trial)) != count_clusters(stepper.sizes(shrunk)):
-            return stepper.rescale(trial, factor)
-        if widened is not state and stepper.layout.sampled:  # it has fitted the new atoms' sites
-            return stepper.rescale(trial, factor)
-        return widened
+        changed = count_clusters(stepper.sizes(trial)) != count_clusters(stepper.sizes(shrunk))
+        has_new_sites = widened is not state and bool(stepper.layout.sampled)
+        return stepper.rescale(trial, factor) if changed or has_new_sites else widened
 
     def _scheduled_edits(self, i: int, state: State, batch: Batch, converged: bool) -> State:
         """Apply the schedules' edits after step ``i``, and add atoms if too few are left."""
-        for root, schedule, may_edit in self.schedules:
+        for root, schedule, may_edit in self.stepper.layout.schedules:
             if not may_edit:
                 continue
             bench = self.stepper.bench(root, state, batch, {})

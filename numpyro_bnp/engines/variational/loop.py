@@ -92,11 +92,9 @@ class Loop:
         if not runs:
             return None
         best = min(runs, key=lambda run: FinalLoss.of(run.losses, self.noisy).loss)
-        return (
-            best
-            if self.factor == 1
-            else Trajectory(self.stepper.rescale(best.state, self.factor), [])
-        )
+        if self.factor == 1:
+            return best
+        return Trajectory(self.stepper.rescale(best.state, self.factor), [])
 
     def last_occupied(self, state: State) -> dict[str, np.ndarray]:
         """By root with random weights, the probability that each pool's last atom holds a row."""

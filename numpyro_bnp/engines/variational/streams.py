@@ -1,5 +1,6 @@
 """Rows that stay on the host: a memory-mapped array or a stream."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
@@ -10,7 +11,6 @@ import numpy as np
 
 from numpyro_bnp.core import inputs
 from numpyro_bnp.core.compat import eval_provenance
-from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.terms import Expecting
 from numpyro_bnp.core.types import Arrays, PyTree
 from numpyro_bnp.engines.problem import Problem
@@ -19,69 +19,53 @@ from numpyro_bnp.engines.variational.batches import Batch, Source
 from numpyro_bnp.engines.variational.shuffling import Shuffler, Stream, num_rows
 
 
-class HostSource(Source):
-    """Batches of data that stay on the host. The model is called on each batch's arguments."""
+def _arguments(program: Program) -> dict[str, Any]:
+    """The model's arguments, by their name or by their position as a string."""
+    return {str(i): x for i, x in enumerate(program.args)} | dict(program.kwargs)
 
-    def __init__(
-        self, program: Program, batch_size: int | None, num_steps: int | None, seed: list[int]
-    ) -> None:
-        program = program.with_own_arguments()
-        arguments = [*enumerate(program.args), *program.kwargs.items()]
-        streams = {key: value for key, value in arguments if isinstance(value, Stream)}
-        if len(streams) > 1:
-            raise ValueError("Pass one Stream, which yields a tuple or dict of all the arrays.")
-        self.shuffler: Shuffler | None = None
-        if not streams:
-            self.size = max(len(value) for _, value in arguments if isinstance(value, np.memmap))
-            self.mapped = {
-                k: v if isinstance(v, np.memmap) else inputs.as_array(f"Argument {k!r}", v)
-                for k, v in arguments
-                if getattr(v, "shape", ())[:1] == (self.size,)
-            }
-            self.batch_size, self.available = min(batch_size or self.size, self.size), self.size
+
+def _with_rows(program: Program, arrays: dict[str, PyTree]) -> Program:
+    """Replace these arguments. A positional one's tuple or dict is unpacked in its place."""
+    args, kwargs = list(program.args), dict(program.kwargs)
+    for name, value in arrays.items():
+        if name in program.kwargs:
+            kwargs[name] = value
+        elif isinstance(value, Mapping):
+            del args[int(name)]
+            kwargs |= value
         else:
-            ((self.stream_key, stream),) = streams.items()
-            self.size, self.shuffler = stream.size, Shuffler(stream, batch_size, num_steps, seed)
-            self.batch_size, self.available = self.shuffler.batch_size, len(self.shuffler)
+            args[int(name) : int(name) + 1] = value if isinstance(value, tuple) else [value]
+    return Program(program.model, tuple(args), kwargs)
+
+
+class HostSource(Source, ABC):
+    """Batches of data that stay on the host. The model is called on each batch's arguments.
+
+    :param size: the number of rows in the whole data set.
+    :param available: how many of them a sample may take.
+    """
+
+    def __init__(self, program: Program, size: int, batch_size: int, available: int) -> None:
+        self.size, self.batch_size, self.available = size, batch_size, available
+        #: A sample on which the model is analysed, and which the result keeps.
         self.first = self._take(np.random.default_rng(0), self.sample_size)
         self._bind(program)
         self._measure_terms()
-        self.observed = self._row_sites(self.structure)
+        self.observed = self._row_sites()
+
+    @abstractmethod
+    def _take(self, rng: np.random.Generator, size: int) -> dict[str, PyTree]:
+        """Random rows of each argument that has them, by its name or its position as a string."""
 
     def _bind(self, program: Program) -> None:
-        self.original, self.program = program, self._with_rows(program, self.first)
-        problem = Problem.calling(partial(self._with_rows, program), self.first)
-        self.problem = problem.on_device()
+        self.original, self.program = program, _with_rows(program, self.first)
+        self.problem = Problem.calling(partial(_with_rows, program), self.first).on_device()
 
     @property
     def sample_size(self) -> int:
         return min(super().sample_size, self.available)
 
-    def _take(self, rng: np.random.Generator, size: int) -> PyTree:
-        if self.shuffler is not None:
-            return self.shuffler.sample(rng, size)
-        numbers = np.sort(rng.choice(self.size, size, replace=False))
-        rows = ((f"Argument {k!r}", np.asarray(x[numbers])) for k, x in self.mapped.items())
-        return [inputs.as_array(name, x) for name, x in rows]
-
-    def _with_rows(self, program: Program, arrays: PyTree) -> Program:
-        """The program with these arrays in place of its stream or its mapped arguments."""
-        args, kwargs = list(program.args), dict(program.kwargs)
-        given: dict[Any, PyTree] = (
-            dict(zip(self.mapped, arrays, strict=True))
-            if self.shuffler is None
-            else {self.stream_key: arrays}
-        )
-        for key, value in given.items():
-            if isinstance(key, str):
-                kwargs[key] = value
-            elif isinstance(value, Mapping):
-                args[key : key + 1], kwargs = [], kwargs | dict(value)
-            else:
-                args[key : key + 1] = value if isinstance(value, tuple) else [value]
-        return Program(program.model, tuple(args), kwargs)
-
-    def _row_sites(self, structure: Structure) -> list[str]:
+    def _row_sites(self) -> list[str]:
         """The sites with one entry for each streamed row. No other site may depend on those rows.
 
         They are found by tracing the model on one more row, and seeing which shapes have that
@@ -91,7 +75,7 @@ class HostSource(Source):
         plated: set[str] = set()
 
         def readers(data: PyTree) -> Arrays:
-            run = self._with_rows(self.original, data).run(draw=placeholder)
+            run = _with_rows(self.original, data).run(draw=placeholder)
             for name, site in run.sites.items():
                 if (size + 1,) in (site["fn"].batch_shape[:1], np.shape(site["value"])[:1]):
                     plated.add(name)
@@ -101,44 +85,75 @@ class HostSource(Source):
             lambda x: jax.ShapeDtypeStruct((size + 1, *x.shape[1:]), jnp.result_type(x)), self.first
         )
         reads = eval_provenance(readers, data=longer)
-        skipped = set(structure.label_sites.values())
-        for name in reads.keys() - skipped:
-            if (name in plated and name in structure.latents) or (
-                reads[name] and name not in plated
-            ):
+        labels = set(self.structure.label_sites.values())
+        for name in reads.keys() - labels:
+            latent_by_row = name in plated and name in self.structure.latents
+            if latent_by_row or (reads[name] and name not in plated):
                 raise ValueError(
                     f"Site {name!r} is a latent for each row, or depends on a whole batch, so the "
                     "data cannot be streamed. Pass arrays that are in memory, with batch_size=."
                 )
-        return sorted(plated - skipped)
-
-    def pick(self, rng: np.random.Generator, size: int) -> Batch | None:
-        if self.shuffler is None:
-            return self._random_batch(rng, size)
-        arrays = self.shuffler.deal()
-        return None if arrays is None else self._batch_of(arrays)
+        return sorted(plated - labels)
 
     def _random_batch(self, rng: np.random.Generator, size: int) -> Batch:
         return self._batch_of(self._take(rng, size))
 
-    def _batch_of(self, arrays: PyTree) -> Batch:
+    def _batch_of(self, arrays: dict[str, PyTree]) -> Batch:
         return Batch({}, dict.fromkeys(self.observed, self.size / num_rows(arrays)), arrays=arrays)
+
+
+class MappedSource(HostSource):
+    """Slices the longest memory-mapped array, and every other argument with as many rows."""
+
+    def __init__(self, program: Program, batch_size: int) -> None:
+        arguments = _arguments(program)
+        size = max(len(x) for x in arguments.values() if isinstance(x, np.memmap))
+        self.sliced = {
+            name: x if isinstance(x, np.memmap) else inputs.as_array(f"Argument {name}", x)
+            for name, x in arguments.items()
+            if getattr(x, "shape", ())[:1] == (size,)
+        }
+        super().__init__(program, size, min(batch_size, size), size)
+
+    def _take(self, rng: np.random.Generator, size: int) -> dict[str, PyTree]:
+        numbers = np.sort(rng.choice(self.size, size, replace=False))
+        rows = {name: np.asarray(x[numbers]) for name, x in self.sliced.items()}
+        return {name: inputs.as_array(f"Argument {name}", x) for name, x in rows.items()}
+
+
+class StreamSource(HostSource):
+    """Takes its rows from a shuffler, in place of the argument ``name``."""
+
+    def __init__(self, program: Program, name: str, shuffler: Shuffler) -> None:
+        self.name, self.shuffler = name, shuffler
+        super().__init__(program, shuffler.stream.size, shuffler.batch_size, len(shuffler))
+
+    def _take(self, rng: np.random.Generator, size: int) -> dict[str, PyTree]:
+        return {self.name: self.shuffler.sample(rng, size)}
+
+    def pick(self, rng: np.random.Generator, size: int) -> Batch | None:
+        arrays = self.shuffler.deal()
+        return None if arrays is None else self._batch_of({self.name: arrays})
 
 
 def make_source(
     program: Program, batch_size: int | None, num_steps: int | None, seed: list[int]
 ) -> Source:
     """The last two arguments matter only to a stream, as :class:`Shuffler` describes."""
-    values = [*program.args, *program.kwargs.values()]
-    mapped = batch_size is not None and any(isinstance(value, np.memmap) for value in values)
-    streamed = mapped or any(isinstance(value, Stream) for value in values)
-    source = (
-        HostSource(program, batch_size, num_steps, seed)
-        if streamed
-        else Source(program, batch_size)
-    )
+    arguments = _arguments(program)
+    streams = [name for name, x in arguments.items() if isinstance(x, Stream)]
+    if len(streams) > 1:
+        raise ValueError("Pass one Stream, which yields a tuple or dict of all the arrays.")
+    source: Source
+    if streams:
+        shuffler = Shuffler(arguments[streams[0]], batch_size, num_steps, seed)
+        source = StreamSource(program.with_own_arguments(), streams[0], shuffler)
+    elif batch_size and any(isinstance(x, np.memmap) for x in arguments.values()):
+        source = MappedSource(program.with_own_arguments(), batch_size)
+    else:
+        source = Source(program, batch_size)
     for site, kind in source.structure.term_types.items():
-        if (streamed or batch_size) and not cast(type[Expecting], kind).batchable:
+        if (streams or batch_size) and not cast(type[Expecting], kind).batchable:
             raise ValueError(
                 f"Site {site!r} has rows that cannot be taken in batches. Pass arrays that are in "
                 "memory, and omit batch_size."

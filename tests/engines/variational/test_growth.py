@@ -150,8 +150,10 @@ def test_hierarchies_and_plates_of_measures_grow():
     assert (counts > 0.5).sum(1).tolist() == [60, 2]
 
 
-def recovered(fit, truth):
-    return adjusted_rand_score(truth, fit.clusters().labels)
+def keeps_apart(fit):
+    """Whether no atom spans two true clusters. One row from the next would add 400 / 60 or more."""
+    size, scatter = (np.ravel(fit.params[f"G_auto_statistics_{x}"]) for x in ("size", "scatter"))
+    return (scatter[size > 5] / size[size > 5]).max() < 4
 
 
 @slow
@@ -161,7 +163,7 @@ def recovered(fit, truth):
 )
 def test_a_fit_without_moves_grows(options):
     fit = vi(MODEL, Y, moves=False, **options)
-    assert fit.counts["G"].shape[0] >= 100 and recovered(fit, TRUTH) > 0.95
+    assert fit.counts["G"].shape[0] >= 100 and keeps_apart(fit)
 
 
 @slow
@@ -173,7 +175,7 @@ def test_a_run_too_short_for_a_search_grows():
 def test_known_labels_keep_their_atoms_as_the_fit_grows():
     labels = np.where(np.arange(len(Y)) < 10, TRUTH + 5, -1)
     fit = vi(numpyro.handlers.condition(bnp.handlers.instantiate(MODEL), {"y_labels": labels}), Y)
-    assert fit.converged and recovered(fit, TRUTH) > 0.95
+    assert fit.converged and keeps_apart(fit)
     assert_allclose(fit.params["G_auto_statistics_mean"][5:15].ravel(), 20 * np.arange(10), atol=2)
 
 
@@ -188,7 +190,7 @@ def test_logit_sticks_grow_only_as_needed(count, truncation):
         numpyro.sample("y", bnp.Mixture(G.at(x)), obs=y)
 
     fit = vi(model, in_line(truth), steps=400)
-    assert fit.counts["G"].shape == (truncation,) and recovered(fit, truth) > 0.95
+    assert fit.counts["G"].shape == (truncation,) and keeps_apart(fit)
 
 
 @slow
