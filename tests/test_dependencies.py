@@ -20,7 +20,7 @@ from packaging.requirements import Requirement
 import numpyro_bnp as bnp
 from numpyro_bnp.core import compat
 from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.engines.variational.search import Search
+from numpyro_bnp.engines.variational.stepper import Stepper
 
 Y = two_bumps(40)
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
@@ -104,15 +104,15 @@ def test_an_optimisers_memory_follows_the_atoms(name):
 
 
 def test_an_interrupted_run_returns_the_fit_so_far(monkeypatch):
-    step = Search.step
+    step = Stepper.step
 
-    def interrupted(self, key, i, *args, **kwargs):
-        if i == 5:
+    def interrupted(self, state, batch, pace):
+        if pace.number == 5:
             raise KeyboardInterrupt
-        return step(self, key, i, *args, **kwargs)
+        return step(self, state, batch, pace)
 
     whole = vi(point_estimate, steps=5)
-    monkeypatch.setattr(Search, "step", interrupted)
+    monkeypatch.setattr(Stepper, "step", interrupted)
     with pytest.warns(UserWarning, match="interrupted after 5 steps"):
         result = vi(point_estimate, steps=100, num_restarts=3)
     assert_allclose(result.losses, whole.losses)

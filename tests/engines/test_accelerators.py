@@ -25,9 +25,9 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.runner import Steps
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.steps import Pace
+from numpyro_bnp.models.haplotypes.answers import blocks
 from numpyro_bnp.models.hmm.chains import prefers_parallel
 from numpyro_bnp.ops.linalg import precise
-from numpyro_bnp.posterior import blocks
 from numpyro_bnp.runtime import policy
 
 

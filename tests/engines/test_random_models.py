@@ -137,11 +137,12 @@ def variational_step(model):
     from numpyro_bnp.core.summaries import Summary, no_statistics
     from numpyro_bnp.engines.program import Program, placeholder
     from numpyro_bnp.engines.variational import levels, state
+    from numpyro_bnp.engines.variational.objective import Objective
     from numpyro_bnp.models.mixture.expectation import expect_rows
 
-    source, search = bnp.NaturalSVI(model)._prepare(Program(model))
-    batch, structure, target = source.whole(), source.structure, search.objective
-    layout = target.layout
+    stepper = bnp.NaturalSVI(model)._prepare(Program(model))
+    layout, program = stepper.layout, stepper.source.problem.program
+    structure, target = layout.structure, Objective(layout, program)
     terms = [site for root in structure.roots.values() for site in root.terms]
     children = [n for n, node in structure.nodes.items() if node.collapsed and not node.levels]
 
@@ -170,9 +171,9 @@ def variational_step(model):
             "engines.variational.concentrations.improve": hold,
         }
         with replaced(stand_ins):
-            value, _, q = target.targets(KEY, now, batch)
+            value, found = target.targets(KEY, now)
         value -= now.concentrations.entropy() + now.learned.normals.entropy()
-        return value, (slopes, dict(zip(terms, r, strict=True)), q)
+        return value, (slopes, dict(zip(terms, r, strict=True)), found.summaries)
 
     def step(q, point):
         (value, (slopes, r, q)), others = jax.value_and_grad(elbo, has_aux=True)(point, q)
@@ -181,11 +182,11 @@ def variational_step(model):
     def log_q(q, point, values):
         evidence = levels.evidence(structure, target.centre(at(q, point)), q)
         params = {name: values[name] for name in layout.constraints}
-        run = source.program().run(values, params=params, evidence=evidence)
+        run = program.run(values, params=params, evidence=evidence)
         return sum(run.log_prob(name).sum() for name in structure.conjugate_sites)
 
     def shapes():
-        run, q = source.program().run(draw=placeholder), {}
+        run, q = program.run(draw=placeholder), {}
         for name, node in structure.nodes.items():
             measure, statistics = run.measure(name), None
             if node.conjugate and node.terms:

@@ -28,6 +28,8 @@ from scipy import sparse
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.variational.batches import Batch
+from numpyro_bnp.engines.variational.steps import Pace
 from numpyro_bnp.ops import devices
 
 slow = pytest.mark.slow
@@ -165,10 +167,10 @@ def test_only_counts_and_statistics_cross(name):
     args, kernel = (bnp.shard(y), *rest), bnp.AutoGibbs(model)
     state = kernel.init(KEY, 10, None, args, {})
     sweep = jax.jit(lambda state: kernel.sample(state, args, {})).lower(state).compile()
-    source, search = bnp.NaturalSVI(model)._prepare(Program(model, args, {}))
-    batch = search.prepare(source.whole())
-    inputs = KEY, 0, search.blank(batch), batch, 1.0, np.True_ if search.proposers else None
-    step = search._step.lower(*inputs).compile()
+    stepper = bnp.NaturalSVI(model)._prepare(Program(model, args, {}))
+    batch = stepper.prepare(Batch())
+    inputs = stepper._step_arguments(stepper.blank(batch), batch, Pace(KEY))
+    step = stepper._step.lower(*inputs).compile()
     assert most_exchanged(sweep.as_text()) < 500 > most_exchanged(step.as_text())
 
 
