@@ -252,3 +252,24 @@ def test_new_data_are_matched_to_the_fitted_names(kind, fits):
 def test_a_fitted_keyword_may_share_its_name_with_an_option(fits):
     fit = short_chains(groups, model_kwargs={"site": NAMES, "y": Y})
     assert_same(fit.clusters(site="y"), fits(groups, "chains")[0].clusters())
+
+
+@pytest.mark.slow
+def test_a_fitted_table_is_completed_as_data_frames():
+    frame = FRAME.assign(kind=NAMES)
+    rows = bnp.as_table(frame, verbose=False)
+    fit = short_chains(mixture_model(bnp.families.Columns.from_data(rows), 5, 1.0), rows)
+    fitted, new = (fit.impute(*args)["y"][0] for args in ((), (frame[["kind", "b", "a"]],)))
+    assert fitted.equals(new) and fitted.notna().all(axis=None) and list(fitted["kind"]) == [*NAMES]
+
+
+@pytest.mark.slow
+def test_a_model_with_its_data_inside_needs_no_arguments():
+    def effects():
+        G = bnp.measure("G", DP(1.0, NORMAL), 5)
+        with numpyro.plate("subjects", 2):
+            effect = numpyro.sample("effect", bnp.Mixture(G))
+        numpyro.sample("y", numpyro.distributions.Normal(effect[GROUP]), obs=Y)
+
+    fit = short_chains(effects)
+    assert_same(fit.predictive()["effect"], bnp.predictive(effects, fit.get_samples())["effect"])
