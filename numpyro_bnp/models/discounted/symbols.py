@@ -138,10 +138,7 @@ class Symbols(Likelihood):
         return Rows(value, active=active, group=group), shape
 
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> SymbolTerm:
-        return self.over(self._rows(name or f"obs= of {self._title}", value, mask)[0])
-
-    def over(self, rows: Rows) -> SymbolTerm:
-        """Pair the distribution with rows that an earlier :meth:`bind` made."""
+        rows = self._rows(name or f"obs= of {self._title}", value, mask)[0]
         return SymbolTerm(self.measure, rows)
 
     def log_prob(self, value: Input) -> Array:

@@ -132,10 +132,6 @@ class Genotype(Likelihood):
         chromosomes = jax.tree.map(lambda x: jnp.repeat(x, 2, 0), rows)
         return GenotypeTerm(measure, None, chromosomes, (*shape, 2))
 
-    def over(self, rows: Rows) -> GenotypeTerm:
-        """Pair the distribution with rows that an earlier :meth:`bind` made."""
-        return GenotypeTerm(self.measure, None, rows, (rows.size // 2, 2))
-
     def check(self, name: str, value: Input, mask: Input = None, strict: bool = True) -> None:
         value = inputs.as_array(name, value)
         self._people(name, value)

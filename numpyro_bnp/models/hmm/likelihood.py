@@ -282,11 +282,6 @@ class HiddenMarkov(Likelihood):
         live = None if live is None else jnp.asarray(live)
         return self._term(rows._replace(known=self._known(shape, live), live=live), shape)
 
-    def over(self, rows: Rows) -> SequenceRows:
-        """Pair the model with rows that an earlier :meth:`bind` made."""
-        shape = rows.size // self.event_shape[0], self.event_shape[0]
-        return self._term(rows, shape)
-
     def check(self, name: str, value: Input, mask: Input = None, strict: bool = True) -> None:
         given, (shape, value) = value, self._rows(name, value)
         if strict:

@@ -10,7 +10,6 @@ from numpyro.distributions import constraints
 from numpyro_bnp.core import checks, inputs, kernels
 from numpyro_bnp.core.likelihood import Likelihood, refuse_plates
 from numpyro_bnp.core.measures import Measure, NestedMeasure
-from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.types import Input, Key, Shape
 from numpyro_bnp.models.mixture.inner import InnerMixture
 from numpyro_bnp.models.nested.term import NestedTerm
@@ -132,12 +131,8 @@ class NestedMixture(Likelihood):
 
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> NestedTerm:
         rows = self.mixture.bind(self._rows(name or f"obs= of {self._title}", value), mask).rows
-        return self.over(rows._replace(owner=jnp.asarray(self.group)))
-
-    def over(self, rows: Rows) -> NestedTerm:
-        """Pair the mixture with rows that an earlier :meth:`bind` made."""
-        kernel, shape = self.mixture.kernel, (rows.size,)
-        return NestedTerm(self.measure, kernel, rows, shape, self.outer, self.num_groups)
+        rows, kernel = rows._replace(owner=jnp.asarray(self.group)), self.mixture.kernel
+        return NestedTerm(self.measure, kernel, rows, (rows.size,), self.outer, self.num_groups)
 
     def check(self, name: str, value: Input, mask: Input = None) -> None:
         value = self._rows(name, value)

@@ -132,10 +132,7 @@ class BagOfWords(Likelihood):
         return Documents(corpus, jnp.broadcast_to(self.measure.groups, shape).ravel()), shape
 
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> DocumentTerm:
-        return self.over(self._documents(name or f"obs= of {self._title}", value, mask)[0])
-
-    def over(self, rows: Documents) -> DocumentTerm:
-        """Pair the distribution with documents that an earlier :meth:`bind` made."""
+        rows = self._documents(name or f"obs= of {self._title}", value, mask)[0]
         return DocumentTerm(self.measure, rows)
 
     def check(self, name: str, value: Input, mask: Input = None) -> None:
@@ -150,7 +147,9 @@ class BagOfWords(Likelihood):
             self.refuse_repeats(name, value.shape)
         documents, _, counts = rows.corpus.entries()
         wrong = jax.ops.segment_sum((counts < 0) + counts % 1, documents, rows.size) > 0
-        return jnp.where(wrong, -jnp.inf, self.over(rows).log_prob()).reshape(shape)
+        return jnp.where(wrong, -jnp.inf, DocumentTerm(self.measure, rows).log_prob()).reshape(
+            shape
+        )
 
     @property
     def probs(self) -> Array:
