@@ -147,9 +147,8 @@ class BagOfWords(Likelihood):
             self.refuse_repeats(name, value.shape)
         documents, _, counts = rows.corpus.entries()
         wrong = jax.ops.segment_sum((counts < 0) + counts % 1, documents, rows.size) > 0
-        return jnp.where(wrong, -jnp.inf, DocumentTerm(self.measure, rows).log_prob()).reshape(
-            shape
-        )
+        log_prob = DocumentTerm(self.measure, rows).log_prob()
+        return jnp.where(wrong, -jnp.inf, log_prob).reshape(shape)
 
     @property
     def probs(self) -> Array:
