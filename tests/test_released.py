@@ -40,6 +40,9 @@ OVERLOADED = {"numpyro_bnp.plots.density"} | {
     for method in ("predict", "clusters")
 }
 
+#: Users only defined this, for an engine to call. None calls it now, so their programs still run.
+NO_LONGER_NEEDED = {"numpyro_bnp.protocols.Likelihood.over"}
+
 
 def keeps(old, new):
     """Whether the old parameters remain, in order, and every new one can be left out."""
@@ -69,6 +72,8 @@ def has_member(owner, name):
 def test_the_names_in_the_released_manual_keep_their_parameters():
     broken = []
     for name, old in SIGNATURES.items():
+        if name in NO_LONGER_NEEDED:
+            continue
         path, member = name.rsplit(".", 1)
         if not has_member(owner := pkgutil.resolve_name(path), member):
             broken.append(f"{name} is gone")

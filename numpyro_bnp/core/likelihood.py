@@ -157,10 +157,6 @@ class Likelihood(UnknownShapes, Distribution):
         """
         raise NotImplementedError
 
-    def over(self, rows: PyTree) -> Term:
-        """The term of the ``rows`` of an earlier :meth:`bind`. Only ``NaturalSVI`` needs it."""
-        raise NotImplementedError(f"{type(self).__name__} needs over(rows) for NaturalSVI.")
-
     def supports(self, rows: PyTree) -> ArrayLike:
         """Whether a term's rows all lie in the support, which traced ones may not."""
         return self.row_support(rows.value).all()

@@ -83,7 +83,7 @@ class Term(ABC, Generic[L]):
     """What ``AutoGibbs`` asks of a likelihood. A term lives for one trace of the model."""
 
     measure: Measure  #: the measure that it draws from
-    #: A pytree of the data. An engine may keep it, and give it back to ``Likelihood.over``.
+    #: A pytree of the data.
     rows: PyTree
 
     #: The labels that :meth:`report` gives, by suffix, each with its name in the printed plan. A
