@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import numpyro_bnp as bnp
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.families.predictors import Symbols
+from numpyro_bnp.families.predictors import CategoryPredictor
 from numpyro_bnp.models.topics.tallies import draw_tallies
 from numpyro_bnp.ops import sticks
 
@@ -57,7 +57,7 @@ def test_predictors_side_by_side_each_count_their_own_symbol(same_symbol):
     counts, symbols = np.arange(6.0).reshape(3, 2), np.array([2, 2 if same_symbol else 0])
 
     def update(counts, symbol, count):
-        return Symbols(counts, counts.sum()).updated(Rows(symbol), count).counts
+        return CategoryPredictor(counts, counts.sum()).updated(Rows(symbol), count).counts
 
     each = jax.vmap(update, (1, None if same_symbol else 0, 0), 1)
     found = each(counts, symbols[0] if same_symbol else symbols, np.array([10.0, 20.0]))
