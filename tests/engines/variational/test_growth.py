@@ -180,28 +180,35 @@ def test_known_labels_keep_their_atoms_as_the_fit_grows():
 
 
 @slow
-@pytest.mark.parametrize("count, truncation", [(3, 20), (26, 40)])
+@pytest.mark.parametrize("count, truncation", [(3, 20), (24, 40)])
 def test_logit_sticks_grow_only_as_needed(count, truncation):
     truth = np.arange(count * 60) % count
     x = np.c_[np.ones(len(truth)), np.random.default_rng(1).normal(size=len(truth))]
 
+    base = bnp.families.Normal(0.0, 1e-6, 1e6, 1e6)  # no atom can widen to cover several clusters
+
     def model(y):
-        G = bnp.measure("G", bnp.LogitStickBreakingProcess(dist.Normal(np.zeros(2), 2.0), BASE))
+        G = bnp.measure("G", bnp.LogitStickBreakingProcess(dist.Normal(np.zeros(2), 2.0), base))
         numpyro.sample("y", bnp.Mixture(G.at(x)), obs=y)
 
-    fit = vi(model, in_line(truth), steps=400)
+    fit = vi(model, in_line(truth), steps=100)
     assert fit.counts["G"].shape == (truncation,) and keeps_apart(fit)
 
 
 @slow
-def test_the_outer_measure_of_a_nested_process_grows():
-    owner = np.arange(len(Y)) % 120
+def test_the_outer_measure_of_a_nested_process_grows(monkeypatch):
+    """Ten pairs of owners each mix their own two of five common atoms."""
+    monkeypatch.setattr(bnp.DirichletProcess, "default_truncation", 8)
+    pairs, rows = np.transpose(np.triu_indices(5, 1)), np.arange(20 * 30)
+    owner = rows // 30
 
     def model(y):
-        Q = bnp.measure("Q", bnp.DirichletProcess(5.0, bnp.DirichletProcess(0.1, BASE)), (None, 3))
+        G = bnp.measure("G", bnp.DirichletProcess(2.0, BASE), 8)
+        Q = bnp.measure("Q", bnp.DirichletProcess(5.0, bnp.DirichletProcess(1.0, G)))
         numpyro.sample("y", bnp.NestedMixture(Q, owner), obs=y)
 
-    assert_allclose(sizes(vi(model, Y), "Q"), [2] * 60, atol=0.1)
+    fit = vi(model, in_line(pairs[owner // 2, rows % 2]))
+    assert_allclose(sizes(fit, "Q"), [2] * 10, atol=0.1)
 
 
 @slow
