@@ -15,6 +15,7 @@ move gives the first factor in a :class:`Candidate`, and :func:`attempt` does th
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, NamedTuple, TypeVar
 
 import jax
@@ -317,6 +318,12 @@ class SplitMerge(Attempts):
     def _counters(self, root: str) -> tuple[str, ...]:
         return super()._counters(f"{root}_{self.name}")
 
+    def obstacle(self, structure: Structure, root: str) -> str:
+        """Why it cannot run on this hierarchy; empty if it can."""
+        if structure.row_sites or structure.nodes[root].has_auxiliary:
+            return "it needs rows that are not sharded, and a process with no auxiliary variables"
+        return super().obstacle(structure, root)
+
     @abstractmethod
     def propose(
         self, keys: Keys, clusters: Clusters, partition: Partition, pair: Pair
@@ -329,8 +336,7 @@ class SplitMerge(Attempts):
     def attempt(
         self, key: Key, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Scalar, Scalar]:
+        """:meta private:"""
         keys, sizes = Keys(key), clusters.hierarchy.sizes(partition.own)
         u = open_uniform(keys(), (NUM_UNIFORMS,))
-        return attempt(
-            u, partition, sizes, lambda pair: self.propose(keys, clusters, partition, pair)
-        )
+        return attempt(u, partition, sizes, partial(self.propose, keys, clusters, partition))
