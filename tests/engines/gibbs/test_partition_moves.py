@@ -127,7 +127,7 @@ def test_jumps():
     laws, evidence = zip(*map(given, rates), strict=True)
     weights = np.exp(evidence) * stats.gamma.pdf(rates, 3, scale=1 / 3) * rates
     exact = {z: sum(w * law[z] for w, law in zip(weights, laws, strict=True)) for z in laws[0]}
-    labels, rate = moves.chain_of(Jumps(1.0), model, (y,), 20_000, also="rate")
+    labels, rate = moves.chain_of(Jumps(4.0), model, (y,), 20_000, also="rate")
     assert_partitions(labels, exact)
     assert_mean(rate, weights @ rates / weights.sum())
 
