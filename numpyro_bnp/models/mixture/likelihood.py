@@ -298,10 +298,6 @@ class Mixture(Likelihood):
             rows = rows._replace(weight=as_rows(self.weights, shape, xp=xp))
         return self._term(rows, shape)
 
-    def over(self, rows: Rows) -> MixtureTerm:
-        """Pair the mixture with rows that an earlier :meth:`bind` made."""
-        return self._term(rows, (rows.size,))
-
     def _term(self, rows: Rows, shape: Shape) -> MixtureTerm:
         measure = self.measure
         if measure.features is not None:  # the rows hold them now
