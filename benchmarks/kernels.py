@@ -7,10 +7,10 @@ import numpy as np
 from harness import KEY
 
 import numpyro_bnp as bnp
-from numpyro_bnp.core.terms import Means
+from numpyro_bnp.core.protocols.terms import Means
 from numpyro_bnp.models.hmm import chains
 from numpyro_bnp.models.hmm.log_chains import Chain
-from numpyro_bnp.models.mixture.expectation import expect_rows
+from numpyro_bnp.models.mixture.variational.expectation import expect_rows
 from numpyro_bnp.models.topics import tallies as topics
 from numpyro_bnp.ops import draws, linalg
 

@@ -1,18 +1,18 @@
 """Bayesian nonparametrics for NumPyro."""
 
 # This comes first, so that it can refuse a release of NumPyro that would fail to import.
-from numpyro_bnp.core import compat  # noqa: F401
+from numpyro_bnp.runtime import compat  # noqa: F401
 
 # isort: split
 
 
 from numpyro_bnp import datasets, families, handlers, plots, priors, processes, protocols, regions
-from numpyro_bnp.core.counts import Counts, as_counts
-from numpyro_bnp.core.frames import as_table
+from numpyro_bnp.core.as_table import as_table
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.primitives import measure
-from numpyro_bnp.core.shards import Shards, shard
 from numpyro_bnp.core.table import Table
+from numpyro_bnp.data.counts import Counts, as_counts
+from numpyro_bnp.data.shards import Shards, shard
 from numpyro_bnp.distributions import (
     GEM,
     BagOfWords,
@@ -54,7 +54,7 @@ from numpyro_bnp.posterior.curves import Curves, predictive
 from numpyro_bnp.posterior.imputation import CompletedTables, impute
 from numpyro_bnp.posterior.local import sample_local
 from numpyro_bnp.posterior.mean_weights import mean_weights
-from numpyro_bnp.posterior.partitions import (
+from numpyro_bnp.posterior.partitions.summaries import (
     CredibleBall,
     credible_ball,
     point_partition,

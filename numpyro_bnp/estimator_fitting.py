@@ -6,18 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_bnp.core import memory
 from numpyro_bnp.core.table import Table
-from numpyro_bnp.core.types import Key, PyTree
 from numpyro_bnp.engines.program import Model, Program, placeholder
 from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.fitting import ConvergenceWarning, NaturalSVI, fit
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.clustering import Clustering
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.labelling import Labelled, draws_to_label
 from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
-from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime import memory, notices
+from numpyro_bnp.types import Key, PyTree
 
 Samples = dict[str, np.ndarray]
 
@@ -122,7 +121,7 @@ def draw_by_variational_fit(
     key: Key, model: Model, table: Table, num_samples: int | None, verbose: bool
 ) -> tuple[Samples, bool]:
     """The draws, and whether the fit stopped changing."""
-    table, (key, draw_key) = padded(table), threefry.split(key)
+    table, (key, draw_key) = padded(table), split_key(key)
     batch_size = _BATCH_SIZE if len(table) > _MOST_ROWS_IN_A_STEP else None
     result = NaturalSVI(model, batch_size, verbose=False).run(
         key, _STEPS, table, progress_bar=verbose

@@ -18,10 +18,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import numpyro_bnp as bnp
 from numpyro_bnp import estimator_state
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.process import Process
+from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.core.table import NUMBER, Table
-from numpyro_bnp.core.types import Input, Key
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.estimator_fitting import (
     Samples,
@@ -33,8 +32,9 @@ from numpyro_bnp.estimator_fitting import (
     padded,
     probabilities,
 )
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.types import Input, Key
 
 __all__ = ["DirichletProcessMixture"]
 
@@ -227,7 +227,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         concentration = _prior_of_concentration(self.concentration, law)
         model = partial(_model, base, concentration, self.truncation, law)
         engine = engine_for(table) if self.engine == "auto" else self.engine
-        key, cluster_key = threefry.split(self._key())
+        key, cluster_key = split_key(self._key())
         samples, converged = self._draw(key, engine, model, table)
         found = clustering(cluster_key, model, samples, table)
         # Nothing is kept until now, so that a fit that is interrupted leaves no half of itself.

@@ -8,14 +8,15 @@ import numpyro
 from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import checks, compat, inputs
-from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.process import Process
-from numpyro_bnp.core.types import Input, Message, PyTree
+from numpyro_bnp.core.protocols.likelihood import unwrap
+from numpyro_bnp.core.protocols.process import Process
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.priors import MAX_LEVEL, first_level
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Input, Message, PyTree
 
 __all__ = ["fix", "instantiate", "truncate"]
 

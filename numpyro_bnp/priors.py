@@ -7,8 +7,8 @@ import numpy as np
 from numpyro.distributions import Normal
 from scipy.optimize import brentq
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.process import Process
+from numpyro_bnp.core.protocols.process import Process
+from numpyro_bnp.data import checks
 from numpyro_bnp.models.finite.process import MixtureOfFiniteMixtures
 from numpyro_bnp.models.sticks.urn import Urn
 

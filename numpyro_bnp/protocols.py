@@ -10,17 +10,17 @@ They share these terms:
 - A *term* is a likelihood that is bound to its data, and a *sweep* is one Gibbs iteration.
 """
 
-from numpyro_bnp.core.augmented import Augmented
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.likelihood import Likelihood
-from numpyro_bnp.core.moves import Clock, Move, Stage
-from numpyro_bnp.core.predictor import Predictor
-from numpyro_bnp.core.proposals import Proposal, Proposer
+from numpyro_bnp.core.protocols.augmented import Augmented
+from numpyro_bnp.core.protocols.likelihood import Likelihood
+from numpyro_bnp.core.protocols.moves import Clock, Move, Stage
+from numpyro_bnp.core.protocols.predictor import Predictor
+from numpyro_bnp.core.protocols.proposals import Proposal, Proposer
+from numpyro_bnp.core.protocols.terms import Expectation, Expecting, Means, Start, Term
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.core.terms import Expectation, Expecting, Means, Start, Term
-from numpyro_bnp.models.mixture.attempts import Candidate, Pair, SplitMerge
-from numpyro_bnp.models.mixture.order import Reorder
+from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair, SplitMerge
+from numpyro_bnp.models.mixture.gibbs.order import Reorder
 
 __all__ = [
     "Augmented",

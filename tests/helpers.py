@@ -15,9 +15,9 @@ from scipy import stats
 from scipy.special import betaln, logsumexp
 
 import numpyro_bnp as bnp
-from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.variational.state import Layout
 
 ROOT = Path(__file__).parent.parent

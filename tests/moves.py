@@ -15,13 +15,13 @@ from helpers import KEY
 import numpyro_bnp as bnp
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
-from numpyro_bnp.core.moves import Clock, Move
+from numpyro_bnp.core.protocols.moves import Clock, Move
 from numpyro_bnp.engines.gibbs import nuts
 from numpyro_bnp.engines.program import Program, placeholder
-from numpyro_bnp.models.mixture import order
-from numpyro_bnp.models.mixture.collapsed import CollapsedSweeps
+from numpyro_bnp.models.mixture.gibbs import order
+from numpyro_bnp.models.mixture.gibbs.collapsed import CollapsedSweeps
+from numpyro_bnp.models.mixture.gibbs.split_merge import split_merge
 from numpyro_bnp.models.mixture.rows import Assignment
-from numpyro_bnp.models.mixture.split_merge import split_merge
 from numpyro_bnp.models.nested.regroup import regroup
 from numpyro_bnp.models.spatial.moves import assign_regions
 from numpyro_bnp.models.spatial.process import Auxiliary

@@ -18,9 +18,9 @@ from numpy.testing import assert_allclose
 from packaging.requirements import Requirement
 
 import numpyro_bnp as bnp
-from numpyro_bnp.core import compat
-from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.engines.variational.stepper import Stepper
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime.compiled import jit
 
 Y = two_bumps(40)
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 
 def test_private_names_of_dependencies_appear_in_one_module():
     sources = {p: ast.parse(p.read_text()) for p in (ROOT / "numpyro_bnp").rglob("*.py")}
-    sources.pop(ROOT / "numpyro_bnp/core/compat.py")
+    sources.pop(ROOT / "numpyro_bnp/runtime/compat.py")
     nodes = [(path, node) for path, tree in sources.items() for node in ast.walk(tree)]
     ours = {"_replace", "_asdict", "_fields", "_make"}  # a named tuple's, which are documented
     ours |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}

@@ -8,13 +8,24 @@ from helpers import ROOT
 PACKAGE = ROOT / "numpyro_bnp"
 #: What each layer may import, besides itself. Any other part of the package may import anything.
 ALLOWED = {
-    "runtime": [],
-    "ops": ["runtime"],
-    "core": ["runtime", "ops"],
-    "families": ["runtime", "ops", "core"],
-    "engines": ["runtime", "ops", "core"],
-    "posterior": ["runtime", "ops", "core", "engines"],
-    "models": ["runtime", "ops", "core", "families", "models.sticks", "models.mixture"],
+    "runtime": ["types"],
+    "ops": ["types", "runtime"],
+    # ``core.table`` belongs to this layer, but pickled estimators name its module.
+    "data": ["types", "runtime", "ops", "core.table"],
+    "core": ["types", "runtime", "ops", "data"],
+    "families": ["types", "runtime", "ops", "data", "core"],
+    "engines": ["types", "runtime", "ops", "data", "core"],
+    "posterior": ["types", "runtime", "ops", "data", "core", "engines"],
+    "models": [
+        "types",
+        "runtime",
+        "ops",
+        "data",
+        "core",
+        "families",
+        "models.sticks",
+        "models.mixture",
+    ],
 }
 #: The folders of models that extend another.
 EXTENDS = {"models.sticks": ["models.discounted"], "models.hsmm": ["models.hmm"]}
@@ -75,9 +86,22 @@ def test_a_layer_imports_only_from_earlier_ones(layer):
         ("models.hmm.term", "from numpyro_bnp.models.hmm import answers"),
         ("models.hmm.answers", "from numpyro_bnp.fitting import result"),
         ("posterior.draws", "from numpyro_bnp.models.mixture import term"),
-        ("core.terms", "import numpyro_bnp as bnp"),
+        ("core.protocols.terms", "import numpyro_bnp as bnp"),
         ("ops.draws", "import numpyro"),
     ],
 )
 def test_a_wrong_import_is_found(module, source):
     assert forbidden(tuple(module.split(".")), source)
+
+
+def test_a_table_imports_only_what_the_other_data_may():
+    assert not forbidden(("data",), (PACKAGE / "core/table.py").read_text())
+
+
+def test_keys_alone_know_of_threefry():
+    users = [
+        p
+        for p in PACKAGE.rglob("*.py")
+        if "numpyro_bnp.ops.threefry" in " ".join(imports(p.read_text()))
+    ]
+    assert users == [PACKAGE / "ops/keys.py"]

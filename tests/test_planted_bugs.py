@@ -127,7 +127,7 @@ BUGS = {
         lambda right, self, key, log_u, rows, shapes: right(self, key, log_u, rows, self.masses),
     ),
     "a child without its concentration": (
-        "core.child:Child._log_shared",
+        "core.protocols.child:Child._log_shared",
         lambda right, self, base: right(self, base) - jnp.log(self.concentration)[..., None],
     ),
     "one table for each dish": (
@@ -153,11 +153,11 @@ BUGS = {
         lambda right, self, *args: right(self, *args) - self.outer.group_log_weights,
     ),
     "an order without its proposal": (
-        "models.mixture.order:log_ratios",
+        "models.mixture.gibbs.order:log_ratios",
         lambda right, *args: (right(*args)[0], 0.0),
     ),
     "a pair that is not picked uniformly": (
-        "models.mixture.attempts:pick",
+        "models.mixture.gibbs.attempts:pick",
         lambda right, u, member: right(u**3, member),
     ),
     "a swap that ignores the prior": (
@@ -190,19 +190,19 @@ BUGS = {
         lambda right, *args: right(*args).at[-1].set(0.25),
     ),
     "a row that counts itself": (
-        "models.mixture.seating:scores",
+        "models.mixture.gibbs.seating:scores",
         lambda right, predictors, row, own=None: right(predictors, row),
     ),
     "anchors that cost nothing in the urn": (
-        "models.mixture.seating:log_anchor_odds",
+        "models.mixture.gibbs.seating:log_anchor_odds",
         lambda right, *a: 0 * right(*a),
     ),
     "anchors that cost nothing": (
-        "models.mixture.allocation:log_anchor_odds",
+        "models.mixture.gibbs.allocation:log_anchor_odds",
         lambda right, *a: 0 * right(*a),
     ),
     "a short sweep with the prior's weights": (
-        "core.child:Child.draw_log_weights",
+        "core.protocols.child:Child.draw_log_weights",
         lambda right, self, key, base, counts: right(self, key, base, 0 * counts),
     ),
     "a stretch that stays for nothing": (
@@ -210,12 +210,12 @@ BUGS = {
         lambda right, *a: 0 * right(*a),
     ),
     "atoms drawn too narrowly": (
-        "models.mixture.laplace:Laplace.draw",
+        "models.mixture.gibbs.laplace:Laplace.draw",
         lambda right, self, noise: right(self, 0.5 * noise),
     ),
     "no Jacobian": ("engines.gibbs.sweep:Sweep._log_densities", lambda right, *a: right(*a)[:-1]),
     "the wrong kinetic energy": (
-        "core.compat:hmc_util.euclidean_kinetic_energy",
+        "runtime.compat:hmc_util.euclidean_kinetic_energy",
         lambda right, *args: 1.5 * right(*args),
     ),
     "half the prior ratio of a split": (

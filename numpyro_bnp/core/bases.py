@@ -21,15 +21,16 @@ from numpyro.distributions import (
 from numpyro.distributions.util import is_identically_one
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import compat, inputs
 from numpyro_bnp.core.binary import Binary
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.protocols.hyperprior import Hyperprior
 from numpyro_bnp.core.shapes import UnknownShapes
-from numpyro_bnp.core.types import Key, Message, PyTree, Shape
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.data import inputs
+from numpyro_bnp.ops.keys import split_key
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Key, Message, PyTree, Shape
 
 #: A prior of atoms. A function draws one atom with ``numpyro.sample``.
 Base: TypeAlias = (
@@ -184,7 +185,7 @@ class _Mapped(UnknownShapes, Distribution):
         return constraints.independent(support, self.event_dim - support.event_dim)
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
-        keys = threefry.split(key, math.prod(self.batch_shape))
+        keys = split_key(key, math.prod(self.batch_shape))
         draws = self._map(lambda d, k: d.sample(k, sample_shape), keys)
         return jnp.moveaxis(draws, 0, len(sample_shape)).reshape(self.shape(sample_shape))
 

@@ -10,11 +10,11 @@ from jax.nn import log_sigmoid, sigmoid
 
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.elementwise import dot, total
-from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import PyTree
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import PyTree
 
 # Stands for the log of an error rate of zero, so that sums over rows stay finite. Its exponential
 # is zero even in float64.

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core.augmented import Augmented
 from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.process import Process
+from numpyro_bnp.core.protocols.augmented import Augmented
+from numpyro_bnp.core.protocols.process import Process
+from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.reseat import reseat
-from numpyro_bnp.core.terms import Term
-from numpyro_bnp.core.types import Arrays, AtomCounts, Key, Order, PyTree, Scalar
 from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.types import Arrays, AtomCounts, Key, Order, PyTree, Scalar
 
 
 class Partition(NamedTuple):

@@ -14,10 +14,11 @@ from jax.scipy.special import digamma
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
-from numpyro_bnp.core.types import Key, Shape
-from numpyro_bnp.ops import linalg, threefry
+from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.draws import log_gamma
+from numpyro_bnp.ops.keys import sampler_key, split_key
 from numpyro_bnp.ops.special import LOG_2PI, betaln, log_gamma_peak
+from numpyro_bnp.types import Key, Shape
 
 #: ``sample(suffix, distribution)`` makes the latent site ``<measure>_<suffix>``.
 Sample = Callable[[str, Distribution], Array]
@@ -139,10 +140,10 @@ class Bartlett(_Coordinate):
     @partial(jax.jit, static_argnames="sample_shape")
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         dim = self.factor.shape[-1]
-        diagonal_key, below_key = threefry.split(key)
+        diagonal_key, below_key = split_key(key)
         log_squares = self._log_squares().sample(diagonal_key, sample_shape)
         roots = jnp.exp(log_squares / 2) / linalg.diagonal(self.factor)
-        below = jnp.tril(random.normal(threefry.unrolled(below_key), (*roots.shape, dim)), -1)
+        below = jnp.tril(random.normal(sampler_key(below_key), (*roots.shape, dim)), -1)
         triangle = linalg.matmul(below + roots[..., None] * jnp.eye(dim), self.factor)
         return jnp.concatenate([log_squares, triangle[..., *np.tril_indices(dim, -1)]], -1)
 

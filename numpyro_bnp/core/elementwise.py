@@ -3,11 +3,11 @@
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.types import AtomsByRows, Input
 
 
 class Elementwise(Family):

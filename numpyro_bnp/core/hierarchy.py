@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.process import Process
-from numpyro_bnp.core.types import Arrays, AtomCounts, Key, LogWeights, Order, PoolsByAtoms
+from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.ops import devices
+from numpyro_bnp.types import Arrays, AtomCounts, Key, LogWeights, Order, PoolsByAtoms
 
 # Expected tables and mean weights depend on each other. They are updated in turn this many times.
 # That bears on how close a variational fit or a proposal is, and never on a sampler's exactness.

@@ -12,13 +12,15 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import censoring, checks, compat
+from numpyro_bnp.core import censoring
 from numpyro_bnp.core.product import Product
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Message, PyTree, Scalar, Shape
+from numpyro_bnp.data import checks
 from numpyro_bnp.ops import gaussian, linalg
 from numpyro_bnp.ops.gaps import Gaps, fold_by_gaps
 from numpyro_bnp.ops.squares import whitened_squares
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import AtomsByRows, Message, PyTree, Scalar, Shape
 
 Kernel = Callable[..., dist.Distribution]
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import CategoricalLogits
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.types import Input
+from numpyro_bnp.data import checks, inputs
+from numpyro_bnp.types import Input
 
 
 def read_labels(owner: str, labels: Input, truncation: int) -> Any:

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from numpyro_bnp.core import compat
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.primitives import WithTruncations
-from numpyro_bnp.core.types import Input
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Input
 
 _SUFFIX = "_limits"
 

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.names import Names
-from numpyro_bnp.core.pytree import Parametric
-from numpyro_bnp.core.types import Input, Key, LogWeights, PoolsByAtoms, PyTree, Shape
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.ops.draws import categorical, open_uniform
+from numpyro_bnp.ops.pytree import Parametric
+from numpyro_bnp.types import Input, Key, LogWeights, PoolsByAtoms, PyTree, Shape
 
 
 def _zeros(x: Array) -> Array:

@@ -21,14 +21,15 @@ from jax import Array
 from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import compat, text_columns
 from numpyro_bnp.core.bases import draw_atoms
-from numpyro_bnp.core.column_types import choose_schema, is_mostly_distinct
-from numpyro_bnp.core.encoding import encode_like
-from numpyro_bnp.core.hyperprior import Hyperprior
-from numpyro_bnp.core.process import Process
+from numpyro_bnp.core.protocols.hyperprior import Hyperprior
+from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.core.table import CATEGORY, Column, Table
-from numpyro_bnp.core.types import Input, Message, Shape
+from numpyro_bnp.data import text_columns
+from numpyro_bnp.data.column_types import choose_schema, is_mostly_distinct
+from numpyro_bnp.data.frames import encode_like
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Input, Message, Shape
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 
-from numpyro_bnp.core import checks, compat, inputs
-from numpyro_bnp.core.encoding import as_frame, encode_like
 from numpyro_bnp.core.table import CATEGORY, Column, Schema, Table
-from numpyro_bnp.core.types import Input
+from numpyro_bnp.data import checks, inputs
+from numpyro_bnp.data.frames import as_frame, encode_like
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Input
 
 Encoded: TypeAlias = Annotated[Any, "names bytes"]
 

@@ -17,16 +17,17 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import checks, compat, inputs, memory, migrations
+from numpyro_bnp.core import migrations
 from numpyro_bnp.core.bases import draw_atoms, family_of, is_masked
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.hyperprior import Hyperprior
 from numpyro_bnp.core.measures import Measure, NestedMeasure
-from numpyro_bnp.core.process import Process, Weights
-from numpyro_bnp.core.types import LogWeights, Message, PyTree, Shape
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.protocols.hyperprior import Hyperprior
+from numpyro_bnp.core.protocols.process import Process, Weights
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.ops.special import safe_log
-from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime import compat, memory, notices
+from numpyro_bnp.types import LogWeights, Message, PyTree, Shape
 
 # Each weight needs at least this many bytes, with its atom and the temporary arrays of a step.
 # It bears only on which truncations are refused at once.

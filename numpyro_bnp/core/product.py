@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, constraints
 
-from numpyro_bnp.core.types import Key, Shape
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import split_key
+from numpyro_bnp.types import Key, Shape
 
 
 class Block(NamedTuple):
@@ -52,7 +52,7 @@ class Product(Distribution):
         return zip(self.blocks, self.factors, strict=True)
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
-        pairs = zip(self.factors, threefry.split(key, len(self.factors)), strict=True)
+        pairs = zip(self.factors, split_key(key, len(self.factors)), strict=True)
         return join(self.blocks, [factor.sample(key, sample_shape) for factor, key in pairs])
 
     def log_prob(self, value: Array) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core.types import PyTree, Shape
 from numpyro_bnp.ops.gaps import Gaps
+from numpyro_bnp.types import PyTree, Shape
 
 
 class Rows(NamedTuple):

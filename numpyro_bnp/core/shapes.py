@@ -1,6 +1,6 @@
 """Declining NumPyro's ``infer_shapes``, whose default takes every value for a scalar."""
 
-from numpyro_bnp.core.types import Shape
+from numpyro_bnp.types import Shape
 
 
 class UnknownShapes:

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
-from numpyro_bnp.core.augmented import Augmented
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.process import Process
-from numpyro_bnp.core.terms import Term
-from numpyro_bnp.core.types import Shape
+from numpyro_bnp.core.protocols.augmented import Augmented
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.protocols.process import Process
+from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import Shape
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core.child import Child
-from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.protocols.child import Child
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import Arrays, AtomCounts, PerRow, PyTree, Scalar
+from numpyro_bnp.types import Arrays, AtomCounts, PerRow, PyTree, Scalar
 
 # A histogram of the sizes of local groups has its bins at equal steps of log(1 + size). They lie
 # 28% apart and reach 7 million, and a size is shared between its two neighbours. Saved fits hold

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.pytree import Parametric
-from numpyro_bnp.core.types import Input, Shape
+from numpyro_bnp.data import checks
+from numpyro_bnp.ops.pytree import Parametric
+from numpyro_bnp.types import Input, Shape
 
 if TYPE_CHECKING:
     import pandas as pd

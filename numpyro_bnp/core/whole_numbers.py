@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Delta, Distribution
 
-from numpyro_bnp.core import checks
 from numpyro_bnp.core.kernels import safe_log_prob
+from numpyro_bnp.data import checks
 from numpyro_bnp.ops.special import IMPOSSIBLE
 
 # A tail with less mass than this would be lost in rounding if it were taken as 1 less the rest.

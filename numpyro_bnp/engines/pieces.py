@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_bnp.core import compat, memory
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.types import Key, PyTree
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.linalg import precise
-from numpyro_bnp.runtime import policy
+from numpyro_bnp.ops.keys import split_key
+from numpyro_bnp.runtime import compat, memory, policy
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.runtime.policy import precise
+from numpyro_bnp.types import Key, PyTree
 
 #: A piece's draws and results take about this many bytes on the device: little beside the data,
 #: and enough that the calls cost nothing beside the work. Neither number changes a result.
@@ -70,7 +69,7 @@ class _Pieces:
 
         The last piece overlaps its neighbour, so that one compiled program serves them all.
         """
-        pairs = threefry.split(self._key, self._size), self._draws
+        pairs = split_key(self._key, self._size), self._draws
         for done in range(0, self._size, self.length):
             start = min(done, self._size - self.length)
             part, fresh = slice(start, start + self.length), np.arange(self.length) >= done - start

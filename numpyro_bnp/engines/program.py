@@ -15,18 +15,20 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import compat, inputs, names
+from numpyro_bnp.core import names
 from numpyro_bnp.core.clusters import Clusters
-from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.labels import Labels
-from numpyro_bnp.core.likelihood import Likelihood, unwrap
 from numpyro_bnp.core.measures import Measure, NestedMeasure
-from numpyro_bnp.core.shards import is_leaf, local_rows
+from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
+from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.terms import Term
-from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree
-from numpyro_bnp.engines.objects import map_arrays
+from numpyro_bnp.data import inputs
+from numpyro_bnp.data.shards import is_leaf, local_rows
+from numpyro_bnp.engines.tracing.objects import map_arrays
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree
 
 T = TypeVar("T")
 

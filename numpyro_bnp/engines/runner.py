@@ -17,12 +17,11 @@ import numpy as np
 from jax import lax, random
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core import memory
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.types import Key, PyTree, Scalar
-from numpyro_bnp.engines.problem import Problem
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
-from numpyro_bnp.runtime import policy
+from numpyro_bnp.runtime import memory, policy
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Key, PyTree, Scalar
 
 T = TypeVar("T")
 

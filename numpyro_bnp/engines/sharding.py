@@ -13,14 +13,14 @@ from jax.sharding import Mesh
 from numpyro.distributions import biject_to
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.shards import Shards, is_leaf, is_sharded, shard
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Arrays, Input, Message, PerRow, PyTree
-from numpyro_bnp.engines.analysis import analyse
+from numpyro_bnp.data.shards import Shards, is_leaf, is_sharded, shard
 from numpyro_bnp.engines.program import Model, Program, placeholder
+from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Input, Message, PerRow, PyTree
 
 # The model is analysed and checked on about this many rows, which are brought to the host. They
 # are enough for a mean or a count over the rows to change when a third of them is left out.

@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.clusters import Clusters
-from numpyro_bnp.core.likelihood import Likelihood, unwrap
+from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
+from numpyro_bnp.core.protocols.terms import Known, Start, Term
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.terms import Known, Start, Term
-from numpyro_bnp.core.types import Arrays, Key, Message
 from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.ops import devices, threefry
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.keys import Keys, fold_in, sampler_key
+from numpyro_bnp.types import Arrays, Key, Message
 
 # These choose where a chain or a fit starts, and so cannot change a posterior.
 # A prior that gives a finite density even half the time fails this often once in a million runs.
@@ -43,7 +43,7 @@ def _typical(key: Key, site: Message, num_draws: int) -> Array:
         draws = transform.inv(fn.sample(key, (num_draws,)))
     except NotImplementedError:  # an improper prior
         draws = random.uniform(
-            threefry.unrolled(key), (num_draws, *transform.inverse_shape(fn.shape())), minval=-1
+            sampler_key(key), (num_draws, *transform.inverse_shape(fn.shape())), minval=-1
         )
     median = jnp.sort(draws, 0)[num_draws // 2]
     usable = jnp.isfinite(median)
@@ -86,7 +86,7 @@ def initial_values(
     atoms = {site for node in structure.nodes.values() for site in node.atom_sites}
 
     def attempt(i: Array) -> tuple[Array, Arrays, Arrays]:
-        keys = Keys(threefry.fold_in(key, i))
+        keys = Keys(fold_in(key, i))
 
         def draw(site: Message) -> Array:
             if site["name"] in conjugate:

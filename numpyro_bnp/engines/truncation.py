@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from numpyro_bnp.core import limits
 from numpyro_bnp.core.primitives import WithTruncations
-from numpyro_bnp.core.types import Arrays
 from numpyro_bnp.engines.program import Model, Program, Run
 from numpyro_bnp.runtime import notices
+from numpyro_bnp.types import Arrays
 
 #: A truncation is too small, or "binds", if its last atom holds a row with a higher probability.
 TOLERATED = 0.05

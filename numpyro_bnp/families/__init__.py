@@ -1,6 +1,6 @@
 """Conjugate pairs: a prior over atoms together with the kernel that it is conjugate to."""
 
-from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.families.bernoulli import Bernoulli
 from numpyro_bnp.families.columns import Columns
 from numpyro_bnp.families.dirichlet import Categorical, Multinomial

@@ -9,15 +9,15 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import digamma
 
-from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.coordinates import LogitBeta, Sample
 from numpyro_bnp.core.elementwise import Elementwise, dot, total
-from numpyro_bnp.core.family import Atoms
+from numpyro_bnp.core.protocols.family import Atoms
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.predictors import IndependentCoins
 from numpyro_bnp.ops.special import betaln
+from numpyro_bnp.types import AtomsByRows, Input, PerAtom
 
 
 def _log_likelihoods(log_one: Array, log_zero: Array, rows: Rows) -> AtomsByRows:

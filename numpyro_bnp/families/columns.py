@@ -6,14 +6,14 @@ from typing import Any, Self
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks, migrations, precision
-from numpyro_bnp.core.encoding import as_frame, encode_like
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.frames import as_table
-from numpyro_bnp.core.hyperprior import Hyperprior
+from numpyro_bnp.core import migrations
+from numpyro_bnp.core.as_table import as_table
 from numpyro_bnp.core.product import Block
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.protocols.hyperprior import Hyperprior
 from numpyro_bnp.core.table import CATEGORY, COUNT, NUMBER, Column, Schema, Table
-from numpyro_bnp.core.types import Input
+from numpyro_bnp.data import checks, precision
+from numpyro_bnp.data.frames import as_frame, encode_like
 from numpyro_bnp.families.bernoulli import Bernoulli
 from numpyro_bnp.families.dirichlet import Categorical
 from numpyro_bnp.families.learned import LearnedLevels
@@ -22,6 +22,7 @@ from numpyro_bnp.families.multivariate_normal import MultivariateNormal
 from numpyro_bnp.families.normal import DiagonalNormal
 from numpyro_bnp.families.poisson import Poisson
 from numpyro_bnp.families.product import ProductFamily
+from numpyro_bnp.types import Input
 
 # By default, up to this many columns of numbers share a full covariance. Its cost grows as the cube
 # of their number, and float32 is tested up to here.

@@ -9,17 +9,17 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import digamma, gammaln
 
-from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.coordinates import LogitBeta, Sample
-from numpyro_bnp.core.family import Atoms, Family
+from numpyro_bnp.core.protocols.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input, Key, PerAtom
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.predictors import CategoryPredictor
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored, log_rising
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import AtomsByRows, Input, Key, PerAtom
 
 # With this many categories a CPU scores one atom at a time, so that the work stays in its cache.
 # It bears only on speed.

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import digamma
 
-from numpyro_bnp.core import checks, inputs, precision
 from numpyro_bnp.core.coordinates import Bartlett, Sample
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.types import Input, PerAtom
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.data import checks, inputs, precision
 from numpyro_bnp.families import summaries
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import log_rising
+from numpyro_bnp.types import Input, PerAtom
 
 
 def weak_covariance(spread: np.ndarray, width: Input) -> tuple[float, np.ndarray]:

@@ -15,15 +15,14 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.family import Atoms, Family
-from numpyro_bnp.core.hyperprior import Hyperprior
-from numpyro_bnp.core.types import Arrays, PyTree, Scalar, Shape
+from numpyro_bnp.core.protocols.family import Atoms, Family
+from numpyro_bnp.core.protocols.hyperprior import Hyperprior
 from numpyro_bnp.families.summaries import WIDTH, Scales
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact, take_rows
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.slice import slice_step
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import Arrays, PyTree, Scalar, Shape
 
 # A CPU scores the occupied slots in blocks of this many, and skips the empty ones. Most fits then
 # need one or two blocks. It bears only on speed.
@@ -111,7 +110,7 @@ class LearnedFamily(Hyperprior):
                 return sum((x if self.features else x.sum() for x in priors), total)
 
             start = jnp.zeros(self.features)
-            return shifted(slice_step(threefry.fold_in(key, i), log_density, start, SLICE_WIDTH))
+            return shifted(slice_step(fold_in(key, i), log_density, start, SLICE_WIDTH))
 
         logs = lax.fori_loop(0, len(moved), step, {name: jnp.log(values[name]) for name in laws})
         return jax.tree.map(jnp.exp, logs)

@@ -9,12 +9,12 @@ import numpyro.distributions as dist
 from jax import Array, lax, random
 
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.types import Arrays, PyTree, Scalar
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.families.learned import SLICE_WIDTH, LearnedNormal, log_logistic
-from numpyro_bnp.ops import lapack, linalg, threefry
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops import lapack, linalg
+from numpyro_bnp.ops.keys import Keys, sampler_key
 from numpyro_bnp.ops.slice import slice_step
+from numpyro_bnp.types import Arrays, PyTree, Scalar
 
 
 def _lower_root(matrix: Array) -> Array:
@@ -139,7 +139,7 @@ class LearnedCovariance(LearnedNormal):
             return ratio / 2 + laws["width"].log_prob(x)
 
         width = jnp.exp(slice_step(keys(), of_widths, jnp.log(values["width"]), SLICE_WIDTH))
-        noise = jnp.tril(random.normal(threefry.unrolled(keys()), root.shape), -1)
+        noise = jnp.tril(random.normal(sampler_key(keys()), root.shape), -1)
         entries = below.means * jnp.sqrt(self._variance(width, df))
         entries += lapack.solve_tril(below.factor, noise)
         slants = entries[np.tril_indices(self._dim, -1)] / slant

@@ -10,12 +10,12 @@ from jax import Array
 from jax.scipy.special import digamma
 
 from numpyro_bnp.core.coordinates import LogitBeta, Sample
-from numpyro_bnp.core.family import Atoms, Family
-from numpyro_bnp.core.predictor import MOST_STRETCH, Predictor
+from numpyro_bnp.core.protocols.family import Atoms, Family
+from numpyro_bnp.core.protocols.predictor import MOST_STRETCH, Predictor
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, PerAtom, Scalar
 from numpyro_bnp.ops.linalg import loop_matmul, matmul
 from numpyro_bnp.ops.special import floored, log_rising
+from numpyro_bnp.types import AtomsByRows, PerAtom, Scalar
 
 
 def _membership(sizes: tuple[int, ...]) -> Annotated[Array, "columns levels"]:

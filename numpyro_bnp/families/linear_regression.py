@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_bnp.core import censoring, inputs, migrations
+from numpyro_bnp.core import censoring, migrations
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.family import Atoms, Family
+from numpyro_bnp.core.protocols.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
+from numpyro_bnp.data import inputs
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.learned import LearnedNormal, LearnedVariance
 from numpyro_bnp.families.multivariate_regression import MultivariateRegression
@@ -19,6 +19,7 @@ from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.families.regression import RegressionFamily, design, fit_line, stack
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import safe_sqrt
+from numpyro_bnp.types import AtomsByRows, Input, PerAtom
 
 
 class LinearRegression(RegressionFamily):

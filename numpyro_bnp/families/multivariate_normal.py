@@ -8,12 +8,12 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 
-from numpyro_bnp.core import checks, inputs, migrations
+from numpyro_bnp.core import migrations
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.family import Atoms
 from numpyro_bnp.core.kernels import normal_log_likelihoods
+from numpyro_bnp.core.protocols.family import Atoms
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, weak_covariance
 from numpyro_bnp.families.learned_covariance import LearnedCovariance
@@ -22,6 +22,7 @@ from numpyro_bnp.ops import gaussian, linalg
 from numpyro_bnp.ops.gaps import Gaps, fold_by_gaps
 from numpyro_bnp.ops.moments import Moments, full_moments, paired_moments
 from numpyro_bnp.ops.special import safe_sqrt
+from numpyro_bnp.types import AtomsByRows, Input, PerAtom
 
 
 class MultivariateNormal(InverseWishartFamily):

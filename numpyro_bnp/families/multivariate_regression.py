@@ -7,11 +7,11 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_bnp.core import checks, migrations
+from numpyro_bnp.core import migrations
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.family import Atoms
+from numpyro_bnp.core.protocols.family import Atoms
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
+from numpyro_bnp.data import checks
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.inverse_wishart import InverseWishartFamily, weak_covariance
 from numpyro_bnp.families.learned_covariance import LearnedCovariance
@@ -19,6 +19,7 @@ from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.families.regression import RegressionFamily, design, fit_line, stack
 from numpyro_bnp.ops.gaussian import log_peak
 from numpyro_bnp.ops.linalg import einsum, inverse_tril, matmul, transpose
+from numpyro_bnp.types import AtomsByRows, Input, PerAtom
 
 
 def _log_likelihoods(whiten: Array, coefficients: Array, rows: Rows) -> AtomsByRows:

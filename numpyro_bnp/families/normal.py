@@ -8,11 +8,11 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import digamma
 
-from numpyro_bnp.core import censoring, checks, inputs, migrations, precision
+from numpyro_bnp.core import censoring, migrations
 from numpyro_bnp.core.coordinates import LogGamma, Sample
-from numpyro_bnp.core.family import Atoms, Family
+from numpyro_bnp.core.protocols.family import Atoms, Family
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom, PerRow
+from numpyro_bnp.data import checks, inputs, precision
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.learned import LearnedVariance
 from numpyro_bnp.families.predictors import IndependentStudents
@@ -26,6 +26,7 @@ from numpyro_bnp.ops.moments import (
 from numpyro_bnp.ops.special import LOG_2PI, log_rising
 from numpyro_bnp.ops.squares import scaled_squares
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import AtomsByRows, Input, PerAtom, PerRow
 
 
 class _VarianceLaw(Protocol):

@@ -8,16 +8,17 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import digamma
 
-from numpyro_bnp.core import checks, inputs, migrations
+from numpyro_bnp.core import migrations
 from numpyro_bnp.core.coordinates import LogGamma, Sample
 from numpyro_bnp.core.elementwise import Elementwise, dot, total
-from numpyro_bnp.core.family import Atoms
+from numpyro_bnp.core.protocols.family import Atoms
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.learned import LearnedRates
 from numpyro_bnp.families.predictors import NegativeBinomials, log_prob_total
 from numpyro_bnp.ops.special import floored, gammaln, log_gamma_peak
+from numpyro_bnp.types import AtomsByRows, Input, PerAtom
 
 
 def _log_prob(count: Array, rate: Array) -> Array:

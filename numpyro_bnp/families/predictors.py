@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array, lax, vmap
 from jax.custom_batching import custom_vmap
 
-from numpyro_bnp.core.predictor import MOST_STRETCH, Predictor
+from numpyro_bnp.core.protocols.predictor import MOST_STRETCH, Predictor
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import Scalar
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.chunks import at, put
 from numpyro_bnp.ops.special import floored, gammaln, log_half_rising, log_rising
+from numpyro_bnp.types import Scalar
 
 _LOG_PI = math.log(math.pi)
 # A longer reduction takes too long to compile when written out. It bears only on speed.

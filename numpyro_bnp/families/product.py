@@ -9,14 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.family import Atoms, Family
-from numpyro_bnp.core.hyperprior import Hyperprior
-from numpyro_bnp.core.predictor import Predictor
 from numpyro_bnp.core.product import Block, Product, join
+from numpyro_bnp.core.protocols.family import Atoms, Family
+from numpyro_bnp.core.protocols.hyperprior import Hyperprior
+from numpyro_bnp.core.protocols.predictor import Predictor
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import Arrays, AtomsByRows, PerAtom, PerRow, PyTree, Scalar, Shape
 from numpyro_bnp.ops.gaps import Gaps
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.types import Arrays, AtomsByRows, PerAtom, PerRow, PyTree, Scalar, Shape
 
 
 def _rows_of(block: Block, rows: Rows, takes_covariates: bool) -> tuple[Rows, Any]:

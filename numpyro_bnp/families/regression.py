@@ -7,15 +7,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.precision import COVARIATE_STEPS, require_spread
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import AtomsByRows, Input, PerAtom
+from numpyro_bnp.data import checks, inputs
+from numpyro_bnp.data.precision import COVARIATE_STEPS, require_spread
 from numpyro_bnp.families import summaries
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.special import safe_sqrt
 from numpyro_bnp.ops.squares import whitened_squares
+from numpyro_bnp.types import AtomsByRows, Input, PerAtom
 
 # These shape only the prior that ``from_data`` makes, so stored fits need them to stay.
 # So many rounds come near enough to the fit of least absolute deviations for a prior's centre.

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_bnp.core import checks, inputs, precision
-from numpyro_bnp.core.column_types import chance_of_no_ties
-from numpyro_bnp.core.types import Input
+from numpyro_bnp.data import checks, inputs, precision
+from numpyro_bnp.data.column_types import chance_of_no_ties
+from numpyro_bnp.types import Input
 
 # These shape the priors that ``from_data`` makes. A change to one needs a migration of stored fits.
 #: A cluster's typical standard deviation before the data are seen, as a fraction of the data's.

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.types import Arrays, Key
-from numpyro_bnp.engines.fitted import FittedModel
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Model, Program
+from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.fitting.inference_data import Exported, to_arviz
 from numpyro_bnp.fitting.methods import as_method, key_and_rest
 from numpyro_bnp.models.haplotypes.answers import phasing
@@ -27,6 +26,7 @@ from numpyro_bnp.posterior.angles import angles_of_sites
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.prediction import predict
 from numpyro_bnp.posterior.tokens import MIN_SHARE
+from numpyro_bnp.types import Arrays, Key
 
 T = TypeVar("T")
 Args = tuple[object, ...]

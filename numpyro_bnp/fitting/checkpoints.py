@@ -7,8 +7,6 @@ import jax
 import numpy as np
 from jax import random
 
-from numpyro_bnp.core.archives import PathLike
-from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.program import Program
@@ -17,6 +15,8 @@ from numpyro_bnp.fitting.progress import Progress, now
 from numpyro_bnp.fitting.result import first_draw
 from numpyro_bnp.fitting.storage import Fingerprint, Named, Stored
 from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime.archives import PathLike
+from numpyro_bnp.types import Key
 
 # After a write, the next waits ten seconds, which is all that a crash should lose. It also waits
 # five times as long as the write took, so that a slow disk takes at most a sixth of the time.

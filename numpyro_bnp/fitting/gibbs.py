@@ -10,12 +10,10 @@ import numpy as np
 from jax import random
 from numpyro.util import is_prng_key
 
-from numpyro_bnp.core import checks, compat
-from numpyro_bnp.core.archives import PathLike
-from numpyro_bnp.core.types import Arrays, Key
-from numpyro_bnp.engines.fitted import FittedModel
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.truncation import raised_in, warn_if_truncated, with_raised
 from numpyro_bnp.fitting.checkpoints import Checkpoint
 from numpyro_bnp.fitting.diagnosis import ConvergenceWarning
@@ -27,10 +25,12 @@ from numpyro_bnp.fitting.starts import as_fitted_by, starting_draws
 from numpyro_bnp.fitting.stopping import StoppingRule
 from numpyro_bnp.fitting.storage import Stored
 from numpyro_bnp.fitting.variational_result import VariationalFit
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
-from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime import compat, notices
+from numpyro_bnp.runtime.archives import PathLike
+from numpyro_bnp.types import Arrays, Key
 
 
 def fit(
@@ -143,7 +143,7 @@ def fit(
         raise ValueError("kernel must be AutoGibbs(model, ...), with the model that fit is given.")
     if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = random.wrap_key_data(key)
-    keys = threefry.split(key, num_chains)
+    keys = split_key(key, num_chains)
     file = None if checkpoint is None else Checkpoint(checkpoint, keys[0], kernel)
 
     program, starts = Program(model, args, model_kwargs or {}), Arrays()

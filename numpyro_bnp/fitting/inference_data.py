@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import random
 
-from numpyro_bnp.core.types import Arrays, Input, Key
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.fitting import mcmc
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.draws import Draws, as_fitted
 from numpyro_bnp.posterior.gathering import Gathered, gather, portable
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
+from numpyro_bnp.types import Arrays, Input, Key
 
 _STATISTIC_NAMES = {
     "accept_prob": "acceptance_rate",
@@ -158,7 +158,7 @@ def to_arviz(
     """
     import arviz  # imported late: it is slow to load, and accelerator images often lack it
 
-    draw_key, key = threefry.split(random.key(0) if rng_key is None else rng_key)
+    draw_key, key = split_key(random.key(0) if rng_key is None else rng_key)
     if hasattr(fit, "_export"):
         exported = fit._export(draw_key, num_samples, args, kwargs)
     else:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.infer import HMC, MCMC
 
-from numpyro_bnp.core import compat
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.types import Arrays
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays
 
 
 def knows_its_model(fit: object) -> bool:

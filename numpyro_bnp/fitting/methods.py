@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, random
 from numpyro.util import is_prng_key
 
-from numpyro_bnp.core.types import Key
+from numpyro_bnp.types import Key
 
 T = TypeVar("T")
 

@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from numpyro_bnp.core.archives import PathLike
-from numpyro_bnp.core.types import Key
-from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.gibbs.chains import Draw
+from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.truncation import TOLERATED, describe_binding, describe_raised
 from numpyro_bnp.fitting.base import Args, BaseFit, Kwargs
 from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, watched
@@ -19,6 +17,8 @@ from numpyro_bnp.fitting.progress import Progress
 from numpyro_bnp.fitting.storage import Fingerprint, Stored
 from numpyro_bnp.fitting.summary import by_entry, describe
 from numpyro_bnp.posterior.mixing import Series, standard_error
+from numpyro_bnp.runtime.archives import PathLike
+from numpyro_bnp.types import Key
 
 if TYPE_CHECKING:
     import pandas as pd

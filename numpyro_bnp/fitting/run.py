@@ -14,12 +14,10 @@ from dataclasses import replace
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import memory
-from numpyro_bnp.core.types import Arrays
-from numpyro_bnp.engines.fitted import FittedModel
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.chains import Chains, Draw
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.truncation import raised, with_raised
 from numpyro_bnp.fitting.checkpoints import Checkpoint
 from numpyro_bnp.fitting.diagnosis import Mixing, scalar_sites, vector_sites, watched
@@ -28,6 +26,8 @@ from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.result import Fit
 from numpyro_bnp.fitting.stopping import StoppingRule
 from numpyro_bnp.fitting.storage import Named
+from numpyro_bnp.runtime import memory
+from numpyro_bnp.types import Arrays
 
 # The chains return to Python about this often: soon enough for Ctrl-C and the bar to feel prompt,
 # and seldom enough that the calls cost little.

@@ -1,12 +1,12 @@
 """Starting chains from a variational fit."""
 
-from numpyro_bnp.core.types import Arrays, Key
-from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.sharding import Sharded
+from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.variational import storage
 from numpyro_bnp.fitting.variational_result import VariationalFit
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import fold_in
+from numpyro_bnp.types import Arrays, Key
 
 
 def as_fitted_by(fit: VariationalFit, program: Program) -> Program:
@@ -33,5 +33,5 @@ def starting_draws(key: Key, fit: VariationalFit, program: Program, num_chains: 
             f"{theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here. Use the same "
             "model and truncation for both."
         )
-    draws = fit.sample_posterior(threefry.fold_in(key, num_chains), num_chains)
+    draws = fit.sample_posterior(fold_in(key, num_chains), num_chains)
     return {name: draws[name] for name in ours}

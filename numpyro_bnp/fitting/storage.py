@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnp.core import names
-from numpyro_bnp.core.archives import Format, PathLike
-from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.migrations import AsStored
-from numpyro_bnp.core.types import Arrays, Message, PyTree
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.fitting.progress import Progress
+from numpyro_bnp.runtime.archives import Format, PathLike
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Message, PyTree
 
 FORMAT = Format("fit", 1, required=("progress",))
 

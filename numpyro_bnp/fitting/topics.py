@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from numpyro.infer import MCMC
 
-from numpyro_bnp.core.types import Input
 from numpyro_bnp.fitting import mcmc
 from numpyro_bnp.fitting.base import BaseFit
 from numpyro_bnp.models.topics.answers.topics import (
@@ -15,6 +14,7 @@ from numpyro_bnp.models.topics.answers.topics import (
 )
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.tokens import MIN_SHARE
+from numpyro_bnp.types import Input
 
 
 def topics(

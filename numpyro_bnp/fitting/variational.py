@@ -7,10 +7,8 @@ from typing import Any, cast
 import numpy as np
 import optax
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.archives import PathLike
-from numpyro_bnp.core.proposals import Proposer
-from numpyro_bnp.core.types import Key
+from numpyro_bnp.core.protocols.proposals import Proposer
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.truncation import warn_if_truncated
 from numpyro_bnp.engines.variational import storage
@@ -23,8 +21,10 @@ from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.engines.variational.streams import make_source
 from numpyro_bnp.engines.variational.verdict import Verdict
 from numpyro_bnp.fitting.variational_result import VariationalFit
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import fold_in
 from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime.archives import PathLike
+from numpyro_bnp.types import Key
 
 
 def _result(stepper: Stepper, run: Trajectory, verdict: Verdict, num_rows: int) -> VariationalFit:
@@ -200,7 +200,7 @@ class NaturalSVI:
         try:
             if init_state is None:
                 # The restarts' keys count down from the top, as the steps' keys count up from zero.
-                others = (threefry.fold_in(rng_key, 2**31 - i) for i in range(1, self.num_restarts))
+                others = (fold_in(rng_key, 2**31 - i) for i in range(1, self.num_restarts))
                 run = loop.from_scratch([rng_key, *others])
             else:
                 run = _resume(loop, rng_key, init_state)

@@ -10,14 +10,11 @@ import numpy as np
 import optax
 from jax import random
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.archives import PathLike
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.types import Arrays, Key, PyTree
-from numpyro_bnp.engines.fitted import FittedModel
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.program import Program, flat_params
+from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.truncation import raised_in
 from numpyro_bnp.engines.variational import storage
 from numpyro_bnp.engines.variational.draws import draw_posterior, mean_law
@@ -32,6 +29,9 @@ from numpyro_bnp.models.topics.answers.topics import Topics, variational_topics
 from numpyro_bnp.posterior.gathering import portable
 from numpyro_bnp.posterior.labelling import draws_to_label
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
+from numpyro_bnp.runtime.archives import PathLike
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Key, PyTree
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from numpyro_bnp.ops.types import PyTree, Scalar
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import PyTree, Scalar
 
 T = TypeVar("T")
 

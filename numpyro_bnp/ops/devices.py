@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.types import Key, PyTree, Scalar
+from numpyro_bnp.ops.keys import fold_in
+from numpyro_bnp.types import Key, PyTree, Scalar
 
 T = TypeVar("T")
 
@@ -71,4 +71,4 @@ def before(x: Scalar) -> Scalar | int:
 
 def own(key: Key) -> Key:
     """A key for draws that belong to this device's rows."""
-    return key if count() == 1 else threefry.fold_in(key, lax.axis_index(AXIS))
+    return key if count() == 1 else fold_in(key, lax.axis_index(AXIS))

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax, random
 from jax.typing import ArrayLike
 
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact
+from numpyro_bnp.ops.keys import fold_in, sampler_key, split_key
 from numpyro_bnp.ops.linalg import matmul
-from numpyro_bnp.ops.types import Key, Scalar, Shape
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import Key, Scalar, Shape
 
 # A smaller concentration is raised to this, since its log-gamma draw could overflow float32. The
 # draw itself is zero either way.
@@ -37,7 +37,7 @@ _MAX_UNROLLED_CATEGORIES, _MANY_ROWS = 64, 256
 @partial(jax.jit, static_argnames="shape")
 def open_uniform(key: Key, shape: Shape = ()) -> Array:
     """Uniform draws that are never exactly 0 or 1."""
-    u = random.uniform(threefry.unrolled(key), shape)
+    u = random.uniform(sampler_key(key), shape)
     return u + jnp.finfo(u.dtype).eps / 2
 
 
@@ -79,7 +79,7 @@ def _log_gamma_above_one(key: Key, a: Array) -> Array:
     array, so there only the entries that the first attempt rejects enter the loop.
     """
     if a.size >= _MANY_DRAWS:
-        first_key, key = threefry.split(key)
+        first_key, key = split_key(key)
         draws, rejected = _gamma_attempt(first_key, a.ravel())
         numbers, count = compact(rejected)
         mean = _REJECTED_SHARE * a.size
@@ -90,7 +90,7 @@ def _log_gamma_above_one(key: Key, a: Array) -> Array:
 
     def attempt(carry: tuple[Scalar, Array, Array]) -> tuple[Scalar, Array, Array]:
         i, draws, pending = carry
-        new, rejected = _gamma_attempt(threefry.fold_in(key, i), a)
+        new, rejected = _gamma_attempt(fold_in(key, i), a)
         return i + 1, jnp.where(pending, new, draws), pending & rejected
 
     start = jnp.int32(0), a, jnp.isfinite(a)
@@ -117,10 +117,10 @@ def log_gamma(key: Key, concentration: ArrayLike) -> Array:
     a = jnp.asarray(concentration, float)
     if a.size > _MOST_DRAWS_IN_CACHE and policy.current().loops_over_blocks:
         blocks = jnp.pad(a.ravel(), (0, -a.size % _BLOCK_DRAWS)).reshape(-1, _BLOCK_DRAWS)
-        draws = lax.map(lambda x: log_gamma(*x), (threefry.split(key, len(blocks)), blocks))
+        draws = lax.map(lambda x: log_gamma(*x), (split_key(key, len(blocks)), blocks))
         return draws.ravel()[: a.size].reshape(a.shape)
     a = jnp.where(a < 0, jnp.nan, jnp.maximum(a, _MIN_CONCENTRATION))
-    key, boost_key = threefry.split(key)
+    key, boost_key = split_key(key)
     return _log_gamma_above_one(key, a + 1) + jnp.log(open_uniform(boost_key, a.shape)) / a
 
 
@@ -185,5 +185,5 @@ def seat_customers(key: Key, concentration: Scalar, discount: Scalar, size: int)
         table = jnp.where(new, tables, old)
         return (tables + new, guests.at[num_guests].set(table)), table
 
-    inputs = jnp.arange(size, dtype=jnp.int32), random.uniform(threefry.unrolled(key), (size, 2))
+    inputs = jnp.arange(size, dtype=jnp.int32), random.uniform(sampler_key(key), (size, 2))
     return lax.scan(seat, (jnp.int32(0), jnp.zeros(size, jnp.int32)), inputs)[1]

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.ops.chunks import compact, take_rows
-from numpyro_bnp.ops.types import PyTree
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import PyTree
 
 T = TypeVar("T")
 

@@ -4,8 +4,7 @@ Every product asks for full precision. By default a GPU may multiply in TF32, wh
 is too coarse for a likelihood.
 """
 
-from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Annotated, TypeVar
 
 import jax
@@ -30,17 +29,6 @@ _JITTER_ERRORS = 1000
 # A squared length below the smallest float to this power counts as zero. The gradient of its
 # inverse root goes as the power -1.5, which would overflow beyond two thirds.
 _LEAST_SQUARE_POWER = 0.65
-
-
-def precise(fn: Callable[..., T]) -> Callable[..., T]:
-    """``fn`` with full precision for every product, including those in NumPyro or a model."""
-
-    @wraps(fn)
-    def wrapped(*args: object) -> T:
-        with jax.default_matmul_precision("highest"):
-            return fn(*args)
-
-    return wrapped
 
 
 def transpose(matrix: Array) -> Array:

@@ -13,7 +13,7 @@ import optax
 from jax import lax
 
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.types import PyTree, Scalar
+from numpyro_bnp.types import PyTree, Scalar
 
 Carry = TypeVar("Carry")
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_bnp.ops.draws import open_uniform
-from numpyro_bnp.ops.types import Key
+from numpyro_bnp.types import Key
 
 # On the log scale, this spans a factor of 400. Any width is exact: a narrow one mixes slowly, and
 # a wide one costs a step for each doubling.

@@ -8,7 +8,7 @@ from jax.scipy.special import digamma
 
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.special import floored, log_multichoose
-from numpyro_bnp.ops.types import Key, Scalar
+from numpyro_bnp.types import Key, Scalar
 
 # From this many sticks up, their logs are computed before they are summed. A CPU would otherwise
 # fuse the two steps, and take the logs one at a time. It bears only on speed.

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 from jax.typing import ArrayLike
 
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact, fold_rows
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.keys import fold_in, sampler_key
 from numpyro_bnp.ops.special import digamma
-from numpyro_bnp.ops.types import Key
+from numpyro_bnp.types import Key
 
 # These bear only on speed. Beyond this many cells, it pays to pick out those that need a draw.
 _FEW_CELLS = 1024
@@ -35,7 +35,7 @@ def _later_tables(key: Key, concentration: Array, customers: Array) -> Array:
 
     def jump(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
         turn, i, tables = carry
-        u, v = open_uniform(threefry.fold_in(key, turn), (2, *customers.shape))
+        u, v = open_uniform(fold_in(key, turn), (2, *customers.shape))
         gap = -jnp.log(u) / jnp.log1p(concentration / i)
         inside = gap < customers - i
         j = jnp.where(inside, i + jnp.floor(gap), customers)
@@ -62,9 +62,7 @@ def draw_tables(key: Key, concentration: Array, counts: Array) -> Array:
 
         def step(tables: Array, cells: Array, fresh: Array) -> Array:
             customers = jnp.where(fresh, n[cells], 0)
-            return tables.at[cells].add(
-                _later_tables(threefry.fold_in(key, cells[0]), c[cells], customers)
-            )
+            return tables.at[cells].add(_later_tables(fold_in(key, cells[0]), c[cells], customers))
 
         cells, count = compact(n > 1)
         tables = fold_rows(step, tables, cells, _CELL_WIDTH, limit=count)
@@ -97,7 +95,7 @@ def founders(
     given = jnp.broadcast_to(given, size)
     order, places = jnp.lexsort((~given, restaurant)), jnp.arange(size)
     first = jnp.searchsorted(restaurant[order], restaurant[order])
-    u, v = random.uniform(threefry.unrolled(key), (2, size))
+    u, v = random.uniform(sampler_key(key), (2, size))
     before = places - first
     opens = given[order] | (u * (concentration[order] + before) >= before)
     beside = order[jnp.where(opens, places, first + (v * before).astype(int))]
@@ -120,8 +118,8 @@ def seat_franchise(
     for i, (alpha, group) in reversed(list(enumerate(levels))):
         alpha, group = jnp.broadcast_to(alpha, size), jnp.asarray(group, jnp.int32)
         # Only those who opened a table at the level below are customers at this one.
-        above = founders(threefry.fold_in(key, i + 1), alpha, group, founder == customers)
+        above = founders(fold_in(key, i + 1), alpha, group, founder == customers)
         founder = above[founder]
         rank = (jnp.cumsum(founder == customers) - 1)[founder]
         tables.insert(0, rank)
-    return [root(threefry.fold_in(key, 0))[rank], *tables]
+    return [root(fold_in(key, 0))[rank], *tables]

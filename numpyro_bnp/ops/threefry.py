@@ -13,15 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 from jax.extend.random import define_prng_impl
-from jax.typing import ArrayLike
 
-from numpyro_bnp.ops.types import Key, Shape
-from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import Shape
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 # Earlier releases keep the loop: with this form, jax 0.10 ran out of memory on some samplers.
-_SAFE = jax.__version_info__ >= (0, 12)
+IS_SAFE = jax.__version_info__ >= (0, 12)
 
 
 def _hash(words: Array, counters: Array) -> tuple[Array, Array]:
@@ -72,7 +70,7 @@ def _bits(words: Array, width: int, shape: Shape) -> Array:
     return lax.optimization_barrier(bits.astype(f"uint{width}")).reshape(shape)
 
 
-_UNROLLED = define_prng_impl(
+UNROLLED = define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: random.key_data(random.key(seed, impl="threefry2x32")),
     split=_split,
@@ -81,27 +79,3 @@ _UNROLLED = define_prng_impl(
     name="numpyro_bnp.threefry",
     tag="unrolled",
 )
-
-
-def unrolled(key: Key) -> Key:
-    """The same key, for the samplers of ``jax.random``. Give it to no other code, since
-    ``jax.random.poisson`` takes only JAX's own kind."""
-    typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    default = typed and random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
-    if not (default and _SAFE and policy.current().unrolls_short_loops):
-        return key
-    return random.wrap_key_data(random.key_data(key), impl=_UNROLLED)
-
-
-def _like(old: Key, new: Key) -> Key:
-    if old.dtype == new.dtype:
-        return new
-    return random.wrap_key_data(random.key_data(new), impl=random.key_impl(old))
-
-
-def split(key: Key, num: int | Shape = 2) -> Key:
-    return _like(key, random.split(unrolled(key), num))
-
-
-def fold_in(key: Key, data: ArrayLike) -> Key:
-    return _like(key, random.fold_in(unrolled(key), data))  # type: ignore[arg-type]

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from numpyro_bnp.core import checks
 from numpyro_bnp.core.table import CATEGORY
-from numpyro_bnp.core.types import Input
+from numpyro_bnp.data import checks
 from numpyro_bnp.plots.drawing import axes_or_current, plain, rows_to_show
-from numpyro_bnp.posterior import partitions
 from numpyro_bnp.posterior.clustering import Clustering
 from numpyro_bnp.posterior.mixing import central_interval
+from numpyro_bnp.posterior.partitions import summaries as partitions
+from numpyro_bnp.types import Input
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

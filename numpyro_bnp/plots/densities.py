@@ -8,23 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from numpyro_bnp.core import checks, inputs, kernels
-from numpyro_bnp.core.compiled import jit
+from numpyro_bnp.core import kernels
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.product import Product
-from numpyro_bnp.core.row_terms import RowTerm
+from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import Arrays, Input, Key, PerRow, PyTree
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.program import Run, placeholder
 from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.models.mixture.term import MixtureTerm
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.keys import fold_in, split_key
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.plots import grids
 from numpyro_bnp.posterior.assignments import row_sites
 from numpyro_bnp.posterior.draws import Draws, choose_site
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Input, Key, PerRow, PyTree
 
 # By the number of features, how many draws to use. The band of one feature's curve needs its tails,
 # and the contours of two need only a mean. More would take longer, and look the same.
@@ -84,7 +85,7 @@ class _Mixtures(NamedTuple):
 
     def _at(self, key: Key, run: Run, size: int) -> tuple[Measure, kernels.Kernel, PyTree]:
         """Its measure and kernel, and the covariates of ``size`` new rows."""
-        group_key, key = threefry.split(key)
+        group_key, key = split_key(key)
         term = run.term(self.site).given_other_labels(group_key)
         weights = safe_log(_weights(key, term, jnp.asarray(self.counted, int)))
         mixed = Measure(term.measure.name, weights, term.measure.flat_atoms, (), None)
@@ -96,7 +97,7 @@ class _Mixtures(NamedTuple):
         def one(key: Key, run: Run) -> Array:
             mixed, kernel, covariates = self._at(key, run, _BATCH)
             law = Mixture(mixed, kernel, covariates=covariates).expand((_BATCH,))
-            keys = threefry.split(threefry.fold_in(key, 2), -(-_BATCHES // self.draws.size))
+            keys = split_key(fold_in(key, 2), -(-_BATCHES // self.draws.size))
             rows = lax.map(lambda key: law.sample(key).reshape(_BATCH, -1)[:, self.picked], keys)
             return rows.reshape(-1, len(self.picked)).astype(float)
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import ndimage
 
-from numpyro_bnp.core.types import Input
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.fitting.base import BaseFit
 from numpyro_bnp.plots.densities import Densities, densities
 from numpyro_bnp.plots.drawing import axes_or_current, curve_with_band, rows_to_show
 from numpyro_bnp.posterior.curves import Curves
 from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.types import Input
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

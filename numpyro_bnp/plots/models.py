@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.types import Input
+from numpyro_bnp.data import checks
 from numpyro_bnp.models.spatial.answers import Lifetimes
 from numpyro_bnp.models.topics.answers.topics import Topics
 from numpyro_bnp.plots.drawing import axes_or_current, plain
+from numpyro_bnp.types import Input
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

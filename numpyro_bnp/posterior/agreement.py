@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core import checks, compat, inputs
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.types import Arrays, Input, Shape
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.posterior.mixing import split_r_hat
-from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime import compat, notices
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Input, Shape
 
 # The model is run again at this many evenly spaced draws: an odd number, for a vote, and enough for
 # a rough standard deviation. They decide only whether the model is refused.

@@ -14,12 +14,14 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions.constraints import Constraint
 
-from numpyro_bnp.core import checks, compat, kernels
+from numpyro_bnp.core import kernels
 from numpyro_bnp.core.censoring import by_feature
-from numpyro_bnp.core.types import Message, PyTree
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Run, placeholder
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.posterior.draws import root_of
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Message, PyTree
 
 TURN = 2 * np.pi
 

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
-from numpyro_bnp.core.likelihood import Likelihood
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.row_terms import RowTerm
-from numpyro_bnp.core.types import Arrays, Input, Key
+from numpyro_bnp.core.protocols.likelihood import Likelihood
+from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.engines.truncation import truncation_binds
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import Draws, Health, root_of
+from numpyro_bnp.types import Arrays, Input, Key
 
 
 def labelled_sites(run: Run) -> list[str]:

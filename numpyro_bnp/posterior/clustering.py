@@ -9,15 +9,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.posterior.angles import fields_of
 from numpyro_bnp.posterior.columns import entry_names
 from numpyro_bnp.posterior.draws import Draws, require_scored
 from numpyro_bnp.posterior.labelling import Labelled, Target
-from numpyro_bnp.posterior.matching import shares_of_atoms
+from numpyro_bnp.posterior.partitions.matching import shares_of_atoms
 from numpyro_bnp.posterior.profiles import Profiles, estimates
+from numpyro_bnp.types import Arrays, Input, Key, PyTree
 
 if TYPE_CHECKING:
     import pandas as pd

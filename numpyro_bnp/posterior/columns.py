@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_bnp.core import checks
 from numpyro_bnp.core.table import Column, Table
-from numpyro_bnp.core.types import Shape
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Run
+from numpyro_bnp.types import Shape
 
 
 def entry_names(name: str, shape: Shape) -> list[str]:

@@ -11,16 +11,18 @@ from jax import Array, random
 from jax.scipy.special import logsumexp
 from numpyro.distributions import Distribution, constraints
 
-from numpyro_bnp.core import censoring, checks, compat, inputs, kernels
+from numpyro_bnp.core import censoring, kernels
 from numpyro_bnp.core.labels import Labels
-from numpyro_bnp.core.likelihood import Likelihood
-from numpyro_bnp.core.types import Input, Key, PyTree, Shape
+from numpyro_bnp.core.protocols.likelihood import Likelihood
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.posterior.angles import mean_point
 from numpyro_bnp.posterior.assignments import row_sites
 from numpyro_bnp.posterior.draws import Draws, root_of
 from numpyro_bnp.posterior.tails import warn_if_wild
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Input, Key, PyTree, Shape
 
 #: Takes one distribution, and gives a vector.
 Function = Callable[[Distribution], Array]

@@ -16,19 +16,20 @@ from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import checks, compat, inputs, limits, names
+from numpyro_bnp.core import limits, names
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.migrations import AsStored
 from numpyro_bnp.core.primitives import WithTruncations
-from numpyro_bnp.core.process import DEFAULT_TRUNCATION
-from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree, Shape
+from numpyro_bnp.core.protocols.process import DEFAULT_TRUNCATION
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.pieces import map_in_pieces, reduce_in_pieces
 from numpyro_bnp.engines.program import Program, Run, flat_params, placeholder
-from numpyro_bnp.engines.refusals import check_observations
+from numpyro_bnp.engines.tracing.refusals import check_observations
 from numpyro_bnp.engines.truncation import warn_if_truncated
 from numpyro_bnp.posterior.agreement import require_reproduced, warn_if_frozen, warn_if_unmixed
-from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime import compat, notices
+from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
 
 T = TypeVar("T")
 

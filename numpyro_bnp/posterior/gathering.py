@@ -10,15 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.counts import Counts
-from numpyro_bnp.core.likelihood import unwrap
-from numpyro_bnp.core.pytree import is_outdated
+from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.core.table import Table
-from numpyro_bnp.core.types import Arrays, Input, Key
+from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.engines.program import Run, flat_params, placeholder
 from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.pytree import is_outdated
 from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.columns import given_table
 from numpyro_bnp.posterior.dimensions import dimensions, named_groups, raw_sites, transitions
@@ -26,6 +24,8 @@ from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.prediction import replicate
 from numpyro_bnp.posterior.subjects import Subjects
 from numpyro_bnp.posterior.tokens import count_sites, expected_tokens, in_use, most_draws_to_count
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Input, Key
 
 
 def portable(name: str) -> str:

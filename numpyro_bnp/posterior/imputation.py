@@ -10,23 +10,24 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, random
 
-from numpyro_bnp.core import checks, kernels
+from numpyro_bnp.core import kernels
 from numpyro_bnp.core.product import Product, join
-from numpyro_bnp.core.row_terms import RowTerm
+from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.table import CATEGORY, Table
-from numpyro_bnp.core.types import Arrays, Input, Key, PerRow
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Program, Run
-from numpyro_bnp.ops import gaussian, threefry
+from numpyro_bnp.ops import gaussian
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.gaps import Gaps
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, split_key
 from numpyro_bnp.posterior import angles
 from numpyro_bnp.posterior.assignments import health, row_sites
 from numpyro_bnp.posterior.columns import given_table
 from numpyro_bnp.posterior.draws import Draws, Health
 from numpyro_bnp.posterior.mixing import split_r_hat
 from numpyro_bnp.runtime import notices
+from numpyro_bnp.types import Arrays, Input, Key, PerRow
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,7 +117,7 @@ def _filled_rows(keys: Keys, term: RowTerm, labels: PerRow) -> Array:
         missing = missing if row.missing is None else missing | row.missing
         return _conditional(key, law, row.value, missing)
 
-    each = threefry.split(keys(), rows.size), rows, labels
+    each = split_key(keys(), rows.size), rows, labels
     return map_rows(lambda chunk: jax.vmap(fill)(*chunk), each, term.depth**2)
 
 

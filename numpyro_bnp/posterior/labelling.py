@@ -8,18 +8,18 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.row_terms import RowTerm
-from numpyro_bnp.core.terms import Items
-from numpyro_bnp.core.types import Input, Key, PyTree
+from numpyro_bnp.core.protocols.row_terms import RowTerm
+from numpyro_bnp.core.protocols.terms import Items
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.angles import angles_of_atoms
 from numpyro_bnp.posterior.assignments import draw_site, health, hierarchy_of, require_labels
 from numpyro_bnp.posterior.draws import Draws, Health, choose_site
-from numpyro_bnp.posterior.matching import Overlaps
-from numpyro_bnp.posterior.partition_search import overlaps
-from numpyro_bnp.posterior.partitions import point_partition
+from numpyro_bnp.posterior.partitions.matching import Overlaps
+from numpyro_bnp.posterior.partitions.search import overlaps
+from numpyro_bnp.posterior.partitions.summaries import point_partition
+from numpyro_bnp.types import Input, Key, PyTree
 
 # These numbers bound time and memory. More draws would only lower the Monte Carlo error.
 

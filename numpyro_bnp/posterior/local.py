@@ -11,21 +11,22 @@ from jax import Array, lax
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import checks, inputs, names
-from numpyro_bnp.core.compat import eval_provenance
+from numpyro_bnp.core import names
 from numpyro_bnp.core.labels import Labels
-from numpyro_bnp.core.likelihood import Likelihood
-from numpyro_bnp.core.types import Arrays, Input, Key, Message, PyTree, Shape
+from numpyro_bnp.core.protocols.likelihood import Likelihood
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import GibbsState
 from numpyro_bnp.engines.gibbs.steps import SweepInfo
 from numpyro_bnp.engines.pieces import map_in_pieces
-from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.engines.refusals import check_observations
 from numpyro_bnp.engines.runner import Steps, Stretch, iterate
+from numpyro_bnp.engines.tracing.problem import Problem
+from numpyro_bnp.engines.tracing.refusals import check_observations
 from numpyro_bnp.posterior.agreement import require_reproduced
 from numpyro_bnp.posterior.draws import as_fitted
+from numpyro_bnp.runtime.compat import eval_provenance
+from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
 
 
 class _Hide(Messenger):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 import jax.numpy as jnp
 
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.core.types import Arrays, Input, Key
-from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.types import Arrays, Input, Key
 
 
 def _given_tables(keys: Keys, hierarchy: Hierarchy, own: Arrays) -> Arrays:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy.special import ndtri
 
-from numpyro_bnp.core import checks
+from numpyro_bnp.data import checks
 
 Series: TypeAlias = Annotated[np.ndarray, "chains draws *entries"]
 

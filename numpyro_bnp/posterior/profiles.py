@@ -14,16 +14,16 @@ from jax import Array, random
 from numpyro_bnp.core import kernels
 from numpyro_bnp.core.censoring import by_feature
 from numpyro_bnp.core.product import Product
-from numpyro_bnp.core.row_terms import RowTerm
+from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.table import CATEGORY, Column, Table
-from numpyro_bnp.core.types import Key, PyTree
 from numpyro_bnp.engines.program import Run
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.posterior import angles
 from numpyro_bnp.posterior.columns import as_any_table
 from numpyro_bnp.posterior.draws import Draws, choose_site
 from numpyro_bnp.posterior.mixing import named_interval
+from numpyro_bnp.types import Key, PyTree
 
 if TYPE_CHECKING:
     import pandas as pd

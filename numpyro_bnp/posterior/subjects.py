@@ -17,13 +17,13 @@ import numpyro.distributions as dist
 from jax import Array, lax, random
 from jax.scipy.special import logsumexp, ndtri
 
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.types import Arrays, Key, Message, Shape
 from numpyro_bnp.engines.program import Run, placeholder
-from numpyro_bnp.ops import linalg, threefry
+from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.draws import open_uniform
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, split_key
 from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Key, Message, Shape
 
 # Each of the two proposals gives this many points for each number in a subject's effects. The error
 # of the integral falls, and its time grows, with this number.
@@ -175,7 +175,7 @@ class Subjects:
             )
             return sum(rows, prior) - jnp.logaddexp(prior, proposal.log_prob(effects))
 
-        points = jnp.concatenate([fitted, jax.vmap(from_prior)(threefry.split(keys(), len(grid)))])
+        points = jnp.concatenate([fitted, jax.vmap(from_prior)(split_key(keys(), len(grid)))])
         found = lax.map(log_weight, points, batch_size=_POINTS_AT_ONCE)
         # A draw from a heavy tail of the prior may overflow the likelihood.
         return logsumexp(jnp.where(jnp.isnan(found), -jnp.inf, found), 0) - np.log(len(grid))

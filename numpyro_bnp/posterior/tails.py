@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import compat
-from numpyro_bnp.core.types import Arrays, Input
 from numpyro_bnp.engines.program import Program
-from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime import compat, notices
+from numpyro_bnp.types import Arrays, Input
 
 # A draw is wild if it is this many times the median size of its entry, and also above this number.
 # One such draw in a thousand makes the mean a thousand times too large, and earns a warning.

@@ -8,12 +8,12 @@ many tokens do.
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_bnp.core.terms import CountTerm
-from numpyro_bnp.core.types import Arrays, Key
+from numpyro_bnp.core.protocols.terms import CountTerm
 from numpyro_bnp.engines.program import Run
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, hierarchy_of
 from numpyro_bnp.posterior.draws import Draws, root_of
+from numpyro_bnp.types import Arrays, Key
 
 #: Such a cluster counts if it holds this share of the tokens. Below that, an atom has mostly caught
 #: a few stray ones. It bears on the numbers of topics, and on no fit.

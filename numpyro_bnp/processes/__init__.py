@@ -1,6 +1,6 @@
 """Priors over the weights of a random measure."""
 
-from numpyro_bnp.core.process import Process
+from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.models.discounted.symbols import Vocabulary
 from numpyro_bnp.models.finite.process import MixtureOfFiniteMixtures
 from numpyro_bnp.models.hmm.transitions import MarkovTransitions

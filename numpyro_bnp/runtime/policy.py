@@ -9,6 +9,7 @@ changes a posterior, but some change the random numbers and the speed of mixing.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import jax
@@ -117,3 +118,14 @@ def carried(fn: Callable[P, T]) -> Callable[P, T]:
             return fn(*args, **kwargs)
 
     return call
+
+
+def precise(fn: Callable[..., T]) -> Callable[..., T]:
+    """``fn`` with full precision for every product, including those in NumPyro or a model."""
+
+    @wraps(fn)
+    def wrapped(*args: object) -> T:
+        with jax.default_matmul_precision("highest"):
+            return fn(*args)
+
+    return wrapped

@@ -14,7 +14,7 @@ from numpyro.infer import NUTS
 import numpyro_bnp as bnp
 from numpyro_bnp import families
 from numpyro_bnp.handlers import fix, instantiate, truncate
-from numpyro_bnp.models.mixture import expectation
+from numpyro_bnp.models.mixture.variational import expectation
 
 Y = two_bumps(20)
 PAIR = families.MultivariateNormal([0, 0], 0.1, 4, np.eye(2))

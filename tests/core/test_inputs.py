@@ -16,7 +16,7 @@ from scipy import sparse, stats
 
 import numpyro_bnp as bnp
 from numpyro_bnp import families
-from numpyro_bnp.core import precision
+from numpyro_bnp.data import precision
 
 Y, GROUP = two_bumps(30), np.arange(30) % 3
 NAMES = np.array(["ash", "elm", "oak"])[GROUP]

@@ -17,18 +17,17 @@ from engines.gibbs import test_geweke as models
 from helpers import KEY, mixture_model, trace
 
 import numpyro_bnp as bnp
-from numpyro_bnp.core import memory
 from numpyro_bnp.engines import pieces
-from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.runner import Steps
+from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.steps import Pace
 from numpyro_bnp.models.haplotypes.answers import blocks
 from numpyro_bnp.models.hmm.chains import prefers_parallel
-from numpyro_bnp.ops.linalg import precise
-from numpyro_bnp.runtime import policy
+from numpyro_bnp.runtime import memory, policy
+from numpyro_bnp.runtime.policy import precise
 
 
 def gaussians(y=None):

@@ -6,7 +6,7 @@ import pytest
 from helpers import GALAXIES, KEY, compilations, fit, mixture_model, vi
 
 import numpyro_bnp as bnp
-from numpyro_bnp.core import compiled
+from numpyro_bnp.runtime import compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning")
 model = mixture_model(bnp.families.Normal(20.0, 0.01, 2.0, 1.0), 40)

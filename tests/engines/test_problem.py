@@ -16,8 +16,8 @@ from numpyro.infer.reparam import LocScaleReparam
 from scipy import special
 
 import numpyro_bnp as bnp
-from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.ops.keys import Keys
 
 Y = two_bumps(12)

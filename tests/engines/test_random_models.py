@@ -51,16 +51,16 @@ def gibbs_sweep(model):
     From constrained values ``start``, the sweep ends at ``end``, or unconstrained at ``point``. It
     reports the rise in log t, the value of log c, and its labels and tables with their laws.
     """
-    from numpyro_bnp.engines.analysis import analyse
     from numpyro_bnp.engines.gibbs.plan import Plan
     from numpyro_bnp.engines.gibbs.state import GibbsState
     from numpyro_bnp.engines.gibbs.sweep import Sweep
     from numpyro_bnp.engines.program import Program
+    from numpyro_bnp.engines.tracing.analysis import analyse
 
     program, settings = Program(model), bnp.AutoGibbs(model, split_merge=0)._settings
     structure = analyse(program)
     with replaced(
-        {"models.mixture.choice._MOST_ROWS_COLLAPSED": 0}
+        {"models.mixture.gibbs.choice._MOST_ROWS_COLLAPSED": 0}
     ):  # no move may change the labels
         plan, roots = Plan.make(structure, settings), structure.roots.values()
     terms = [site for root in roots for site in root.terms]
@@ -114,7 +114,7 @@ def gibbs_sweep(model):
             "models.mixture.rows.open_uniform": lambda _, shape: rng.random(shape),
             "models.mixture.rows.categorical": categorical,
             "ops.tables.draw_tables": draw_tables,
-            "models.mixture.order.reorder": reorder,
+            "models.mixture.gibbs.order.reorder": reorder,
             "engines.gibbs.sweep.slice_step": slice_step,
             "engines.gibbs.sweep.nuts_step": nuts,
             "engines.gibbs.sweep.adapt": lambda *_: None,
@@ -138,7 +138,7 @@ def variational_step(model):
     from numpyro_bnp.engines.program import Program, placeholder
     from numpyro_bnp.engines.variational import levels, state
     from numpyro_bnp.engines.variational.objective import Objective
-    from numpyro_bnp.models.mixture.expectation import expect_rows
+    from numpyro_bnp.models.mixture.variational.expectation import expect_rows
 
     stepper = bnp.NaturalSVI(model)._prepare(Program(model))
     layout, program = stepper.layout, stepper.source.problem.program

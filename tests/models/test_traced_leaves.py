@@ -12,7 +12,7 @@ from helpers import KEY, NORMAL
 
 import numpyro_bnp as bnp
 from numpyro_bnp import families
-from numpyro_bnp.core.child import Child
+from numpyro_bnp.core.protocols.child import Child
 from numpyro_bnp.ops.keys import Keys
 
 Y, GROUP = np.array([0.3, np.nan, -1.0, 2.0]), np.array([0, 0, 1, 1])

@@ -8,10 +8,11 @@ from helpers import KEY, assert_mean, log_prob_labels
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
-from numpyro_bnp.core import compiled
-from numpyro_bnp.ops import chunks, draws, gaussian, linalg, moments, squares, sticks, threefry
+from numpyro_bnp.ops import chunks, draws, gaussian, linalg, moments, squares, sticks
 from numpyro_bnp.ops.gaps import Gaps
+from numpyro_bnp.ops.keys import fold_in, sampler_key, split_key
 from numpyro_bnp.ops.special import betaln, digamma, gammaln, log_rising
+from numpyro_bnp.runtime import compiled
 
 
 @pytest.mark.parametrize("a", [1e-8, 1e-3, 0.3, 1.0, 7.5, 1e6])
@@ -182,9 +183,10 @@ def test_a_program_is_compiled_once_for_any_data_and_never_stale():
 @pytest.mark.parametrize("kind", ["threefry2x32", "rbg"])
 def test_the_unrolled_generator_gives_jaxs_own_bits(kind, wide):
     def draws(key, ours):
-        module, cast = (threefry, threefry.unrolled) if ours else (jax.random, lambda key: key)
-        (key,) = module.split(key, 1)
-        keys = module.split(module.fold_in(key, jax.random.bits(cast(key), (), "uint32")), (2, 3))
+        split, fold = (split_key, fold_in) if ours else (jax.random.split, jax.random.fold_in)
+        cast = sampler_key if ours else lambda key: key
+        (key,) = split(key, 1)
+        keys = split(fold(key, jax.random.bits(cast(key), (), "uint32")), (2, 3))
         many = jax.vmap(lambda key: jax.random.normal(cast(key), (3, 5)))(keys[1])
         return (
             jax.random.key_data(keys),

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import numpyro_bnp as bnp
-from numpyro_bnp.posterior.matching import shares_of_atoms
+from numpyro_bnp.posterior.partitions.matching import shares_of_atoms
 
 BASE = {"loc": dist.Normal(0, 10), "scale": dist.HalfNormal(10)}
 

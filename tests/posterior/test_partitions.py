@@ -12,7 +12,7 @@ from scipy.stats.contingency import crosstab
 
 import numpyro_bnp as bnp
 from numpyro_bnp import priors
-from numpyro_bnp.posterior import partition_descent, partition_search
+from numpyro_bnp.posterior.partitions import descent, search
 
 NIG = bnp.NormalizedInverseGaussianProcess
 ALL = np.array(sorted({canonical(z) for z in itertools.product(*map(range, range(1, 7)))}))
@@ -58,16 +58,16 @@ def blurred(size, draws, seed=0):
 def test_no_single_move_improves_a_descent(loss, large, monkeypatch):
     if large:  # take the paths of a large input
         for name, value in {"CHUNK": 64, "KEPT_LABELS": 0, "FOCUS_LABELS": 0}.items():
-            monkeypatch.setattr(partition_descent, f"_{name}", value)
-        monkeypatch.setattr(partition_descent, "_FOCUS_ITEMS", 8)
-    z, f = blurred(150, 12), partition_search.size_scores(loss, 150)
-    state = partition_descent.TrialPartition(z, f, room=8)
+            monkeypatch.setattr(descent, f"_{name}", value)
+        monkeypatch.setattr(descent, "_FOCUS_ITEMS", 8)
+    z, f = blurred(150, 12), search.size_scores(loss, 150)
+    state = descent.TrialPartition(z, f, room=8)
     for start in z:
         state.optima.clear()
         state.adopt(start)
         state.descend()
         (joining, staying), labels = state.costs(), state.labels
-        fresh = partition_descent.TrialPartition(z, f, room=8)
+        fresh = descent.TrialPartition(z, f, room=8)
         fresh.adopt(labels)
         assert_allclose(joining[state.used], fresh.costs()[0][state.used], atol=1e-7)
         assert_allclose(staying, fresh.costs()[1], atol=1e-7)
@@ -75,23 +75,21 @@ def test_no_single_move_improves_a_descent(loss, large, monkeypatch):
     assert_allclose(state.loss + state.offset, least, atol=1e-12)
     for item, label in itertools.product(range(150), [*state.used, *state.free[:1]]):
         other = np.where(np.arange(150) == item, label, labels)
-        assert partition_search.distances(other, z, f).mean() > least - 1e-9
+        assert search.distances(other, z, f).mean() > least - 1e-9
 
 
 def test_crossing_keeps_the_better_half_of_each_partition():
-    a = partition_search._Optimum(np.array([0, 0, 1, 1, 2, 2]), np.array([-2.0, -2, -1, 0, 0]))
-    b = partition_search._Optimum(np.array([2, 3, 3, 2, 0, 1]), np.array([-1.0, -1, -3, 0, 0]))
+    a = search._Optimum(np.array([0, 0, 1, 1, 2, 2]), np.array([-2.0, -2, -1, 0, 0]))
+    b = search._Optimum(np.array([2, 3, 3, 2, 0, 1]), np.array([-1.0, -1, -3, 0, 0]))
     for pair in (a, b), (b, a):
-        assert same_partition(partition_search._best_of_both(*pair), np.array([0, 0, 1, 1, 2, 3]))
+        assert same_partition(search._best_of_both(*pair), np.array([0, 0, 1, 1, 2, 3]))
 
 
 @pytest.mark.parametrize("loss", ["vi", "binder"])
 def test_the_search_beats_every_way_to_cut_a_line(loss):
-    z, f = blurred(24, 30), partition_search.size_scores(loss, 24)
+    z, f = blurred(24, 30), search.size_scores(loss, 24)
     cuts = (c for count in range(4) for c in itertools.combinations(range(1, 24), count))
-    losses = [
-        partition_search.distances(np.searchsorted(c, range(24), "right"), z, f) for c in cuts
-    ]
+    losses = [search.distances(np.searchsorted(c, range(24), "right"), z, f) for c in cuts]
     assert bnp.credible_ball(z, loss=loss).distances.mean() <= np.mean(losses, 1).min() + 1e-9
 
 

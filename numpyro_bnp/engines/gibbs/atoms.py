@@ -9,10 +9,10 @@ from jax.flatten_util import ravel_pytree
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.clusters import AtomSpace
-from numpyro_bnp.core.likelihood import unwrap
-from numpyro_bnp.core.types import Arrays, PyTree, Scalar, Shape
+from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.types import Arrays, PyTree, Scalar, Shape
 
 
 def log_priors(run: Run, name: str, position: Array | None, shape: Shape) -> Array:

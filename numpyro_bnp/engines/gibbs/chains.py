@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from jax import Array, random
 
-from numpyro_bnp.core.types import Arrays, Key, PyTree
 from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.gibbs.sampler import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import LAYOUT, GibbsState
 from numpyro_bnp.engines.gibbs.steps import SweepInfo
-from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.runner import Runner, Steps, Stretch
 from numpyro_bnp.engines.start import require_finite
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.ops import devices
+from numpyro_bnp.types import Arrays, Key, PyTree
 
 # The start is compiled for a warm-up with no end in sight, which ``set_warm_up`` then shortens.
 _ENDLESS_WARM_UP = 2**20

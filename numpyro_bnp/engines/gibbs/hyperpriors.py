@@ -4,11 +4,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
+from numpyro_bnp.core.protocols.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Arrays, Scalar
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, fold_in
+from numpyro_bnp.types import Arrays, Scalar
 
 # While the starting labels are held, the base is updated this many times, to fit them. A base that
 # was still as wide as its prior would join tight clusters, and a chain seldom parts many again.
@@ -38,7 +37,7 @@ class RedrawBase(Move):
         key = keys()
 
         def update(i: Scalar, values: Arrays) -> Arrays:
-            own = Keys(threefry.fold_in(key, i))
+            own = Keys(fold_in(key, i))
             return values | clusters.base.redraw(
                 own, values, partition.statistics, occupied.ravel()
             )

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array, random
 from jax.flatten_util import ravel_pytree
 
-from numpyro_bnp.core.compat import hmc_util
-from numpyro_bnp.core.types import Arrays, Key, Scalar, Shape
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import select
+from numpyro_bnp.ops.keys import sampler_key, split_key
+from numpyro_bnp.runtime.compat import hmc_util
+from numpyro_bnp.types import Arrays, Key, Scalar, Shape
 
 _start_averaging, _update_averaging = hmc_util.dual_averaging()
 
@@ -86,14 +86,14 @@ def nuts_step(
     def moved(step: Array) -> Arrays:
         return unravel(origin + jnp.where(scale > 0, scale * step, 0.0))
 
-    momentum_key, tree_key = threefry.split(key)
+    momentum_key, tree_key = split_key(key)
     start, leapfrog = hmc_util.velocity_verlet(
         lambda step: potential(moved(jnp.where(scale > 0, step, 0.0))),
         hmc_util.euclidean_kinetic_energy,
     )
     state = start(
         jnp.zeros_like(origin),
-        random.normal(threefry.unrolled(momentum_key), origin.shape) * (scale > 0),
+        random.normal(sampler_key(momentum_key), origin.shape) * (scale > 0),
     )
     tree = hmc_util.build_tree(
         leapfrog,

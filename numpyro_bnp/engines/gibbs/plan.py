@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from jax import Array
 
-from numpyro_bnp.core.augmented import Augmented
-from numpyro_bnp.core.moves import Move
+from numpyro_bnp.core.protocols.augmented import Augmented
+from numpyro_bnp.core.protocols.moves import Move
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Arrays, Key, Options
 from numpyro_bnp.engines import plans
 from numpyro_bnp.engines.gibbs.hyperpriors import RedrawBase
+from numpyro_bnp.types import Arrays, Key, Options
 
 
 @dataclass(frozen=True)

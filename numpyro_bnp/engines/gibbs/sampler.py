@@ -13,20 +13,21 @@ from jax import Array, random
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
-from numpyro_bnp.core import checks, compat, inputs
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.moves import Move
-from numpyro_bnp.core.shards import is_leaf
-from numpyro_bnp.core.types import Arrays, Input, Key, Shape
-from numpyro_bnp.engines.fitted import FittedModel
+from numpyro_bnp.core.protocols.moves import Move
+from numpyro_bnp.data import checks, inputs
+from numpyro_bnp.data.shards import is_leaf
 from numpyro_bnp.engines.gibbs.plan import Plan, Settings
 from numpyro_bnp.engines.gibbs.state import LAYOUT, GibbsState, warn_if_draws_are_large
 from numpyro_bnp.engines.gibbs.steps import Gibbs
-from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.start import initial_values, require_finite
+from numpyro_bnp.engines.tracing.fitted import FittedModel
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
-from numpyro_bnp.ops.linalg import precise
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.runtime.policy import precise
+from numpyro_bnp.types import Arrays, Input, Key, Shape
 
 # The values of two arguments that the engine only passes on to the process.
 MOVES, STARTS = ("within", "region", "across"), ("likeliest", "narrowest", "widest")

@@ -2,11 +2,10 @@
 
 import jax.numpy as jnp
 
-from numpyro_bnp.core.augmented import Augmented
 from numpyro_bnp.core.clusters import Clusters
+from numpyro_bnp.core.protocols.augmented import Augmented
+from numpyro_bnp.core.protocols.terms import Known, Start
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.terms import Known, Start
-from numpyro_bnp.core.types import Arrays, Key, Options
 from numpyro_bnp.engines.conjugate import Evidence, redraw
 from numpyro_bnp.engines.gibbs.nuts import start_adaptation
 from numpyro_bnp.engines.gibbs.plan import Plan
@@ -14,6 +13,7 @@ from numpyro_bnp.engines.gibbs.state import GibbsState
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.types import Arrays, Key, Options
 
 # The starting labels are held for up to this many sweeps, so that atoms which NUTS moves can reach
 # their clusters before the rows are reassigned. It is never more than a quarter of the warm-up, and

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from jax import Array
 
-from numpyro_bnp.core import memory
-from numpyro_bnp.core.types import Arrays, Key, PyTree, Scalar, Shape
 from numpyro_bnp.engines.gibbs.nuts import Adaptation
 from numpyro_bnp.ops import devices
-from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime import memory, notices
+from numpyro_bnp.types import Arrays, Key, PyTree, Scalar, Shape
 
 # Four chains of a thousand, which is what most runs keep.
 _USUAL_DRAWS = 4000

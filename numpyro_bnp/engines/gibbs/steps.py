@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.types import Arrays, Key, Scalar
 from numpyro_bnp.engines.gibbs.plan import Plan, Settings
 from numpyro_bnp.engines.gibbs.start import first_state
 from numpyro_bnp.engines.gibbs.state import GibbsState
 from numpyro_bnp.engines.gibbs.sweep import Sweep
-from numpyro_bnp.engines.problem import Problem
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import truncation_binds
+from numpyro_bnp.types import Arrays, Key, Scalar
 
 
 class SweepInfo(NamedTuple):

@@ -19,14 +19,13 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import biject_to
 
-from numpyro_bnp.core.augmented import Augmented
-from numpyro_bnp.core.child import Seated
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.moves import Clock, Stage
+from numpyro_bnp.core.protocols.augmented import Augmented
+from numpyro_bnp.core.protocols.child import Seated
+from numpyro_bnp.core.protocols.likelihood import unwrap
+from numpyro_bnp.core.protocols.moves import Clock, Stage
 from numpyro_bnp.core.structure import Factor
-from numpyro_bnp.core.types import Arrays, AtomCounts, Key, Message, PyTree, Scalar
 from numpyro_bnp.engines.conjugate import Evidence, redraw
 from numpyro_bnp.engines.gibbs.atoms import atom_space, log_priors
 from numpyro_bnp.engines.gibbs.nuts import Adaptation, Transition, adapt, nuts_step
@@ -38,6 +37,7 @@ from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.slice import slice_step
 from numpyro_bnp.ops.special import weighted_logs
+from numpyro_bnp.types import Arrays, AtomCounts, Key, Message, PyTree, Scalar
 
 
 class Sweep:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_bnp.core.compat import eval_provenance
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Arrays, Key
 from numpyro_bnp.engines.program import Run
+from numpyro_bnp.runtime.compat import eval_provenance
+from numpyro_bnp.types import Arrays, Key
 
 
 class ShiftedPart(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import random
 
-from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.search import SETTLING_STEPS, Search, is_search_step
 from numpyro_bnp.engines.variational.state import State
 from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.engines.variational.steps import Pace, StepInfo
 from numpyro_bnp.engines.variational.verdict import count_clusters
+from numpyro_bnp.types import Key
 
 # Noisy steps have the size 1 / (1 + i / _MEMORY), or less with minibatches. That averages the noise
 # of about the last quarter of the steps, and forgets the early ones.

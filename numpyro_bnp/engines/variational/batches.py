@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from numpyro_bnp.core.clusters import Clusters
+from numpyro_bnp.core.protocols.terms import Expecting
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.terms import Expecting
-from numpyro_bnp.core.types import Arrays, PyTree
-from numpyro_bnp.engines.fitted import FittedModel
-from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.tracing.fitted import FittedModel
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import with_raised
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
+from numpyro_bnp.types import Arrays, PyTree
 
 #: Starts and proposals work on this many rows when the data are larger than a step can afford. A
 #: cluster with a thousandth of the rows then shows about thirty, which is enough to be found.

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_bnp.core.types import Arrays, Scalar
 from numpyro_bnp.engines.variational.state import Normals
 from numpyro_bnp.ops.chunks import select
+from numpyro_bnp.types import Arrays, Scalar
 
 # By the number of concentrations, the quadrature nodes along each axis of their grid. The
 # log density is nearly quadratic, so few nodes integrate it well.

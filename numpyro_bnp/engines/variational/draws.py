@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.types import Arrays, Key, Message
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.engines.program import Run, placeholder
 from numpyro_bnp.engines.variational import levels
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import State
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import LOG_2PI
+from numpyro_bnp.types import Arrays, Key, Message
 
 
 def draw_sites(objective: Objective, state: State, key: Key) -> tuple[Run, Arrays]:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_bnp.core.proposals import is_cluster
+from numpyro_bnp.core.protocols.proposals import is_cluster
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.engines.problem import Problem
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.start import first_params, prior_normals
 from numpyro_bnp.engines.variational.state import Layout, Normals, State

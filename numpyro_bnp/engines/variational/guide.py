@@ -9,15 +9,15 @@ from jax import Array, lax
 from numpyro.distributions import Delta, constraints
 from numpyro.infer.elbo import ELBO
 
-from numpyro_bnp.core import compat
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.core.types import Arrays, Key, PyTree
-from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.program import Model, Program
+from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.variational.draws import draw_sites
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Layout, Learned, Normals, State
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Arrays, Key, PyTree
 
 
 def _leaf_name(measure: str, path: tuple) -> str:

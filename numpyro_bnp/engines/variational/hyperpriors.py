@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import Distribution, biject_to
 
-from numpyro_bnp.core.hyperprior import Hyperprior
-from numpyro_bnp.core.types import Arrays, PyTree, Scalar
+from numpyro_bnp.core.protocols.hyperprior import Hyperprior
 from numpyro_bnp.engines.program import Run
 from numpyro_bnp.ops import rprop
 from numpyro_bnp.ops.chunks import select
+from numpyro_bnp.types import Arrays, PyTree, Scalar
 
 # Each step of the fit takes this many of Rprop's, with these first and largest sizes. The sites are
 # mostly logarithms, so a step of the fit can halve or double a width. They bear on speed, as the

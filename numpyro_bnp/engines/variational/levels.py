@@ -10,15 +10,15 @@ from functools import partial
 
 from jax import lax
 
-from numpyro_bnp.core.augmented import Augmented
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.core.proposals import ExpectedSeating
+from numpyro_bnp.core.protocols.augmented import Augmented
+from numpyro_bnp.core.protocols.proposals import ExpectedSeating
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries
-from numpyro_bnp.core.types import Arrays, AtomCounts, Scalar
 from numpyro_bnp.engines.conjugate import Evidence
 from numpyro_bnp.engines.program import Run
 from numpyro_bnp.ops.special import log_rising, log_rising_of_mean, weighted_logs
+from numpyro_bnp.types import Arrays, AtomCounts, Scalar
 
 
 def _upper_levels(

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.bars import make_bar
 from numpyro_bnp.engines.truncation import describe_raised, raised_in
 from numpyro_bnp.engines.variational import growth, verdict
@@ -15,6 +14,7 @@ from numpyro_bnp.engines.variational.search import SETTLING_STEPS
 from numpyro_bnp.engines.variational.state import State
 from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.engines.variational.verdict import FinalLoss, Restart, Verdict
+from numpyro_bnp.types import Key
 
 # Beyond this many rows, even a full-batch fit takes its start from a sample. Its first merges take
 # dozens of passes, which cost an eighth as much there, or less.

@@ -16,11 +16,10 @@ from jax import Array, lax
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.proposals import ExpectedSeating
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.protocols.proposals import ExpectedSeating
+from numpyro_bnp.core.protocols.terms import Expectation, Means
 from numpyro_bnp.core.summaries import Summary, combine, log_prob_local
-from numpyro_bnp.core.terms import Expectation, Means
-from numpyro_bnp.core.types import Arrays, Key, PyTree
 from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.engines.variational import concentrations, hyperpriors, levels
 from numpyro_bnp.engines.variational.batches import Batch
@@ -28,6 +27,7 @@ from numpyro_bnp.engines.variational.state import Layout, Learned, Normals, Stat
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import slope_only, weighted_logs
+from numpyro_bnp.types import Arrays, Key, PyTree
 
 
 class Findings(NamedTuple):

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_bnp.core.structure import Node
-from numpyro_bnp.core.types import Key
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.state import State
 from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.engines.variational.steps import Pace
+from numpyro_bnp.types import Key
 
 # These numbers trade the cost of a search against the chance that it drops a good proposal.
 

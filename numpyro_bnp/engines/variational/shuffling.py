@@ -13,9 +13,10 @@ from itertools import chain
 import jax
 import numpy as np
 
-from numpyro_bnp.core import checks, inputs, memory
-from numpyro_bnp.core.types import Input, PyTree
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.variational.batches import SAMPLE_ROWS
+from numpyro_bnp.runtime import memory
+from numpyro_bnp.types import Input, PyTree
 
 # A sample holds at most this many bytes. Sorting it takes about three times as many. It bears on
 # how often a stream is read, and for an iterator on how many distinct rows a fit sees.

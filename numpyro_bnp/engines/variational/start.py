@@ -8,16 +8,16 @@ from jax import Array
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.summaries import Summary, no_statistics
-from numpyro_bnp.core.types import Arrays, Key, PyTree
-from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Program, Run, placeholder
 from numpyro_bnp.engines.start import initial_values, start_terms
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.hyperpriors import first_estimates
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Layout, Learned, Normals, State
 from numpyro_bnp.ops import devices, rprop
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.types import Arrays, Key, PyTree
 
 # Each normal law starts with a standard deviation of about 0.1, in unconstrained space, as in
 # NumPyro's automatic guides.

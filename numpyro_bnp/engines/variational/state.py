@@ -16,18 +16,17 @@ from jax.typing import ArrayLike
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.constraints import Constraint
 
-from numpyro_bnp.core import compat
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.proposals import Proposer, Schedule
+from numpyro_bnp.core.protocols.proposals import Proposer, Schedule
+from numpyro_bnp.core.protocols.terms import Expecting
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.core.terms import Expecting
-from numpyro_bnp.core.types import Arrays, PyTree
 from numpyro_bnp.engines import plans
 from numpyro_bnp.engines.program import Program, Run, placeholder
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, sampler_key
 from numpyro_bnp.ops.special import LOG_2PI
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, PyTree
 
 # More concentrations than this would make their quadrature grid too large.
 _MAX_BY_QUADRATURE = 3
@@ -53,8 +52,7 @@ class Normals(NamedTuple):
 
     def noise(self, keys: Keys) -> Arrays:
         return {
-            name: random.normal(threefry.unrolled(keys()), loc.shape)
-            for name, loc in self.loc.items()
+            name: random.normal(sampler_key(keys()), loc.shape) for name, loc in self.loc.items()
         }
 
     def entropy(self) -> Array | int:

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.types import Arrays, Key, PyTree
 from numpyro_bnp.engines.start import require_finite
 from numpyro_bnp.engines.truncation import raised
 from numpyro_bnp.engines.variational import growth, start, steps
@@ -21,6 +19,8 @@ from numpyro_bnp.engines.variational.steps import Pace, StepInfo
 from numpyro_bnp.engines.variational.verdict import Sizes
 from numpyro_bnp.engines.variational.workbench import Bench, Editor
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Key, PyTree
 
 # The starting labels are held for this many more steps if a base learns. They can narrow it about a
 # hundredfold. With fewer, the first free step would blur many narrow clusters into a few.

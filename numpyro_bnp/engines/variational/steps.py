@@ -14,14 +14,14 @@ import optax
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core.summaries import combine
-from numpyro_bnp.core.types import Arrays, Key, PyTree, Scalar
-from numpyro_bnp.engines.problem import Problem
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.variational import hyperpriors
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.objective import Objective, family_of
 from numpyro_bnp.engines.variational.state import Layout, State
-from numpyro_bnp.ops import devices, threefry
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.keys import Keys, fold_in
+from numpyro_bnp.types import Arrays, Key, PyTree, Scalar
 
 
 class Pace(NamedTuple):
@@ -60,7 +60,7 @@ def step(
 ) -> tuple[State, StepInfo]:
     """Move the summaries by their natural gradient, and the other sites by their own rules."""
     objective, learned, memory = Objective(layout, problem.program), state.learned, state.optimizer
-    noise = learned.normals.noise(Keys(threefry.fold_in(pace.key, pace.number)))
+    noise = learned.normals.noise(Keys(fold_in(pace.key, pace.number)))
     elbo = partial(
         objective.elbo,
         state=state,

@@ -14,14 +14,14 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.core import names
-from numpyro_bnp.core.archives import Format
-from numpyro_bnp.core.compiled import jit
 from numpyro_bnp.core.migrations import as_in_variational_file
-from numpyro_bnp.core.types import Arrays, Scalar
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.truncation import with_raised
 from numpyro_bnp.engines.variational.objective import Objective, family_of
 from numpyro_bnp.engines.variational.state import State
+from numpyro_bnp.runtime.archives import Format
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Scalar
 
 FORMAT = Format("NaturalSVI", 1, required=("losses", "num_rows"))
 #: Prefixes of the keys of raised truncations, and of the names of groups and levels. A file lacks

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_bnp.core import inputs
-from numpyro_bnp.core.compat import eval_provenance
-from numpyro_bnp.core.terms import Expecting
-from numpyro_bnp.core.types import Arrays, PyTree
-from numpyro_bnp.engines.problem import Problem
+from numpyro_bnp.core.protocols.terms import Expecting
+from numpyro_bnp.data import inputs
 from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.variational.batches import Batch, Source
 from numpyro_bnp.engines.variational.shuffling import Shuffler, Stream, num_rows
+from numpyro_bnp.runtime.compat import eval_provenance
+from numpyro_bnp.types import Arrays, PyTree
 
 
 def _arguments(program: Program) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
 
-from numpyro_bnp.core.proposals import is_cluster
+from numpyro_bnp.core.protocols.proposals import is_cluster
 
 #: By root measure, the expected rows on each atom.
 Sizes: TypeAlias = Mapping[str, Annotated[np.ndarray, "pools atoms"]]

@@ -16,17 +16,17 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.proposals import Fitted, Newborn, Proposal
+from numpyro_bnp.core.protocols.proposals import Fitted, Newborn, Proposal
 from numpyro_bnp.core.summaries import Summaries
-from numpyro_bnp.core.types import Arrays, AtomCounts, PyTree, Scalar
-from numpyro_bnp.engines.problem import Problem
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.variational import levels
 from numpyro_bnp.engines.variational.batches import BATCH_LAYOUT, Batch, Source
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.start import log_prior, prior_normals
 from numpyro_bnp.engines.variational.state import Layout, Learned, Normals, State
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, AtomCounts, PyTree, Scalar
 
 T = TypeVar("T")
 PerSlot = Annotated[Array, "slots"]
@@ -140,7 +140,7 @@ class Editor:
 
 @dataclass(frozen=True)
 class Bench:
-    """The :class:`~numpyro_bnp.core.proposals.Workbench` of one state."""
+    """The :class:`~numpyro_bnp.core.protocols.proposals.Workbench` of one state."""
 
     editor: Editor
     state: State

@@ -15,13 +15,13 @@ from jax import Array
 from jax.scipy.special import logsumexp
 from numpyro.distributions import Distribution, constraints
 
-from numpyro_bnp.core.child import LOG_FLOOR, Child, Seated
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.types import AtomCounts, Key, LogWeights, Shape
+from numpyro_bnp.core.protocols.child import LOG_FLOOR, Child, Seated
 from numpyro_bnp.models.discounted import stable, stirling
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import invert, log_gamma, open_uniform
+from numpyro_bnp.ops.keys import fold_in, split_key
 from numpyro_bnp.ops.special import gammaln, log_multichoose, log_rising
+from numpyro_bnp.types import AtomCounts, Key, LogWeights, Shape
 
 #: A smaller discount counts as this one, since masses are powers ``1 / discount``, which magnify
 #: rounding errors as much. It bears on exactness, but so small a discount is all but Dirichlet.
@@ -55,7 +55,7 @@ class StableMasses(Distribution):
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         """Given a gamma time, a mass is a gamma variable for its tables plus a tilted stable."""
-        first_key, gamma_key, stable_key = threefry.split(key, 3)
+        first_key, gamma_key, stable_key = split_key(key, 3)
         shape, d = self.shape(sample_shape), self.d
         counts, tables = (jnp.broadcast_to(x, shape) for x in self.seated or (0.0, 0.0))
         # A group with no customers is given one from the parent, since ``a`` may be negative.
@@ -146,7 +146,7 @@ class DiscountedChild(Child):
     def seating_base(self, key: Key, base: LogWeights, counts: AtomCounts, state: Array) -> Array:
         a, d = self._parameters
         num_draws = jnp.maximum(counts.sum(-1, keepdims=True), 1)
-        log_sum = log_gamma(threefry.fold_in(key, _NOT_A_CELL), a + num_draws)
+        log_sum = log_gamma(fold_in(key, _NOT_A_CELL), a + num_draws)
         return jnp.maximum(base, LOG_FLOOR) + jnp.log(d) + d * (log_sum - state)
 
     def guess_seating_base(self, base: LogWeights, counts: AtomCounts) -> Array:

@@ -17,10 +17,10 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import logsumexp
 
-from numpyro_bnp.core.types import Key, Scalar
 from numpyro_bnp.models.discounted import stable
 from numpyro_bnp.ops.draws import invert, open_uniform
 from numpyro_bnp.ops.special import gammaln
+from numpyro_bnp.types import Key, Scalar
 
 # The series of log(sinh(x / 2) / (x / 2)) in powers of x ** 2, highest first. It serves below 1.
 _SINHC_SERIES = 1 / 479001600, -1 / 9676800, 1 / 181440, -1 / 2880, 1 / 24, 0.0

@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.scipy.special import logit, logsumexp, xlogy
 from scipy.special import zetac
 
-from numpyro_bnp.core.types import Key
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact, fold_rows, map_rows
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
+from numpyro_bnp.ops.keys import fold_in, split_key
+from numpyro_bnp.types import Key
 
 # The series of log(sin(pi a) / (pi a)) - log(1 - a ** 2), in powers of a ** 2, highest first.
 _SINC_SERIES = -zetac(2.0 * np.arange(24, 0, -1)) / np.arange(24, 0, -1)
@@ -141,16 +141,16 @@ def draw_tilted(key: Key, log_time: Array, d: Array) -> Array:
     These are exponentially tilted stable variables. The draws are exact, by rejection from the
     Zolotarev representation in the manner of Devroye (2009) and of Qu, Dassios and Zhao (2021).
     """
-    shape, (key, again_key) = log_time.shape, threefry.split(key)
+    shape, (key, again_key) = log_time.shape, split_key(key)
     log_time, d = log_time.ravel(), jnp.broadcast_to(d, shape).ravel()
     draws, accepted = _plain_attempt(open_uniform(key, (3, d.size)), log_time, d)
 
     def finish(draws: Array, cells: Array, fresh: Array) -> Array:
-        log_t, index, cells_key = log_time[cells], d[cells], threefry.fold_in(again_key, cells[0])
+        log_t, index, cells_key = log_time[cells], d[cells], fold_in(again_key, cells[0])
 
         def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             i, found, pending = carry
-            gamma_key, key = threefry.split(threefry.fold_in(cells_key, i))
+            gamma_key, key = split_key(fold_in(cells_key, i))
             u = open_uniform(key, (3, len(cells)))
             long = _gamma_attempt(gamma_key, u, jnp.exp(jnp.maximum(log_t, 0.0)), index)
             short = _plain_attempt(u, log_t, index)

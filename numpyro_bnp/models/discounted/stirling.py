@@ -17,12 +17,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.types import Key
 from numpyro_bnp.models.discounted import saddle
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import compact
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.keys import fold_in
 from numpyro_bnp.ops.special import log_multichoose
+from numpyro_bnp.types import Key
 
 # Lanes are taken this many at a time, in the first of these that can hold their cell. Narrow
 # batches are for speed. Beyond the widest, the approximation of ``saddle.py`` is used.
@@ -181,11 +181,11 @@ def draw_tables(key: Key, counts: Array, log_rates: Array, d: Array) -> Array:
     def add(later: Array, lanes: _Lanes) -> Array:
         cumulative = _log_cumulative(lanes, log_rates)
         ends = jnp.arange(len(cumulative)) + needs[lanes.cells].astype(int) - lanes.tables
-        u = open_uniform(threefry.fold_in(key, lanes.cells[0]), cumulative.shape)
+        u = open_uniform(fold_in(key, lanes.cells[0]), cumulative.shape)
         beyond = (cumulative < (cumulative + jnp.log(u))[ends]) & ~lanes.last
         return later.at[lanes.cells].add(beyond.astype(later.dtype), mode="drop")
 
     def wide(i: Array) -> Array:
-        return saddle.draw_tables(threefry.fold_in(key, i), n[i], log_rates[i], d[i], needs[i]) - 1
+        return saddle.draw_tables(fold_in(key, i), n[i], log_rates[i], d[i], needs[i]) - 1
 
     return (jnp.minimum(n, 1) + _fold_lanes(add, wide, n, d, needs)).reshape(counts.shape)

@@ -10,17 +10,17 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.core.likelihood import Likelihood
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.process import Process
+from numpyro_bnp.core.protocols.likelihood import Likelihood
+from numpyro_bnp.core.protocols.process import Process
+from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.rows import Rows, as_rows
-from numpyro_bnp.core.terms import Term
-from numpyro_bnp.core.types import Arrays, AtomCounts, Input, Key, LogWeights, Order, Shape
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import gammaln
+from numpyro_bnp.types import Arrays, AtomCounts, Input, Key, LogWeights, Order, Shape
 
 
 class Vocabulary(Process):

@@ -10,15 +10,17 @@ from jax import Array, lax
 from jax.scipy.special import logsumexp
 from numpyro.distributions import Distribution
 
-from numpyro_bnp.core import checks, inputs, whole_numbers
+from numpyro_bnp.core import whole_numbers
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.process import DEFAULT_TRUNCATION, Weights
-from numpyro_bnp.core.types import AtomCounts, Input, Key, LogWeights, PerAtom, Scalar, Shape
+from numpyro_bnp.core.protocols.process import DEFAULT_TRUNCATION, Weights
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.finite import weights
 from numpyro_bnp.models.sticks.urn import GibbsTypeUrn
-from numpyro_bnp.ops import sticks, threefry
+from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.draws import invert, open_uniform, seat_customers
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.special import IMPOSSIBLE, digamma, gammaln, log_rising
+from numpyro_bnp.types import AtomCounts, Input, Key, LogWeights, PerAtom, Scalar, Shape
 
 #: The prior is tabulated up to this many components, and the last takes all the mass beyond.
 #: It is above the most atoms that an open truncation is raised to.
@@ -181,7 +183,7 @@ class MixtureOfFiniteMixtures(GibbsTypeUrn):
         return logsumexp(jnp.where(too_few, -jnp.inf, terms))
 
     def seat(self, key: Key, num_draws: int) -> Array:
-        first, second = threefry.split(key)
+        first, second = split_key(key)
         last = invert(open_uniform(first), jnp.exp(self.log_prior))
         # Given k, the urn is that of a Pitman-Yor process with a negative discount.
         share = self.concentration

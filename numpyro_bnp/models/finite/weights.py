@@ -13,10 +13,11 @@ from jax import Array
 from numpyro.distributions import Distribution, biject_to, constraints
 
 from numpyro_bnp.core.coordinates import LogitBeta
-from numpyro_bnp.core.types import AtomCounts, Key, LogWeights, Shape
-from numpyro_bnp.ops import sticks, threefry
+from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.draws import invert, open_uniform
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.special import log_multichoose
+from numpyro_bnp.types import AtomCounts, Key, LogWeights, Shape
 
 # In a variational fit, an atom with fewer expected rows than this need not be a component. Any
 # value between 0 and 1 is exact for a sampler, whose counts are whole.
@@ -92,7 +93,7 @@ class ComponentsAndSticks(Distribution):
         return LogitBeta(jnp.where(later > 0, a, 1.0), jnp.where(later > 0, b, 1.0), 0.0)
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
-        first, second = threefry.split(key)
+        first, second = split_key(key)
         u = open_uniform(first, (*sample_shape, *self.batch_shape, 1))
         extra = invert(u, jnp.exp(self._log_probs()))[..., None].astype(float)
         return jnp.concatenate([extra, self._sticks(extra).sample(second)], -1)

@@ -8,16 +8,16 @@ import numpy as np
 from jax import Array, random
 from numpyro.distributions import constraints
 
-from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.binary import Binary
-from numpyro_bnp.core.likelihood import Likelihood, atom_probs
 from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.protocols.likelihood import Likelihood, atom_probs
 from numpyro_bnp.core.rows import Rows, as_rows
-from numpyro_bnp.core.types import Input, Key, PyTree, Shape
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.families import Bernoulli
 from numpyro_bnp.models.haplotypes.alleles import misread
 from numpyro_bnp.models.haplotypes.term import GenotypeTerm
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import sampler_key, split_key
+from numpyro_bnp.types import Input, Key, PyTree, Shape
 
 
 def check_genotypes(name: str, value: Array | np.ndarray, skip: np.ndarray) -> None:
@@ -154,10 +154,10 @@ class Genotype(Likelihood):
         return misread((probs, 1 - probs), self.error_rate)[0]
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
-        label_key, key = threefry.split(key)
+        label_key, key = split_key(key)
         groups = jnp.broadcast_to(self.measure.groups, (2, *sample_shape, *self.batch_shape))
         atoms = self.measure.atoms_of(groups, self.measure.sample_labels(label_key, groups))
-        return random.bernoulli(threefry.unrolled(key), self._reads(atoms)).sum(0)
+        return random.bernoulli(sampler_key(key), self._reads(atoms)).sum(0)
 
     @property
     def mean(self) -> Array:

@@ -19,7 +19,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core.types import Key, Scalar
 from numpyro_bnp.models.haplotypes.alleles import (
     Alleles,
     apart,
@@ -29,6 +28,7 @@ from numpyro_bnp.models.haplotypes.alleles import (
 from numpyro_bnp.ops.chunks import at, put
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.special import IMPOSSIBLE
+from numpyro_bnp.types import Key, Scalar
 
 #: The length of a shortlist. With no more atoms than this, every pair is scored. Any length is
 #: exact: a longer one costs more, and moves a person more often.

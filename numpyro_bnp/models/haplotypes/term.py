@@ -12,24 +12,24 @@ from jax.scipy.special import digamma, logsumexp
 
 from numpyro_bnp.core.binary import Binary
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.likelihood import atom_probs
-from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.protocols.likelihood import atom_probs
+from numpyro_bnp.core.protocols.moves import Clock, Move, Stage, Tally
+from numpyro_bnp.core.protocols.terms import Expectation, Known, Means, Start
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.core.terms import Expectation, Known, Means, Start
-from numpyro_bnp.core.types import Arrays, Key, LogWeights, Options, PerAtom, PerRow, Scalar
 from numpyro_bnp.families import Bernoulli
 from numpyro_bnp.models.haplotypes import alleles as ops
 from numpyro_bnp.models.haplotypes import pairs
-from numpyro_bnp.models.mixture.choice import choose_moves
-from numpyro_bnp.models.mixture.expectation import no_survey
+from numpyro_bnp.models.mixture.gibbs.choice import choose_moves
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.term import ExpectingRows, MixtureTerm
+from numpyro_bnp.models.mixture.variational.expectation import no_survey
 from numpyro_bnp.ops.chunks import at, map_rows, take_rows
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import IMPOSSIBLE, safe_log
+from numpyro_bnp.types import Arrays, Key, LogWeights, Options, PerAtom, PerRow, Scalar
 
 
 @jax.tree_util.register_dataclass

@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from numpyro_bnp.core import checks, inputs, kernels
-from numpyro_bnp.core.types import Arrays, Input, Key, PyTree
+from numpyro_bnp.core import kernels
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hmm.rows import SequenceRows
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, split_key
 from numpyro_bnp.posterior.draws import Draws, Health
 from numpyro_bnp.posterior.truncation import warn_of_overruns
+from numpyro_bnp.types import Arrays, Input, Key, PyTree
 
 
 def _map_sites(fn: Callable[[Key, SequenceRows], Array], key: Key, draws: Draws) -> Arrays:
@@ -160,7 +160,7 @@ def _forecast(
         if callable(future):
             x = jax.vmap(future)(last_x, last_y)
             x = jax.tree.map(lambda new, old: new.astype(old.dtype), x, last_x)
-        y = emit(threefry.split(key, len(states)), measure.atoms_of(first_groups, states), x)
+        y = emit(split_key(key, len(states)), measure.atoms_of(first_groups, states), x)
         after = (x, y.astype(last_y.dtype)) if callable(future) else before
         return after, y
 
@@ -168,13 +168,13 @@ def _forecast(
     # An autoregression needs the last value, so draw it where it is missing.
     if callable(future) and rows.active is not None:
         atoms = measure.atoms_of(first_groups, states)
-        drawn = emit(threefry.split(keys(), len(ends)), atoms, last.covariates)
+        drawn = emit(split_key(keys(), len(ends)), atoms, last.covariates)
         seen = last.active.reshape(-1, *(1,) * (drawn.ndim - 1))
         if last.missing is not None:
             seen &= ~last.missing
         last = last._replace(value=jnp.where(seen, last.value, drawn))
     given = None if callable(future) or future is None else _future_rows(term, future, horizon)
-    by_step = threefry.split(keys(), horizon), paths.T, given
+    by_step = split_key(keys(), horizon), paths.T, given
     draws = lax.scan(step, (last.covariates, last.value), by_step)[1].swapaxes(0, 1)
     return draws.reshape(term.shape[:-1] + draws.shape[1:])
 

@@ -19,15 +19,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.types import Key, Scalar
 from numpyro_bnp.models.hmm import log_chains
 from numpyro_bnp.models.hmm.log_chains import Chain, Smoothed
 from numpyro_bnp.models.hmm.scans import scan_live
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import categorical, invert, open_uniform
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.linalg import loop_matmul, matmul
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import Key, Scalar
 
 # The floors, as multiples of the smallest normal number. Both bear on exactness. Underflow loses at
 # most one such number for each state, so the first is safe for up to 10,000 states. In drawing a
@@ -161,7 +161,7 @@ def sample(key: Key, chain: Chain, parallel: bool) -> Annotated[Array, "sequence
     def in_log_space(chain: Chain, u: Array) -> Array:
         return log_chains.sample_back(chain, log_chains.forward(chain, parallel)[1], u, parallel)
 
-    shape, (key, again_key) = chain.live.shape, threefry.split(key)
+    shape, (key, again_key) = chain.live.shape, split_key(key)
     if parallel:
         return for_each(in_log_space, chain, open_uniform(key, shape))
     u = open_uniform(key, (shape[0], shape[1] + 1))

@@ -12,20 +12,22 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
-from numpyro_bnp.core import checks, compat, inputs, kernels
+from numpyro_bnp.core import kernels
 from numpyro_bnp.core.labels import Labels, read_labels
-from numpyro_bnp.core.likelihood import Likelihood
 from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.protocols.likelihood import Likelihood
 from numpyro_bnp.core.rows import Rows, as_rows
 from numpyro_bnp.core.shapes import UnknownShapes
-from numpyro_bnp.core.types import Input, Key, PerRow, PyTree, Shape
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.hmm import chains
 from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.hmm.term import ChainTerm
 from numpyro_bnp.models.mixture.arguments import read_bounds, require_observed
 from numpyro_bnp.models.mixture.inner import InnerMixture
 from numpyro_bnp.models.mixture.likelihood import Mixture
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import split_key
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Input, Key, PerRow, PyTree, Shape
 
 # Values that are not traced stay NumPy arrays, so that they can be checked on the host.
 _HostOrDevice: TypeAlias = Array | np.ndarray
@@ -352,7 +354,7 @@ class HiddenMarkov(Likelihood):
             padding.
         """
         if value is not None:
-            term, keys = self._bound(value), threefry.split(key, math.prod(sample_shape))
+            term, keys = self._bound(value), split_key(key, math.prod(sample_shape))
             paths = jax.lax.map(lambda key: term.shaped(term.draw_labels(key)), keys)
             return paths.reshape(sample_shape + term.shape)
         shape = (*sample_shape, *self.batch_shape, self.event_shape[0])
@@ -370,7 +372,7 @@ class HiddenMarkov(Likelihood):
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         """Draw sequences. All ``num_steps`` are drawn, whatever the ``lengths``."""
-        path_key, key = threefry.split(key)
+        path_key, key = split_key(key)
         shape = (*sample_shape, *self.batch_shape, self.event_shape[0])
         steps = self._steps(shape).given(self._prior_paths(path_key, shape))
         return steps.sample(key).reshape(self.shape(sample_shape))

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from numpyro_bnp.core.types import Scalar
 from numpyro_bnp.models.hmm.scans import Blocks, scan_live
 from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.draws import invert
 from numpyro_bnp.ops.linalg import matvec
 from numpyro_bnp.ops.special import finite_or_zero, floored
+from numpyro_bnp.types import Scalar
 
 
 class Chain(NamedTuple):

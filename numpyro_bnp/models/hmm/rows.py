@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.core.row_terms import RowTerm
-from numpyro_bnp.core.types import Arrays, AtomCounts, Key, PerAtom, PerRow, PoolsByAtoms
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hmm.sides import RUN_LENGTHS
 from numpyro_bnp.models.mixture.rows import Assignment, keep_held
 from numpyro_bnp.models.mixture.sampled import SampledRows
 from numpyro_bnp.ops.chunks import map_rows
+from numpyro_bnp.types import Arrays, AtomCounts, Key, PerAtom, PerRow, PoolsByAtoms
 
 
 @jax.tree_util.register_dataclass

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.types import PyTree, Scalar
+from numpyro_bnp.types import PyTree, Scalar
 
 
 class Blocks(NamedTuple):

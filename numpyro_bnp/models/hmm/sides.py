@@ -2,7 +2,7 @@
 
 The sides are the path of a small Markov chain, so that stretches of time can stay whole. Its states
 are side 0, side 1, and 2 for the steps of all the other states, which cannot change. A split is of
-one of two kinds, as in ``models/mixture/sides.py``.
+one of two kinds, as in ``models/mixture/gibbs/sides.py``.
 
 An *informed* split draws the path given each step's odds under the launch, with a fixed probability
 of changing sides from one step to the next.
@@ -26,14 +26,15 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.core.coordinates import LogitBeta
-from numpyro_bnp.core.types import Key, PerRow, Scalar
 from numpyro_bnp.models.hmm import chains
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.mixture.rows import Launch, Sides
-from numpyro_bnp.ops import devices, threefry
+from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.chunks import select
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.special import betaln
+from numpyro_bnp.types import Key, PerRow, Scalar
 
 BySequence = Annotated[Array, "sequences steps"]
 
@@ -106,7 +107,7 @@ def chain_sides(
     :param present: each step's side, or 2 for the steps of other states.
     :param odds: each step's log odds for side 1 under the launch.
     """
-    present, (bias_key, way_key, key) = present.reshape(states.shape), threefry.split(key, 3)
+    present, (bias_key, way_key, key) = present.reshape(states.shape), split_key(key, 3)
     in_pair = present < 2
     odds = jnp.where(in_pair, odds.reshape(states.shape), 0.0)
     # If the launch is the two states as they are, so is the rate at which the sides change.

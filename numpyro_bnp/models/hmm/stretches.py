@@ -10,17 +10,16 @@ from jax import Array
 
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
+from numpyro_bnp.core.protocols.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import no_statistics
-from numpyro_bnp.core.types import Key, PerAtom, PerRow, PyTree, Scalar
 from numpyro_bnp.models.hmm.rows import SequenceRows
-from numpyro_bnp.models.mixture.turns import redraw_in_turn
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.models.mixture.gibbs.turns import redraw_in_turn
 from numpyro_bnp.ops.chunks import compact, take_rows
 from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.special import log_rising
+from numpyro_bnp.types import Key, PerAtom, PerRow, PyTree, Scalar
 
 # The move is exact for any of these numbers. They set how much work it does.
 # One use of the move redraws from this many to that many stretches: as many as keep the numbers in
@@ -193,7 +192,7 @@ class Stretches(Move):
 
         def use(i: Scalar, carry: tuple) -> tuple:
             labels, offered, changed = redraw_stretches(
-                threefry.fold_in(key, i), clusters, term, carry[0], clock.early
+                fold_in(key, i), clusters, term, carry[0], clock.early
             )
             return labels, carry[1] + offered, carry[2] + changed
 

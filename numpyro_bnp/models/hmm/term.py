@@ -12,23 +12,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.moves import Move
+from numpyro_bnp.core.protocols.moves import Move
+from numpyro_bnp.core.protocols.terms import Expectation, Means
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.core.terms import Expectation, Means
-from numpyro_bnp.core.types import Key, Options, PerAtom, PerRow
 from numpyro_bnp.models.hmm import chains
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.hmm.sides import chain_sides
 from numpyro_bnp.models.hmm.stretches import Stretches
-from numpyro_bnp.models.mixture.expectation import expect_rows
-from numpyro_bnp.models.mixture.order import Reorder
+from numpyro_bnp.models.mixture.gibbs.order import Reorder
+from numpyro_bnp.models.mixture.gibbs.split_merge import ConjugateSplitMerge
 from numpyro_bnp.models.mixture.rows import Launch, Sides
-from numpyro_bnp.models.mixture.split_merge import ConjugateSplitMerge
 from numpyro_bnp.models.mixture.term import MixtureTerm
+from numpyro_bnp.models.mixture.variational.expectation import expect_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import finite_or_zero, slope_only
+from numpyro_bnp.types import Key, Options, PerAtom, PerRow
 
 # The most attempts at a split or a merge in a sweep, on average, beside the move of stretches. That
 # does most of their work, and costs less. Speed only.

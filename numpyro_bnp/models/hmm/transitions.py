@@ -9,16 +9,17 @@ import numpy as np
 from jax import Array, random
 from jax.nn import sigmoid
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.child import Child
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.types import AtomCounts, Input, Key, LogWeights
+from numpyro_bnp.core.protocols.child import Child
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.sticks.pitman_yor import DirichletProcess
-from numpyro_bnp.ops import tables, threefry
+from numpyro_bnp.ops import tables
 from numpyro_bnp.ops.draws import log_gamma
+from numpyro_bnp.ops.keys import fold_in, split_key
 from numpyro_bnp.ops.linalg import diagonal
 from numpyro_bnp.ops.special import digamma, floored, inverse_digamma, log_multichoose, safe_log
+from numpyro_bnp.types import AtomCounts, Input, Key, LogWeights
 
 # Float32 cannot count further, so any stays beyond these are shared out in proportion. Only the
 # unseen returns of a semi-Markov chain are so many.
@@ -68,7 +69,7 @@ class Sticky(Child):
         return jnp.concatenate([super().least_tables(counts), jnp.zeros_like(counts[..., :1])], -1)
 
     def draw_tables(self, key: Key, base: LogWeights, counts: AtomCounts) -> Array:
-        (share_key, stay_key, key), (counts, excess) = threefry.split(key, 3), _read_stays(counts)
+        (share_key, stay_key, key), (counts, excess) = split_key(key, 3), _read_stays(counts)
         shared, stays = jnp.exp(self._log_shared(base)), diagonal(counts)
         shapes = jnp.stack(jnp.broadcast_arrays(diagonal(shared), self.stickiness))
         gammas = log_gamma(share_key, shapes)
@@ -79,7 +80,7 @@ class Sticky(Child):
         seated = jnp.where(self.stickiness > 0, seated, stays)[..., None]
         drawn = tables.draw_tables(key, shared, jnp.where(np.eye(counts.shape[-1]), seated, counts))
         # So many stays open new tables at a constant rate in their log.
-        later = random.poisson(threefry.fold_in(stay_key, 1), diagonal(shared) * excess)
+        later = random.poisson(fold_in(stay_key, 1), diagonal(shared) * excess)
         return jnp.concatenate([drawn + later[..., None] * np.eye(counts.shape[-1]), sticky], -1)
 
     def expected_tables(self, base: LogWeights, counts: AtomCounts) -> Array:

@@ -12,12 +12,13 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from scipy import special
 
-from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.shapes import UnknownShapes
-from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.hsmm.tables import DurationTable
 from numpyro_bnp.ops.special import gammaln, log_multichoose
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Input, Key, Shape
 
 # The prior of a shape is log-normal, with this median and this standard deviation of its log. It
 # reaches from wider than geometric to nearly Poisson.

@@ -5,14 +5,15 @@ from typing import Any, Self
 import jax
 from numpyro.distributions import Distribution
 
-from numpyro_bnp.core import checks, kernels, limits, whole_numbers
+from numpyro_bnp.core import kernels, limits, whole_numbers
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import Input, Shape
+from numpyro_bnp.data import checks
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
 from numpyro_bnp.models.hsmm.term import SegmentTerm
 from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.types import Input, Shape
 
 # An open max_duration starts from these. Under ``fit``, which raises a limit that binds, they bear
 # only on speed: a step costs in proportion to the limit, but each doubling restarts the chains.

@@ -7,16 +7,15 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.moves import Clock, Move, Tally
+from numpyro_bnp.core.protocols.moves import Clock, Move, Tally
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import PerAtom, Scalar
 from numpyro_bnp.models.hsmm.durations import Coordinates
 from numpyro_bnp.models.hsmm.rows import SegmentRows
 from numpyro_bnp.models.hsmm.tables import Spells
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.slice import slice_step
 from numpyro_bnp.ops.special import LOG_2PI
+from numpyro_bnp.types import PerAtom, Scalar
 
 
 def log_joint(term: SegmentRows, spells: Spells, coordinates: Coordinates) -> PerAtom:
@@ -69,7 +68,7 @@ class RedrawDurations(Move):
             def log_density(x: PerAtom) -> PerAtom:
                 return log_joint(term, spells, moved(x))
 
-            return moved(slice_step(threefry.fold_in(key, j), log_density, coordinates[:, j]))
+            return moved(slice_step(fold_in(key, j), log_density, coordinates[:, j]))
 
         new = lax.fori_loop(0, partition.sites[site].shape[1], update, partition.sites[site])
         return partition._replace(sites=partition.sites | {site: new}), {}

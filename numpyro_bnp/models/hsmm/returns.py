@@ -12,14 +12,14 @@ import numpy as np
 from jax import Array, random
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
+from numpyro_bnp.core.protocols.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import AtomCounts, Key
 from numpyro_bnp.models.hmm.transitions import MOST_STAYS
 from numpyro_bnp.models.hsmm.rows import SegmentRows
-from numpyro_bnp.ops import linalg, threefry
+from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.draws import log_gamma
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, split_key
+from numpyro_bnp.types import AtomCounts, Key
 
 # More returns than this are drawn from a normal law, since JAX's Poisson sampler loses accuracy.
 # The skewness that this ignores is at most 0.01.
@@ -35,7 +35,7 @@ def draw_returns(key: Key, changes: AtomCounts, log_odds: Array, in_logs: bool =
     :param in_logs: whether to store a number beyond ``MOST_STAYS`` by its log, as described there.
         Otherwise it is capped.
     """
-    (gamma_key, poisson_key, normal_key), total = threefry.split(key, 3), changes.sum(-1)
+    (gamma_key, poisson_key, normal_key), total = split_key(key, 3), changes.sum(-1)
     # A sum of geometric variables is Poisson, at a rate that is a gamma variable times the odds.
     log_gammas = log_gamma(gamma_key, jnp.maximum(total, 1))
     log_rates = jnp.where(total > 0, log_gammas + log_odds, -jnp.inf)

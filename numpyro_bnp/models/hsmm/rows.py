@@ -10,10 +10,10 @@ from jax import Array
 from numpyro.distributions import Distribution
 
 from numpyro_bnp.core import whole_numbers
-from numpyro_bnp.core.types import AtomCounts, PerRow, PyTree
 from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
 from numpyro_bnp.models.hsmm.tables import DurationTable, Spells
+from numpyro_bnp.types import AtomCounts, PerRow, PyTree
 
 
 @jax.tree_util.register_dataclass

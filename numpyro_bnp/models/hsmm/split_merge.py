@@ -15,9 +15,8 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.moves import Clock, Stage
+from numpyro_bnp.core.protocols.moves import Clock, Stage
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Key, PerRow, Scalar
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hsmm.durations import Coordinates, LearnedDurations
 from numpyro_bnp.models.hsmm.moves import durations_obstacle, log_joint
@@ -25,14 +24,14 @@ from numpyro_bnp.models.hsmm.returns import prior_of_changes
 from numpyro_bnp.models.hsmm.rows import SegmentRows
 from numpyro_bnp.models.hsmm.segments import SemiChain
 from numpyro_bnp.models.hsmm.tables import Spells, ages_of
-from numpyro_bnp.models.mixture import attempts
-from numpyro_bnp.models.mixture.attempts import Candidate, Pair, RowAttempts
+from numpyro_bnp.models.mixture.gibbs import attempts
+from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair, RowAttempts
 from numpyro_bnp.models.mixture.rows import Assignment
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import pick, take_rows
 from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.special import IMPOSSIBLE, log_rising, weighted_logs
+from numpyro_bnp.types import Key, PerRow, Scalar
 
 # The move is exact for any of these numbers. They bear on its cost, and on how often it succeeds.
 # The small model is fitted this many times, each time to a path drawn from the fit before. Each
@@ -148,7 +147,7 @@ def _divide(key: Key, term: SegmentRows, present: PerRow, draw: Scalar) -> tuple
 
     def fit(i: Scalar, carry: tuple[PerRow, SemiChain, Scalar]) -> tuple[PerRow, SemiChain, Scalar]:
         model = _fit_sides(term, carry[0], cuts & (i == 0))
-        paths, log_totals = model.sample(threefry.fold_in(key, i + 1))
+        paths, log_totals = model.sample(fold_in(key, i + 1))
         return jnp.where(present < 2, paths.ravel(), 2), model, log_totals.sum()
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: _fit_sides(term, start, cuts)))
@@ -198,7 +197,7 @@ def _propose(
     present = present.astype(jnp.int32)
 
     def divide(turn: Scalar, carry: tuple[PerRow, Scalar]) -> tuple[PerRow, Scalar]:
-        sides, log_prob = _divide(threefry.fold_in(key, turn), term, present, turn == 1)
+        sides, log_prob = _divide(fold_in(key, turn), term, present, turn == 1)
         return sides, carry[1] + jnp.where(turn == 1, -log_prob, log_prob)
 
     # Turn 0 scores the present sides, which a split skips. Turn 1 draws new ones, which a merge

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_bnp.core import whole_numbers
-from numpyro_bnp.core.types import PerAtom
 from numpyro_bnp.ops.sticks import tail_sums
+from numpyro_bnp.types import PerAtom
 
 ByAge = Annotated[Array, "states ages"]
 

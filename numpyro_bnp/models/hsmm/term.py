@@ -16,9 +16,8 @@ from numpyro.distributions import Distribution
 
 from numpyro_bnp.core import limits
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.core.moves import Move
+from numpyro_bnp.core.protocols.moves import Move
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Arrays, Key, Options, Order, PerAtom, PerRow, PyTree
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hsmm import segments
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
@@ -28,10 +27,11 @@ from numpyro_bnp.models.hsmm.rows import SegmentRows
 from numpyro_bnp.models.hsmm.segments import SemiChain
 from numpyro_bnp.models.hsmm.split_merge import SplitMergeStates
 from numpyro_bnp.models.hsmm.tables import ages_of
-from numpyro_bnp.models.mixture.order import Reorder
-from numpyro_bnp.ops import devices, linalg, threefry
+from numpyro_bnp.models.mixture.gibbs.order import Reorder
+from numpyro_bnp.ops import devices, linalg
 from numpyro_bnp.ops.draws import invert, open_uniform
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, split_key
+from numpyro_bnp.types import Arrays, Key, Options, Order, PerAtom, PerRow, PyTree
 
 
 class Segmented(NamedTuple):
@@ -82,7 +82,7 @@ class SegmentTerm(SegmentRows):
 
     def continue_paths(self, key: Key, labels: PerRow, horizon: int) -> Array:
         """A segment goes on from the age that it has reached."""
-        first_key, key = threefry.split(key)
+        first_key, key = split_key(key)
         u = open_uniform(first_key, (len(self.live), 1))
         first = invert(u, jnp.exp(self.initial_log_weights))
         ends, empty = self.last_rows, ~self.live[:, :1]

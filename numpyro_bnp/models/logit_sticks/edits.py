@@ -16,20 +16,20 @@ import numpy as np
 from jax import Array, lax, random
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.moves import Clock, Move, Tally
+from numpyro_bnp.core.protocols.moves import Clock, Move, Tally
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Key, PerAtom, PerRow, Scalar
 from numpyro_bnp.models.logit_sticks.moves import sticks_obstacle
 from numpyro_bnp.models.logit_sticks.regressions import Coefficients, Modes, Regressions
-from numpyro_bnp.models.mixture import attempts
-from numpyro_bnp.models.mixture.allocation import Queue, deal
-from numpyro_bnp.models.mixture.attempts import Candidate, Pair
+from numpyro_bnp.models.mixture.gibbs import attempts
+from numpyro_bnp.models.mixture.gibbs.allocation import Queue, deal
+from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, only_labels, with_labels
-from numpyro_bnp.ops import linalg, sticks, threefry
+from numpyro_bnp.ops import linalg, sticks
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import log_gamma, open_uniform, round_at_random
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, sampler_key
+from numpyro_bnp.types import Key, PerAtom, PerRow, Scalar
 
 # The move is exact for any of these numbers.
 # The degrees of freedom of a proposed stick. Its tails must be heavier than the posterior's, or the
@@ -148,7 +148,7 @@ def _refit(
     old_sizes = _regression_sizes(old.partition.own[root])[:, order]
     changed = (_regression_sizes(partition.own[root]) != old_sizes).any(0)
     modes = lax.cond(wanted, lambda: regressions.approximate(labels), lambda: old.modes)
-    normal = random.normal(threefry.unrolled(keys()), old.coefficients.shape)
+    normal = random.normal(sampler_key(keys()), old.coefficients.shape)
     log_chi_square = log_gamma(keys(), jnp.full((len(order), 1), _DEGREES / 2)) + np.log(2)
     student = normal * jnp.exp((np.log(_DEGREES) - log_chi_square) / 2)
     coefficients = jnp.where(changed[:, None], modes.shifted(student), old.coefficients[order])
@@ -230,7 +230,7 @@ class EditSticks(Move):
     ) -> tuple[Partition, Tally]:
         root, (plain, start) = clusters.measure.name, only_labels(clusters, partition)
         regressions, site = Regressions.of(plain), f"{root}_sticks"
-        noise = random.normal(threefry.unrolled(keys()), regressions.prior_mean.shape)
+        noise = random.normal(sampler_key(keys()), regressions.prior_mean.shape)
         coefficients = regressions.whiten(partition.sites[site], noise)
         modes = regressions.approximate(Regressions.labels_of(plain, start))
         new, tally = attempts.repeat(

@@ -9,15 +9,14 @@ import numpy as np
 from jax import Array, random
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.compat import eval_provenance
-from numpyro_bnp.core.moves import Clock, Move, Tally
+from numpyro_bnp.core.protocols.moves import Clock, Move, Tally
 from numpyro_bnp.core.structure import ReadBy, Structure
-from numpyro_bnp.core.types import PerAtom, PyTree
 from numpyro_bnp.models.logit_sticks.regressions import Regressions
 from numpyro_bnp.models.mixture.rows import MixtureRows
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, sampler_key
 from numpyro_bnp.ops.slice import slice_step
+from numpyro_bnp.runtime.compat import eval_provenance
+from numpyro_bnp.types import PerAtom, PyTree
 
 # The ellipses are this many times as wide as Laplace's approximation, which is too narrow on the
 # side where the rows are separated. Any width is exact.
@@ -81,7 +80,7 @@ class RedrawSticks(Move):
         _require_only_weights_read(clusters, site, partition.sites[site])
         labels = Regressions.labels_of(clusters, partition)
         modes = regressions.approximate(labels)
-        noise = random.normal(threefry.unrolled(keys()), modes.mean.shape)
+        noise = random.normal(sampler_key(keys()), modes.mean.shape)
         present = regressions.whiten(partition.sites[site], noise[-1])
         axes = present - modes.mean, modes.shifted(_WIDENING * noise) - modes.mean
 

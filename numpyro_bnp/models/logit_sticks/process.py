@@ -8,19 +8,19 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.likelihood import unwrap
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.moves import Move
-from numpyro_bnp.core.process import Process, Weights
+from numpyro_bnp.core.protocols.likelihood import unwrap
+from numpyro_bnp.core.protocols.moves import Move
+from numpyro_bnp.core.protocols.process import Process, Weights
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import AtomCounts, Input, Key, LogWeights, Options, PyTree, Shape
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.logit_sticks.edits import EditSticks
 from numpyro_bnp.models.logit_sticks.moves import RedrawSticks
-from numpyro_bnp.models.mixture.choice import can_deal_in_turn
+from numpyro_bnp.models.mixture.gibbs.choice import can_deal_in_turn
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.types import AtomCounts, Input, Key, LogWeights, Options, PyTree, Shape
 
 # Under a prior that is centred on zero, each stick takes half of what is left on average.
 _DEFAULT_TRUNCATION = 20

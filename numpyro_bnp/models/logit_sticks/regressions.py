@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.types import PerAtom, PerRow
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.ops import devices, linalg
 from numpyro_bnp.ops.chunks import fold_rows
+from numpyro_bnp.types import PerAtom, PerRow
 
 # Newton's method ends once no stick gains more than about this many nats, or after this many steps.
 # Its result only shapes proposals, so stopping early costs acceptance and not exactness.

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.constraints import Constraint
 
-from numpyro_bnp.core import checks, inputs, precision
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.types import Input, PyTree, Shape
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.data import checks, inputs, precision
 from numpyro_bnp.runtime import notices
+from numpyro_bnp.types import Input, PyTree, Shape
 
 # A learned prior allows for some number of copies of one value. A row's weight may reach this many
 # times that number, and this many more, before a warning. They bear only on that warning.

@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import entr
 
-from numpyro_bnp.core.family import Family
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import no_statistics
-from numpyro_bnp.core.types import PerAtom, PyTree, Scalar
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.chunks import put, select, take_rows
+from numpyro_bnp.types import PerAtom, PyTree, Scalar
 
 
 def split_gain(pair: Family, halves: PyTree) -> tuple[Scalar, PyTree]:

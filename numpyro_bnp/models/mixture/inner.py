@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from numpyro_bnp.core.types import Input
 from numpyro_bnp.models.mixture.likelihood import Mixture
+from numpyro_bnp.types import Input
 
 
 class InnerMixture(Mixture):

@@ -11,19 +11,21 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, biject_to, constraints
 
-from numpyro_bnp.core import checks, compat, inputs, kernels
+from numpyro_bnp.core import kernels
 from numpyro_bnp.core.binary import Binary
 from numpyro_bnp.core.labels import RowLabels, read_labels
-from numpyro_bnp.core.likelihood import Likelihood
 from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.protocols.likelihood import Likelihood
 from numpyro_bnp.core.rows import Rows, as_rows
-from numpyro_bnp.core.types import Input, Key, PerRow, PyTree, Scalar, Shape
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.mixture import arguments
 from numpyro_bnp.models.mixture.term import MixtureTerm
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.gaps import Gaps
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.quantiles import invert_cdf
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.types import Input, Key, PerRow, PyTree, Scalar, Shape
 
 
 def _where_rows(keep: PerRow, x: Array, other: Array) -> Array:
@@ -346,7 +348,7 @@ class Mixture(Likelihood):
             return self._by_row().sample(key, sample_shape)
         shape = sample_shape + self.batch_shape
         covariates, groups, known = self._layout(shape)
-        size, (label_key, value_key) = math.prod(shape), threefry.split(key)
+        size, (label_key, value_key) = math.prod(shape), split_key(key)
         groups = jnp.zeros(size, jnp.int32) if groups is None else groups
         labels = self.measure.sample_labels(label_key, groups)
         labels = labels if known is None else jnp.where(known < 0, labels, known)
@@ -359,7 +361,7 @@ class Mixture(Likelihood):
             nothing = jnp.nan if jnp.issubdtype(value.dtype, jnp.floating) else -1
             return value if self.measure.index is None else jnp.where(group < 0, nothing, value)
 
-        rows = threefry.split(value_key, size), groups, labels, covariates
+        rows = split_key(value_key, size), groups, labels, covariates
         width = sum(x[0].size for x in jax.tree.leaves(self.measure.flat_atoms))
         draws = map_rows(jax.vmap(draw), rows, width)
         return draws.reshape(self.shape(sample_shape))

@@ -13,12 +13,18 @@ from jax.scipy.special import logsumexp
 
 from numpyro_bnp.core import censoring, kernels
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import Summary, no_statistics
-from numpyro_bnp.core.terms import Term
-from numpyro_bnp.core.types import (
+from numpyro_bnp.ops.chunks import fold_rows, map_rows, take_rows
+from numpyro_bnp.ops.draws import categorical, open_uniform, tour
+from numpyro_bnp.ops.gaps import fold_incomplete
+from numpyro_bnp.ops.keys import Keys, fold_in, sampler_key
+from numpyro_bnp.ops.linalg import MAX_UNROLLED
+from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import (
     Arrays,
     AtomCounts,
     AtomsByRows,
@@ -31,13 +37,6 @@ from numpyro_bnp.core.types import (
     Scalar,
     Shape,
 )
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.chunks import fold_rows, map_rows, take_rows
-from numpyro_bnp.ops.draws import categorical, open_uniform, tour
-from numpyro_bnp.ops.gaps import fold_incomplete
-from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.ops.linalg import MAX_UNROLLED
-from numpyro_bnp.runtime import policy
 
 # A variational pass gives no weight to a label this many nats below a row's best. That is far below
 # float32's precision, and keeps slow subnormal numbers out of the later products.
@@ -252,7 +251,7 @@ class MixtureRows:
 
         def fill(values: Array, block: tuple[Rows, PerRow], numbers: Array) -> Array:
             rows, labels = block
-            block_key = threefry.unrolled(threefry.fold_in(key, numbers[0]))
+            block_key = sampler_key(fold_in(key, numbers[0]))
             noise = random.normal(block_key, rows.value.shape)
             drawn = family.impute(noise, self.measure.atoms_of(rows.group, labels), rows)
             return values.at[numbers].set(drawn, mode="drop")

@@ -14,18 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks, memory
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.hierarchy import Hierarchy
+from numpyro_bnp.core.protocols.terms import Items, Known, Report, Start, Term
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.terms import Items, Known, Report, Start, Term
-from numpyro_bnp.core.types import Arrays, Key, Order, PerRow, PyTree, Shape
+from numpyro_bnp.data import checks
 from numpyro_bnp.models.mixture import seeds
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.chunks import map_rows, take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.runtime import memory
+from numpyro_bnp.types import Arrays, Key, Order, PerRow, PyTree, Shape
 
 # About what the chains of a sampler need for each number in the data. It only decides whether
 # weights so large that their copies would not fit in memory are refused.

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_bnp.core.clusters import Clusters
+from numpyro_bnp.core.protocols.terms import Known, Start
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.terms import Known, Start
-from numpyro_bnp.core.types import Arrays, Key, PerAtom, PerRow
 from numpyro_bnp.models.mixture.rows import MixtureRows, keep_held
-from numpyro_bnp.ops import devices, linalg, threefry
+from numpyro_bnp.ops import devices, linalg
 from numpyro_bnp.ops.chunks import map_rows, take_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, split_key
+from numpyro_bnp.types import Arrays, Key, PerAtom, PerRow
 
 # The seeds are chosen among at most this many rows, over all the devices. That is dozens for each
 # atom, and bears only on the start.
@@ -58,7 +58,7 @@ def _seeds(key: Key, rows: Rows, size: int) -> _Seeds:
 
     A label that some sampled rows are known to have is seeded at their mean instead.
     """
-    sample_key, seed_key = threefry.split(key)
+    sample_key, seed_key = split_key(key)
     if rows.size > (most := _SEED_ROWS // devices.count()):
         rows = take_rows(rows, (open_uniform(sample_key, (most,)) * rows.size).astype(int))
     data = features(rows := devices.joined(rows))

@@ -11,19 +11,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core.clusters import Clusters
-from numpyro_bnp.core.moves import Move
-from numpyro_bnp.core.proposals import Proposer
-from numpyro_bnp.core.row_terms import RowTerm
+from numpyro_bnp.core.protocols.moves import Move
+from numpyro_bnp.core.protocols.proposals import Proposer
+from numpyro_bnp.core.protocols.row_terms import RowTerm
+from numpyro_bnp.core.protocols.terms import Expectation, Expecting, Means, Start
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.terms import Expectation, Expecting, Means, Start
-from numpyro_bnp.core.types import Arrays, Options, Scalar
 from numpyro_bnp.models.mixture import seeds
-from numpyro_bnp.models.mixture.choice import choose_moves
-from numpyro_bnp.models.mixture.expectation import expect_rows
-from numpyro_bnp.models.mixture.proposals import ClusterEdits
+from numpyro_bnp.models.mixture.gibbs.choice import choose_moves
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.sampled import SampledRows
+from numpyro_bnp.models.mixture.variational.expectation import expect_rows
+from numpyro_bnp.models.mixture.variational.proposals import ClusterEdits
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.types import Arrays, Options, Scalar
 
 # A variational fit starts atoms that have no closed form by maximising the density of at most this
 # many rows under their starting labels. That is dozens for each atom, and bears only on the start.

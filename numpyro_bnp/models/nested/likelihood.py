@@ -7,14 +7,15 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from numpyro_bnp.core import checks, inputs, kernels
-from numpyro_bnp.core.likelihood import Likelihood, refuse_plates
+from numpyro_bnp.core import kernels
 from numpyro_bnp.core.measures import Measure, NestedMeasure
-from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.core.protocols.likelihood import Likelihood, refuse_plates
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.mixture.inner import InnerMixture
 from numpyro_bnp.models.nested.term import NestedTerm
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.linalg import einsum
+from numpyro_bnp.types import Input, Key, Shape
 
 
 class NestedMixture(Likelihood):
@@ -152,7 +153,7 @@ class NestedMixture(Likelihood):
         return self.log_prob_pointwise(value).sum()
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
-        group_key, key = threefry.split(key)
+        group_key, key = split_key(key)
         owners = jnp.zeros((*sample_shape, self.num_groups), int)
         picks = self.outer.sample_labels(group_key, owners)
         return self._rows_of(picks[..., self.group]).sample(key)

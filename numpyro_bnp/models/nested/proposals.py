@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core.proposals import Fitted, Proposal, Proposer, Workbench, is_cluster
+from numpyro_bnp.core.protocols.proposals import Fitted, Proposal, Proposer, Workbench, is_cluster
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries
-from numpyro_bnp.core.types import PerAtom
-from numpyro_bnp.models.mixture.edits import plan_edit
+from numpyro_bnp.models.mixture.variational.edits import plan_edit
 from numpyro_bnp.models.nested.regroup import regrouping_obstacle
+from numpyro_bnp.types import PerAtom
 
 
 class GroupEdits(Proposer):

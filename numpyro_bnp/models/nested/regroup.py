@@ -11,17 +11,16 @@ from jax import Array, random
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
+from numpyro_bnp.core.protocols.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Key, PerRow, PyTree
-from numpyro_bnp.models.mixture.order import reorder
-from numpyro_bnp.models.mixture.turns import redraw_in_turn
+from numpyro_bnp.models.mixture.gibbs.order import reorder
+from numpyro_bnp.models.mixture.gibbs.turns import redraw_in_turn
 from numpyro_bnp.models.nested.rows import NestedRows, PerOwner
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, sampler_key, split_key
 from numpyro_bnp.ops.special import log_split_ways
+from numpyro_bnp.types import Key, PerRow, PyTree
 
 #: How many owners, picked at random, have their label redrawn in a sweep. They take turns, and each
 #: turn scores every inner measure. It bears only on speed: the others still get the blocked draw.
@@ -53,8 +52,8 @@ def regroup(
 ) -> PerOwner:
     """Draw the labels of some owners in turn, each given the other owners' and all the rows'."""
     inner, size, count = term.measure, term.outer.truncation, min(OFFERS, term.num_groups)
-    pick_key, key = threefry.split(key)
-    picked = random.permutation(threefry.unrolled(pick_key), term.num_groups)[:count]
+    pick_key, key = split_key(key)
+    picked = random.permutation(sampler_key(pick_key), term.num_groups)[:count]
     # Each picked owner gets a cell to itself. The others are summed by their label.
     cells = owner_labels.at[picked].set(size + jnp.arange(count, dtype=owner_labels.dtype))
     summaries = _summarize_cells(term, labels, cells, size + count)

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.measures import Measure
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.types import Key, PerAtom, PerRow
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
 from numpyro_bnp.ops.linalg import log_matmul
+from numpyro_bnp.types import Key, PerAtom, PerRow
 
 PerOwner: TypeAlias = Annotated[Array, "owners"]
 

@@ -13,26 +13,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import logsumexp
 
-from numpyro_bnp.core.family import Family
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.core.moves import Move
-from numpyro_bnp.core.proposals import Proposer
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.protocols.moves import Move
+from numpyro_bnp.core.protocols.proposals import Proposer
+from numpyro_bnp.core.protocols.terms import Expectation, Items, Means, Report
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary, no_statistics
-from numpyro_bnp.core.terms import Expectation, Items, Means, Report
-from numpyro_bnp.core.types import Arrays, Key, Options, PerRow, Scalar, Shape
-from numpyro_bnp.models.mixture.expectation import Survey, expect_rows, no_survey
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
 from numpyro_bnp.models.mixture.seeds import seed_labels
 from numpyro_bnp.models.mixture.term import MixtureTerm
+from numpyro_bnp.models.mixture.variational.expectation import Survey, expect_rows, no_survey
 from numpyro_bnp.models.nested.proposals import GroupEdits
 from numpyro_bnp.models.nested.regroup import Regroup
 from numpyro_bnp.models.nested.rows import NestedRows, PerOwner
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.chunks import fold_rows
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, split_key
 from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.types import Arrays, Key, Options, PerRow, Scalar, Shape
 
 # A smaller probability of a label is set to zero. It changes no sum, and its products with the data
 # could be subnormal numbers, which are slow.
@@ -153,7 +152,7 @@ class NestedTerm(NestedRows, MixtureTerm):
         return self._plain(self.draw_groups(key))
 
     def draw_report(self, key: Key, hierarchy: Hierarchy) -> Report:
-        owners_key, rows_key = threefry.split(key)
+        owners_key, rows_key = split_key(key)
         owners = self.draw_groups(owners_key)
         labels, sizes = self._plain(owners).draw_report(rows_key, hierarchy)
         outer_sizes = {self.outer.name: self.group_counts(owners)[None]}

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core.likelihood import atom_probs
-from numpyro_bnp.core.row_terms import RowTerm
-from numpyro_bnp.core.terms import Term
-from numpyro_bnp.core.types import Input, Key, LogWeights, PyTree
+from numpyro_bnp.core.protocols.likelihood import atom_probs
+from numpyro_bnp.core.protocols.row_terms import RowTerm
+from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.models.topics.answers.shares import MatchedTopics
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, health
 from numpyro_bnp.posterior.draws import Draws, Health, choose_site, root_of
 from numpyro_bnp.posterior.labelling import central_partition
-from numpyro_bnp.posterior.partition_search import overlaps
+from numpyro_bnp.posterior.partitions.search import overlaps
 from numpyro_bnp.posterior.tokens import MIN_SHARE, count_sites
+from numpyro_bnp.types import Input, Key, LogWeights, PyTree
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.process import Process, Weights
-from numpyro_bnp.core.types import Arrays, Input, PerAtom, Shape
+from numpyro_bnp.core.protocols.process import Process, Weights
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.spatial.region_sticks import RegionSticks, fix_regions
+from numpyro_bnp.types import Arrays, Input, PerAtom, Shape
 
 
 def check_masses(owner: str, masses: Input) -> Annotated[Array, "regions"]:

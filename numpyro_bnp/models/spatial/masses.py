@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import logsumexp
 
-from numpyro_bnp.core.types import AtomCounts, PerAtom
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored
+from numpyro_bnp.types import AtomCounts, PerAtom
 
 
 def log_sums(

@@ -14,13 +14,12 @@ import jax.numpy as jnp
 from jax import Array, random
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.moves import Clock, Move, Stage, Tally
+from numpyro_bnp.core.protocols.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import AtomCounts, Key, Order, PerAtom, PyTree, Scalar
-from numpyro_bnp.models.mixture.order import Reorder
-from numpyro_bnp.models.mixture.split_merge import ConjugateSplitMerge, split_merge
-from numpyro_bnp.ops import threefry
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.models.mixture.gibbs.order import Reorder
+from numpyro_bnp.models.mixture.gibbs.split_merge import ConjugateSplitMerge, split_merge
+from numpyro_bnp.ops.keys import Keys, sampler_key, split_key
+from numpyro_bnp.types import AtomCounts, Key, Order, PerAtom, PyTree, Scalar
 
 
 class _Regional(Protocol):
@@ -104,8 +103,8 @@ class RegionSplitMerge(ConjugateSplitMerge):
     def attempt(
         self, key: Key, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Scalar, Scalar]:
-        key, coin_key = threefry.split(key)
-        across = random.uniform(threefry.unrolled(coin_key)) < self.share_across
+        key, coin_key = split_key(key)
+        across = random.uniform(sampler_key(coin_key)) < self.share_across
         arrange = partial(assign_regions, clusters, across)
         new, kind, accepted = split_merge(
             key, clusters, partition, clock.earliness, arrange, by_group=True

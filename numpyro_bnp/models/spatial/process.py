@@ -17,14 +17,13 @@ from jax import Array, lax, random
 from jax.scipy.special import gammaln, logsumexp
 from jax.typing import ArrayLike
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.augmented import Augmented
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.moves import Move
-from numpyro_bnp.core.process import Weights
-from numpyro_bnp.core.proposals import Proposer
+from numpyro_bnp.core.protocols.augmented import Augmented
+from numpyro_bnp.core.protocols.moves import Move
+from numpyro_bnp.core.protocols.process import Weights
+from numpyro_bnp.core.protocols.proposals import Proposer
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import AtomCounts, Input, Key, Options, Order, PerAtom, Scalar, Shape
+from numpyro_bnp.data import checks
 from numpyro_bnp.models.spatial import masses as ops
 from numpyro_bnp.models.spatial.gamma import check_masses, check_membership
 from numpyro_bnp.models.spatial.moves import DrawRegions, RegionSplitMerge, SortBySize
@@ -36,9 +35,10 @@ from numpyro_bnp.models.spatial.region_sticks import (
     regions_in_turn,
 )
 from numpyro_bnp.models.spatial.relaxation import Relaxation, relax
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import categorical, log_gamma, open_uniform
+from numpyro_bnp.ops.keys import sampler_key, split_key
 from numpyro_bnp.ops.special import safe_log
+from numpyro_bnp.types import AtomCounts, Input, Key, Options, Order, PerAtom, Scalar, Shape
 
 # These bear only on how fast u mixes. A sweep makes this many Metropolis steps on its scale, which
 # cost little beside the rest. A step's width is log-uniform over this range of its log, from 0.08
@@ -203,7 +203,7 @@ class SpatialNormalizedGammaProcess(Augmented[Auxiliary, Relaxation]):
         Each ``u`` is a gamma variable whose shape is its index's count, and whose rate is the total
         mass of the regions that hold the index.
         """
-        law, (gamma_key, key) = RegionSticks("", self.masses, counts.shape[1]), threefry.split(key)
+        law, (gamma_key, key) = RegionSticks("", self.masses, counts.shape[1]), split_key(key)
         totals, _, regions = law.decode(sites[0])
         counts = self.within(counts, regions)
         rows = counts.sum(1)
@@ -297,7 +297,7 @@ class SpatialNormalizedGammaProcess(Augmented[Auxiliary, Relaxation]):
     ) -> Auxiliary:
         """Draw the regions of the atoms that ``which`` marks from their conditionals."""
         logits = self._log_factors(counts, auxiliary.log_u)[1]
-        drawn = random.categorical(threefry.unrolled(key), logits).astype(jnp.int32)
+        drawn = random.categorical(sampler_key(key), logits).astype(jnp.int32)
         return auxiliary._replace(regions=jnp.where(which, drawn, auxiliary.regions))
 
     @classmethod

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_bnp.core.proposals import Fitted, Proposal, Workbench, is_cluster
+from numpyro_bnp.core.protocols.proposals import Fitted, Proposal, Workbench, is_cluster
 from numpyro_bnp.core.summaries import Summaries
-from numpyro_bnp.core.types import AtomCounts, Scalar
-from numpyro_bnp.models.mixture.edits import Edit, apply_edit, plan_edit
-from numpyro_bnp.models.mixture.proposals import ClusterEdits
+from numpyro_bnp.models.mixture.variational.edits import Edit, apply_edit, plan_edit
+from numpyro_bnp.models.mixture.variational.proposals import ClusterEdits
 from numpyro_bnp.models.spatial.relaxation import Relaxation
 from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.types import AtomCounts, Scalar
 
 # A search proposes births for at most this many atoms: those with the most stray rows. Each
 # costs a trial, and the next search goes on to the others.

@@ -9,13 +9,13 @@ from jax import Array, random
 from numpyro.distributions import Distribution, biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
-from numpyro_bnp.core.child import LOG_FLOOR, GammaPairs
+from numpyro_bnp.core.protocols.child import LOG_FLOOR, GammaPairs
 from numpyro_bnp.core.shapes import UnknownShapes
-from numpyro_bnp.core.types import Key, PerAtom, Shape
 from numpyro_bnp.models.spatial import masses as ops
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
+from numpyro_bnp.ops.keys import sampler_key, split_key
 from numpyro_bnp.ops.special import LOG_2PI, log_ndtr, ndtri_exp, safe_log
+from numpyro_bnp.types import Key, PerAtom, Shape
 
 #: What the data say of the atoms: the count of each, the log probabilities of its region, and each
 #: region's log rate.
@@ -145,16 +145,16 @@ class RegionSticks(UnknownShapes, Distribution):
         return totals, totals[regions] + ops.log_shares(regions, log_left), regions
 
     def _draw(self, key: Key) -> Array:
-        pair_key, key = threefry.split(key)
+        pair_key, key = split_key(key)
         pairs = self._pairs.sample(pair_key).ravel()
-        normals = random.normal(threefry.unrolled(key), (self.layout.num_atoms,))
+        normals = random.normal(sampler_key(key), (self.layout.num_atoms,))
         return fix_regions(self.support)(jnp.concatenate([pairs, normals]))
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         draw = jax.jit(type(self)._draw)
         if not sample_shape:
             return draw(self, key)
-        keys = threefry.split(key, int(np.prod(sample_shape)))
+        keys = split_key(key, int(np.prod(sample_shape)))
         return jax.vmap(draw, (None, 0))(self, keys).reshape(self.shape(sample_shape))
 
     def log_prob(self, value: Array) -> Array:
@@ -204,14 +204,14 @@ class UnorderedSticks(RegionSticks):
 
     def _draw(self, key: Key) -> Array:
         (_, num_regions, size), law = self.layout, self._pairs
-        gamma_key, region_key, pair_key, key = threefry.split(key, 4)
+        gamma_key, region_key, pair_key, key = split_key(key, 4)
         sizes, logits, log_rates = self.evidence or (jnp.zeros(size), None, jnp.zeros(num_regions))
         chance, sticks = open_uniform(key, (2, size))
         occupied, concentrations = chance < sizes, jnp.exp(law.log_concentration)
         if logits is None:  # no atom is occupied, so ``spend`` gives them all their regions
             regions = jnp.zeros(size, int)
         else:
-            regions = random.categorical(threefry.unrolled(region_key), logits)
+            regions = random.categorical(sampler_key(region_key), logits)
         gammas = log_gamma(gamma_key, jnp.concatenate([jnp.maximum(sizes, 1.0), concentrations]))
         log_masses, rest = gammas[:size] - log_rates[regions], gammas[size:] - log_rates
         in_region = occupied & (regions == jnp.arange(num_regions)[:, None])

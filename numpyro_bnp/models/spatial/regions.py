@@ -10,9 +10,9 @@ from jax import Array
 from numpyro.distributions import Distribution
 from scipy import sparse, spatial
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.types import Input
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.types import Input
 
 # A random half-width is integrated over this many geometrically spaced bins. They reach up to
 # windows that are this multiple of the span of the times, by when nearly all of a window's mass is

@@ -15,10 +15,10 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import digamma, gammaln, logsumexp, xlogy
 
-from numpyro_bnp.core.types import AtomCounts, LogWeights, PerAtom, Scalar
 from numpyro_bnp.models.spatial.masses import outside
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored, log_gamma_peak, log_multichoose, safe_log
+from numpyro_bnp.types import AtomCounts, LogWeights, PerAtom, Scalar
 
 # Outside its region, an atom's weight is multiplied by this factor. The approximation improves as
 # it falls, but regions then grow less readily. A stray row pays about seven nats.

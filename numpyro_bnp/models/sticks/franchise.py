@@ -11,14 +11,14 @@ from jax.scipy.special import gammaln
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes, validate_sample
 
-from numpyro_bnp.core import inputs
-from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.data import inputs
 from numpyro_bnp.models.sticks.partitions import log_prob_sizes
 from numpyro_bnp.models.sticks.restaurant import first_appearance
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import seat_customers
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.special import log_rising
 from numpyro_bnp.ops.tables import seat_franchise
+from numpyro_bnp.types import Input, Key, Shape
 
 
 class ChineseRestaurantFranchise(Distribution):
@@ -82,7 +82,7 @@ class ChineseRestaurantFranchise(Distribution):
 
         shape, size = sample_shape + self.batch_shape, len(self.group)
         flat = [jnp.broadcast_to(getattr(self, p), shape).ravel() for p in self.arg_constraints]
-        draws = jax.vmap(seat)(threefry.split(key, flat[0].size), *flat)
+        draws = jax.vmap(seat)(split_key(key, flat[0].size), *flat)
         return draws.reshape(self.shape(sample_shape))
 
     def log_prob(self, value: Input) -> Array:

@@ -13,13 +13,13 @@ from jax import Array
 from numpyro.distributions import Distribution, constraints
 from scipy.special import expn
 
-from numpyro_bnp.core import inputs
 from numpyro_bnp.core.coordinates import LogitBeta, Sample
-from numpyro_bnp.core.types import AtomCounts, Input, Key, LogWeights, PerAtom, Shape
+from numpyro_bnp.data import inputs
 from numpyro_bnp.models.sticks import partitions
 from numpyro_bnp.models.sticks import stable_tilt as ops
 from numpyro_bnp.models.sticks.urn import Urn
 from numpyro_bnp.ops import sticks
+from numpyro_bnp.types import AtomCounts, Input, Key, LogWeights, PerAtom, Shape
 
 # Near this concentration its exponential overflows a float64. Beyond it, an upper bound stands for
 # the mean mass that a truncation leaves out, and is within 0.2% of it.

@@ -10,12 +10,12 @@ from jax.scipy.special import gammaln, logsumexp
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
-from numpyro_bnp.core import inputs
-from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.data import inputs
 from numpyro_bnp.models.sticks.mellin import log_gamma_laplace
 from numpyro_bnp.models.sticks.stable_tilt import log_inverse_gaussian, log_tilt_partition
 from numpyro_bnp.models.sticks.weights import StickSimplex
 from numpyro_bnp.ops.special import floored
+from numpyro_bnp.types import Input, Key, Shape
 
 
 class NormalizedInverseGaussian(Distribution):

@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.child import Child
-from numpyro_bnp.core.types import Input, Key, Scalar
+from numpyro_bnp.core.protocols.child import Child
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.discounted.child import DiscountedChild
 from numpyro_bnp.models.sticks import partitions
 from numpyro_bnp.models.sticks.stick_breaking import BetaSticks
@@ -16,6 +15,7 @@ from numpyro_bnp.models.sticks.urn import GibbsTypeUrn
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.draws import seat_customers
 from numpyro_bnp.ops.special import floored
+from numpyro_bnp.types import Input, Key, Scalar
 
 
 class PitmanYorProcess(BetaSticks, GibbsTypeUrn):

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes, validate_sample
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.sticks.partitions import block_sizes, log_prob_num_blocks, log_prob_sizes
-from numpyro_bnp.ops import threefry
 from numpyro_bnp.ops.draws import seat_customers
+from numpyro_bnp.ops.keys import split_key
+from numpyro_bnp.types import Input, Key, Shape
 
 
 class _FirstAppearance(constraints.ParameterFreeConstraint):
@@ -91,7 +91,7 @@ class ChineseRestaurant(Distribution):
         shape = sample_shape + self.batch_shape
         a, d = (jnp.broadcast_to(p, shape).ravel() for p in (self.concentration, self.discount))
         seat = jax.vmap(partial(seat_customers, size=self.num_customers))
-        return seat(threefry.split(key, a.size), a, d).reshape(self.shape(sample_shape))
+        return seat(split_key(key, a.size), a, d).reshape(self.shape(sample_shape))
 
     def log_prob(self, value: Input) -> Array:
         return self._log_prob(jnp.asarray(inputs.as_array("ChineseRestaurant: a value", value)))

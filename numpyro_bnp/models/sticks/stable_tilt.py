@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from numpyro_bnp.core.types import AtomCounts, Key
 from numpyro_bnp.models.sticks.mellin import GammaProduct, log_gamma_laplace
-from numpyro_bnp.ops import sticks, threefry
+from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
+from numpyro_bnp.ops.keys import fold_in, sampler_key, split_key
+from numpyro_bnp.types import AtomCounts, Key
 
 
 def _log_c(concentration: Array) -> Array:
@@ -88,7 +89,7 @@ def draw_sticks(
 
     def attempt(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
         i, logits, pending = carry
-        gamma_key, accept_key = threefry.split(threefry.fold_in(key, i))
+        gamma_key, accept_key = split_key(fold_in(key, i))
         taken, left, total = jnp.split(log_gamma(gamma_key, shapes), [size - 1, 2 * size - 2], -1)
         gap = log_c - jnp.log(s) - total[..., 0] - jax.nn.log_sigmoid(left - taken).sum(-1)
         rejected = jnp.log(open_uniform(accept_key, s.shape)) > s * (gap - jnp.expm1(gap))
@@ -104,8 +105,8 @@ def log_inverse_gaussian(key: Key, a: Array) -> Array:
     This is the method of Michael, Schucany and Haas (1976), in log space: a normal draw gives two
     roots, and a uniform draw picks one.
     """
-    normal_key, root_key = threefry.split(key)
-    normal = random.normal(threefry.unrolled(normal_key), a.shape)
+    normal_key, root_key = split_key(key)
+    normal = random.normal(sampler_key(normal_key), a.shape)
     spread = 2 * jnp.arcsinh(normal * lax.rsqrt(4 * a))
     smaller = open_uniform(root_key, a.shape) < jax.nn.sigmoid(spread)
     return jnp.log(a) + jnp.where(smaller, -spread, spread)
@@ -117,12 +118,12 @@ def seat_customers(key: Key, concentration: Array, size: int) -> Array:
     That order is the size-biased order of the weights. So each customer picks an atom by those
     weights, and a pick beyond the occupied tables opens the next one.
     """
-    total_key, step_key, seat_key = threefry.split(key, 3)
+    total_key, step_key, seat_key = split_key(key, 3)
     a = jnp.asarray(concentration, float)
     twice_x = jnp.exp(2 * jnp.log(a) - log_inverse_gaussian(total_key, a))
     # A squared normal is twice a Gamma(1/2) variable. A uniform ``u`` picks the first atom after
     # which the mass that is left, X / (X + S[k]), is below 1 - u.
-    twice_s = jnp.cumsum(random.normal(threefry.unrolled(step_key), (size,)) ** 2)
+    twice_s = jnp.cumsum(random.normal(sampler_key(step_key), (size,)) ** 2)
     u = open_uniform(seat_key, (size,))
     picks = jnp.searchsorted(twice_s, twice_x * u / (1 - u)).astype(jnp.int32)
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.coordinates import LogitBeta, Sample
-from numpyro_bnp.core.process import Process
-from numpyro_bnp.core.types import AtomCounts, Input, Key, LogWeights, PerAtom
+from numpyro_bnp.core.protocols.process import Process
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.ops import sticks
+from numpyro_bnp.types import AtomCounts, Input, Key, LogWeights, PerAtom
 
 
 class BetaSticks(Process, ABC):

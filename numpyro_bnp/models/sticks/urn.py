@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from numpyro_bnp.core import checks, inputs
 from numpyro_bnp.core.bases import draw_atoms
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.process import Process
-from numpyro_bnp.core.types import Input, Key, PyTree, Scalar
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.core.protocols.process import Process
+from numpyro_bnp.data import checks, inputs
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.tables import seat_franchise
+from numpyro_bnp.types import Input, Key, PyTree, Scalar
 
 # The law of the number of clusters costs in proportion to the largest number that is considered. So
 # that starts here, and grows by this factor until the rest is below rounding. Speed only.
@@ -117,11 +117,11 @@ class Urn(Process, ABC):
                 f"sample_urn starts from the root, not from the measure {self.base.name!r}. Call "
                 "it on the root's process with levels=, or use Measure.sample."
             )
-        seat_key, key = threefry.split(key)
+        seat_key, key = split_key(key)
 
         def sample(suffix: str, distribution: Distribution) -> Array:
             nonlocal key
-            key, site_key = threefry.split(key)
+            key, site_key = split_key(key)
             return distribution.sample(site_key)
 
         levels = _urn_levels(levels, num_draws)

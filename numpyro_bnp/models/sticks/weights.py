@@ -14,13 +14,13 @@ from numpyro.distributions.util import promote_shapes, validate_sample
 from numpyro.infer.reparam import Reparam
 from scipy.special import digamma, polygamma
 
-from numpyro_bnp.core import checks, compat, inputs
 from numpyro_bnp.core.coordinates import LogitBeta
 from numpyro_bnp.core.shapes import UnknownShapes
-from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.special import betaln, floored
-from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime import compat, notices
+from numpyro_bnp.types import Input, Key, Shape
 
 # A prior is warned of if its last log weight underflows this many standard deviations below its
 # mean, which a chain of some ten thousand draws can reach. It decides only the warning.

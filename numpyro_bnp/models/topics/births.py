@@ -3,15 +3,16 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.counts import Counts
-from numpyro_bnp.core.proposals import is_cluster
-from numpyro_bnp.core.types import Key
+from numpyro_bnp.core.protocols.proposals import is_cluster
+from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.models.topics import evidence, pruning
 from numpyro_bnp.models.topics.tallies import word_totals
-from numpyro_bnp.ops import devices, threefry
+from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored
+from numpyro_bnp.types import Key
 
 # The passes over the sample that pull the two halves of each topic apart. They are most of the cost
 # of a round of births.
@@ -33,7 +34,7 @@ def split(
     arguments are as for :func:`pruning.prune`.
     """
     sizes, numbers = word_counts.sum(0), jnp.arange(word_counts.shape[1])
-    order_key, seed_key = threefry.split(key)
+    order_key, seed_key = split_key(key)
     # The topics in a random order that favours the large, each paired with an atom from the end.
     race = sizes / -jnp.log(open_uniform(order_key, sizes.shape))
     order = jnp.argsort(-jnp.where(is_cluster(sizes), race, 0.0))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import xlogy
 
-from numpyro_bnp.core.counts import Counts
+from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.models.topics.tallies import Tallies, Window, fold_windows
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.linalg import matmul

@@ -8,15 +8,15 @@ nothing is kept for a document between steps, and the summary of their measure h
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.child import Child
 from numpyro_bnp.core.hierarchy import Hierarchy
+from numpyro_bnp.core.protocols.child import Child
+from numpyro_bnp.core.protocols.terms import Expectation, Means
 from numpyro_bnp.core.summaries import Summary, local_totals
-from numpyro_bnp.core.terms import Expectation, Means
-from numpyro_bnp.core.types import Arrays
 from numpyro_bnp.models.topics import pruning
 from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.models.topics.tallies import expected_tallies, word_lengths
 from numpyro_bnp.ops.special import slope_only, weighted_logs
+from numpyro_bnp.types import Arrays
 
 
 def local_prior(

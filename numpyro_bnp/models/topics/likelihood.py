@@ -7,14 +7,14 @@ from jax import Array, random
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.counts import Counts, read_counts
-from numpyro_bnp.core.likelihood import Likelihood, atom_probs
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.types import Input, Key, Shape
+from numpyro_bnp.core.protocols.likelihood import Likelihood, atom_probs
+from numpyro_bnp.data import checks, inputs
+from numpyro_bnp.data.counts import Counts, read_counts
 from numpyro_bnp.models.topics.rows import Documents
 from numpyro_bnp.models.topics.term import DocumentTerm
 from numpyro_bnp.ops.linalg import einsum
+from numpyro_bnp.types import Input, Key, Shape
 
 # How far from 1 a given topic may sum. It allows for rounding in float32 over a large vocabulary.
 _SUM_TOLERANCE = 1e-3

@@ -6,16 +6,16 @@ from typing import cast
 
 import jax.numpy as jnp
 
-from numpyro_bnp.core.child import Child
-from numpyro_bnp.core.proposals import Fitted, Schedule, Workbench, is_cluster
+from numpyro_bnp.core.protocols.child import Child
+from numpyro_bnp.core.protocols.proposals import Fitted, Schedule, Workbench, is_cluster
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries, Summary
-from numpyro_bnp.core.types import AtomCounts, Key, Scalar
 from numpyro_bnp.models.topics import births, pruning
 from numpyro_bnp.models.topics.expectation import local_prior
 from numpyro_bnp.models.topics.rows import DocumentRows
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import fold_in, split_key
 from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.types import AtomCounts, Key, Scalar
 
 # These rules of thumb say when edits are tried. Their criteria are in ``pruning`` and ``births``.
 
@@ -80,7 +80,7 @@ def _prune(fitted: Fitted, _: None, key: Key) -> tuple[Summaries, Scalar]:
 
 
 def _split(fitted: Fitted, _: None, key: Key) -> tuple[Summaries, Scalar]:
-    sample_key, key = threefry.split(key)
+    sample_key, key = split_key(key)
     return _edit(fitted, sample_key, partial(births.split, key), _ENTRIES_FOR_BIRTHS)
 
 
@@ -131,7 +131,7 @@ class Pruner(Schedule):
         steps = step + 1
         if not (converged or steps in (self.routine_edit, self.extra_edit)):
             return None
-        key = threefry.fold_in(key, step)
+        key = fold_in(key, step)
         summaries, changes = bench.call_on_rows(_prune, None, key)
         live = is_cluster(bench.sizes())
         if not changes and self.births_left and (~live).mean() >= _ROOM_FOR_BIRTHS:

@@ -6,9 +6,8 @@ from typing import Annotated, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.counts import Counts
-from numpyro_bnp.core.proposals import is_cluster
-from numpyro_bnp.core.types import Key, Scalar
+from numpyro_bnp.core.protocols.proposals import is_cluster
+from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.models.topics.evidence import (
     PerTopic,
     Sample,
@@ -18,10 +17,12 @@ from numpyro_bnp.models.topics.evidence import (
     shared_cells,
 )
 from numpyro_bnp.models.topics.tallies import Window, expected_tallies, fold_windows, word_totals
-from numpyro_bnp.ops import devices, threefry
+from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored
+from numpyro_bnp.types import Key, Scalar
 
 # These numbers are rules of thumb. They decide which topics a variational fit keeps, but only where
 # a chain starts, so they do not bear on a sampler's exactness.
@@ -104,7 +105,7 @@ def seed_topics(key: Key, corpus: Counts, size: int) -> Array:
 
     Each topic mixes a noisy copy of the corpus's word frequencies with those of a random document.
     """
-    pick_key, seed_key, noise_key = threefry.split(key, 3)
+    pick_key, seed_key, noise_key = split_key(key, 3)
     sample = corpus[some_documents(pick_key, corpus, max(_SEED_DOCUMENTS, size * devices.count()))]
     count = len(sample)
     shuffled = jnp.argsort(jnp.where(sample.sizes > 0, open_uniform(seed_key, (count,)), 1.0))

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln, logsumexp
 
-from numpyro_bnp.core.counts import Counts
-from numpyro_bnp.core.likelihood import atom_probs
 from numpyro_bnp.core.measures import Measure
-from numpyro_bnp.core.types import AtomCounts
+from numpyro_bnp.core.protocols.likelihood import atom_probs
+from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.families import Categorical
 from numpyro_bnp.models.topics.tallies import Drawn, Tallies
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.special import floored
+from numpyro_bnp.types import AtomCounts
 
 
 class Documents(NamedTuple):

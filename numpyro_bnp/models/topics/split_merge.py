@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.core.clusters import Clusters, Partition
-from numpyro_bnp.core.moves import Clock, Tally
+from numpyro_bnp.core.protocols.moves import Clock, Tally
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.types import Key, PerRow
+from numpyro_bnp.models.mixture.gibbs.split_merge import ConjugateSplitMerge
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.sampled import SampledRows
-from numpyro_bnp.models.mixture.split_merge import ConjugateSplitMerge
 from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.models.topics.tallies import Drawn
 from numpyro_bnp.ops.draws import open_uniform, tour
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.runtime import notices
+from numpyro_bnp.types import Key, PerRow
 
 #: A sweep lists the tokens of a corpus up to this size, as split-merge needs. Dealing more one by
 #: one would take too long. Speed only.

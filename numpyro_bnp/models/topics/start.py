@@ -11,18 +11,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core.clusters import Clusters
-from numpyro_bnp.core.counts import Counts
+from numpyro_bnp.core.protocols.terms import Known, Start
 from numpyro_bnp.core.summaries import Summary
-from numpyro_bnp.core.terms import Known, Start
-from numpyro_bnp.core.types import Key
+from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.models.topics import pruning
 from numpyro_bnp.models.topics.expectation import first_summary
 from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.models.topics.tallies import expected_tallies
-from numpyro_bnp.ops import devices, threefry
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.keys import Keys, fold_in, split_key
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.tables import expected_tables
+from numpyro_bnp.types import Key
 
 # These shape the short fit that starts a chain, so they bear only on the length of its warm-up.
 # A minibatch has this many documents, or more if they are short.
@@ -37,7 +37,7 @@ def _fit_topics(key: Key, corpus: Counts, smoothing: Array, count: int) -> tuple
 
     :return: the word counts, shaped (words, topics), and each topic's share of the tables.
     """
-    size, (seed_key, key, pruning_key) = smoothing.shape[1], threefry.split(key, 3)
+    size, (seed_key, key, pruning_key) = smoothing.shape[1], split_key(key, 3)
     sample = corpus[pruning.enough_documents(pruning_key, corpus, pruning.JUDGED_DOCUMENTS)]
 
     def prior(tables: Array, rows: int) -> Array:
@@ -45,7 +45,7 @@ def _fit_topics(key: Key, corpus: Counts, smoothing: Array, count: int) -> tuple
 
     # A state holds the running counts of the words and of the tables.
     def step(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        some = corpus[pruning.enough_documents(threefry.fold_in(key, i), corpus, _BATCH)]
+        some = corpus[pruning.enough_documents(fold_in(key, i), corpus, _BATCH)]
         start, probs = prior(state[1], len(some)), pruning.mean_topics(smoothing, state[0])
         iterations = pruning.local_iterations(corpus)
         by_document, words = expected_tallies(some, probs, start, iterations)[0]

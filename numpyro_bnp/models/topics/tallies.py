@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import gammaln
 
-from numpyro_bnp.core.counts import Counts
-from numpyro_bnp.core.types import Key, Scalar
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.ops.draws import invert_unrolled, open_uniform
+from numpyro_bnp.ops.keys import fold_in
 from numpyro_bnp.ops.special import floored
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import Key, Scalar
 
 # These bear only on speed. Documents are cut into segments of at most this many entries, so that
 # little padding is needed.
@@ -199,7 +199,7 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: 
         ends = jnp.cumsum(w.counts.ravel().astype(jnp.int32))
         # The tokens are drawn this many at a time, which leaves little of the last round unused.
         length = max(w.words.size // 2, 1)
-        window_key = threefry.fold_in(key, w.documents[0])
+        window_key = fold_in(key, w.documents[0])
 
         def draw(i: Array, drawn: Drawn) -> Drawn:
             tokens = i * length + jnp.arange(length, dtype=jnp.int32)
@@ -208,7 +208,7 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: 
             entries = jnp.cumsum(jnp.zeros(length, jnp.int32).at[passed].add(1, mode="drop"))
             documents = _read(segment_documents, entries // w.words.shape[1])
             words, real = _read(w.words.ravel(), entries).astype(jnp.int32), tokens < ends[-1]
-            u, v = open_uniform(threefry.fold_in(window_key, i), (2, length))
+            u, v = open_uniform(fold_in(window_key, i), (2, length))
             columns = invert_unrolled(u, _columns(totals, entries, 0))
             mass = _columns(topics, words, columns) * _columns(weights, documents, columns)
             labels = columns + width * invert_unrolled(v, lax.optimization_barrier(mass))

@@ -14,12 +14,11 @@ from jax.typing import ArrayLike
 
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.core.moves import Move
-from numpyro_bnp.core.proposals import Schedule
+from numpyro_bnp.core.protocols.moves import Move
+from numpyro_bnp.core.protocols.proposals import Schedule
+from numpyro_bnp.core.protocols.terms import CountTerm, Expectation, Expecting, Known, Means, Start
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.core.terms import CountTerm, Expectation, Expecting, Known, Means, Start
-from numpyro_bnp.core.types import Arrays, Options, Order, PoolsByAtoms, Shape
-from numpyro_bnp.models.mixture.order import Reorder
+from numpyro_bnp.models.mixture.gibbs.order import Reorder
 from numpyro_bnp.models.topics import start
 from numpyro_bnp.models.topics.expectation import expect_documents
 from numpyro_bnp.models.topics.proposals import Pruner
@@ -29,6 +28,7 @@ from numpyro_bnp.models.topics.split_merge import MOST_TOKENS, TopicSplitMerge
 from numpyro_bnp.models.topics.tallies import Drawn, draw_tallies, expected_tallies
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.types import Arrays, Options, Order, PoolsByAtoms, Shape
 
 
 @jax.tree_util.register_dataclass

@@ -28,9 +28,9 @@ from numpyro.infer import MCMC, NUTS
 from numpyro.infer.reparam import LocScaleReparam
 
 import numpyro_bnp as bnp
-from numpyro_bnp.engines.analysis import analyse
 from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.tracing.analysis import analyse
 
 Y = two_bumps(40)
 slow = pytest.mark.slow

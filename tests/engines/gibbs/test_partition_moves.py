@@ -27,9 +27,9 @@ from scipy.special import gammaln, logsumexp
 
 import numpyro_bnp as bnp
 from numpyro_bnp.models.hmm.stretches import Stretches
-from numpyro_bnp.models.mixture import seating, short
-from numpyro_bnp.models.mixture.collapsed import CollapsedSweeps
-from numpyro_bnp.models.mixture.jumps import Jumps
+from numpyro_bnp.models.mixture.gibbs import seating, short
+from numpyro_bnp.models.mixture.gibbs.collapsed import CollapsedSweeps
+from numpyro_bnp.models.mixture.gibbs.jumps import Jumps
 
 slow, core = pytest.mark.slow, pytest.mark.core
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")

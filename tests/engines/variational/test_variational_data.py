@@ -14,8 +14,8 @@ from helpers import KEY, NORMAL, ROOT, mixture_model, two_bumps, vi
 from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
-from numpyro_bnp.core import compiled
 from numpyro_bnp.engines.variational import shuffling
+from numpyro_bnp.runtime import compiled
 
 slow = pytest.mark.slow
 SIZE = 50_000

@@ -31,8 +31,8 @@ from scipy import stats
 from scipy.special import gammaln, logsumexp
 
 import numpyro_bnp as bnp
-from numpyro_bnp.models.mixture.collapsed import CollapsedSweeps
-from numpyro_bnp.models.mixture.split_merge import ConjugateSplitMerge
+from numpyro_bnp.models.mixture.gibbs.collapsed import CollapsedSweeps
+from numpyro_bnp.models.mixture.gibbs.split_merge import ConjugateSplitMerge
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 Y, SIZE, RATE, SHARE = np.array([-2.1, -1.3, 0.2, 1.9, 2.6]), 4, 1.5, 0.7

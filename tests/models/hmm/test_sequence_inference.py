@@ -26,7 +26,7 @@ from numpyro.infer import NUTS, SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 
 import numpyro_bnp as bnp
-from numpyro_bnp.core.child import Child
+from numpyro_bnp.core.protocols.child import Child
 from numpyro_bnp.models.hmm.transitions import Sticky
 
 slow = pytest.mark.slow

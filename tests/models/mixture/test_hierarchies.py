@@ -32,7 +32,7 @@ from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import numpyro_bnp as bnp
-from numpyro_bnp.core.child import Child, GammaPairs
+from numpyro_bnp.core.protocols.child import Child, GammaPairs
 from numpyro_bnp.ops import tables
 
 slow, core = pytest.mark.slow, pytest.mark.core

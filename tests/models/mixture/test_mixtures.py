@@ -26,7 +26,7 @@ from numpyro.infer import NUTS
 from scipy import stats
 
 import numpyro_bnp as bnp
-from numpyro_bnp.models.mixture import sides
+from numpyro_bnp.models.mixture.gibbs import sides
 
 Y = np.array([-2.0, -1.2, 0.1, 1.5, 2.2])
 slow, core = pytest.mark.slow, pytest.mark.core

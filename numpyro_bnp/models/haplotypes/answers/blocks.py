@@ -18,20 +18,19 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import memory
-from numpyro_bnp.core.likelihood import unwrap
-from numpyro_bnp.core.types import Arrays, Key, Message, PyTree, Scalar
+from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import GibbsState
 from numpyro_bnp.engines.gibbs.steps import Gibbs, SweepInfo
-from numpyro_bnp.engines.problem import Problem
 from numpyro_bnp.engines.program import Model, Program, Run
 from numpyro_bnp.engines.runner import Runner, Steps, Stretch
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import RAISED_ABOVE, raised, warn_if_truncated, with_raised
 from numpyro_bnp.models.haplotypes.likelihood import Genotype
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.draws import choose_site, require_scored
-from numpyro_bnp.runtime import policy
+from numpyro_bnp.runtime import memory, policy
+from numpyro_bnp.types import Arrays, Key, Message, PyTree, Scalar
 
 # These bear only on time and memory.
 # A batch on an accelerator takes about this many bytes, of which a chain needs the second number
@@ -166,7 +165,7 @@ def sample_blocks(
     def windows(i: np.ndarray | np.integer) -> _MarkerWindow:
         return _MarkerWindow(np.moveaxis(genotypes[:, columns[i]], 0, -2), lengths[i])
 
-    keys, numbers = threefry.split(key, len(spans)), np.arange(len(spans))
+    keys, numbers = split_key(key, len(spans)), np.arange(len(spans))
     truncations, results = dict[str, int](), dict[int, _Sampled]()
     while len(numbers):
         program_of = partial(_program, model, truncations=truncations)

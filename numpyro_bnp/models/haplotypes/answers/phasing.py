@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_bnp.core import checks, inputs
-from numpyro_bnp.core.types import Input, Key
+from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.models.haplotypes.answers.blocks import Block, genotype_site, sample_blocks
 from numpyro_bnp.models.haplotypes.likelihood import check_genotypes
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import health
 from numpyro_bnp.posterior.draws import Draws, Health, root_of
+from numpyro_bnp.types import Input, Key
 
 # Blocks of one length overlap, so that about this many of them cover each marker. More would
 # take longer, and with fewer a marker might lie near an end of each.

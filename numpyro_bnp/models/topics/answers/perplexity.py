@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array, lax, random
 from numpyro import handlers
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.compiled import jit
-from numpyro_bnp.core.counts import Counts, as_counts
-from numpyro_bnp.core.likelihood import unwrap
-from numpyro_bnp.core.types import Arrays, Input, Key
+from numpyro_bnp.core.protocols.likelihood import unwrap
+from numpyro_bnp.data import checks
+from numpyro_bnp.data.counts import Counts, as_counts
 from numpyro_bnp.engines.program import Program, Run
 from numpyro_bnp.models.topics.likelihood import BagOfWords
-from numpyro_bnp.ops import threefry
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.local import LocalSampler
+from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.types import Arrays, Input, Key
 
 #: By site, the count and the predicted probability of each held-out (document, word) entry.
 _Predictions: TypeAlias = dict[str, tuple[Array, Array]]
@@ -106,7 +106,7 @@ def perplexity(
         counts, probs = (jnp.concatenate(parts) for parts in zip(*by_site, strict=True))
         return (counts * jnp.log(jnp.where(counts > 0, probs, 1.0))).sum(), counts.sum()
 
-    total, tokens = jit(score)(threefry.split(rng_key, sampler.size), sampler.draws)
+    total, tokens = jit(score)(split_key(rng_key, sampler.size), sampler.draws)
     if not tokens > 0:
         raise ValueError("perplexity has no tokens to score. Pass documents that are not empty.")
     return float(np.exp(-float(total) / float(tokens)))

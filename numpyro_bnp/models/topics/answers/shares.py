@@ -8,9 +8,9 @@ import numpy as np
 from jax import random
 from scipy.optimize import linear_sum_assignment
 
-from numpyro_bnp.core.types import Input
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.tokens import COUNTED_DRAWS, count_sites, expected_tokens
+from numpyro_bnp.types import Input
 
 ByDraw: TypeAlias = Annotated[np.ndarray, "draws atoms"]
 

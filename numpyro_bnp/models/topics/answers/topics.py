@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from jax import random
 
-from numpyro_bnp.core import checks
-from numpyro_bnp.core.family import Family
-from numpyro_bnp.core.types import Arrays, Input, Key
+from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.families import Categorical
 from numpyro_bnp.models.topics.answers.shares import MatchedTopics
 from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.posterior.draws import Draws, choose_site, root_of
 from numpyro_bnp.posterior.tokens import MIN_SHARE
+from numpyro_bnp.types import Arrays, Input, Key
 
 # Topics with no closed form are averaged over this many draws, which leaves an error of a tenth of
 # their posterior spread.

@@ -1,0 +1,220 @@
+"""A function that has been traced once, and can then be run without its Python code.
+
+It differs from ``jax.closure_convert`` in three ways. Its result may be any object, such as a
+distribution. All its numbers are leaves, even those that JAX would write into the program. And its
+results can be computed one at a time, as its arguments become known.
+"""
+
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.util import is_prng_key
+
+from numpyro_bnp.engines.program import own_copy
+from numpyro_bnp.engines.tracing.objects import Slot, arrays_in, map_arrays
+from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime.compat import Instruction, Literal
+from numpyro_bnp.runtime.policy import precise
+from numpyro_bnp.types import PyTree
+
+# These stay in the program as they are written, since the compiler has shortcuts for multiplying by
+# them and for their powers. Changing one gives another program, and so costs only a compilation.
+_PLAIN_NUMBERS = 0.0, 0.5, 1.0, 2.0, np.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """All of a staged function but its numbers. Each array that it handles has a numbered slot."""
+
+    instructions: tuple[Instruction, ...]
+    makers: dict[int, int]  #: by slot, the position of the instruction that fills it
+    constant_slots: tuple[int, ...]
+    arguments: PyTree  #: of slots
+    result: Any  #: with slots in the place of its arrays
+
+
+class _Slots:
+    """Numbers the arrays of a function as it is staged, and collects the constant ones."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Hashable, int] = {}
+        self.constants: dict[int, Any] = {}
+        self.originals: list[object] = []  # kept alive, so that no other object gets their ids
+
+    def number(self, key: Hashable) -> int:
+        return self.numbers.setdefault(key, len(self.numbers))
+
+    def constant(self, value: Any) -> int:
+        if (number := self.number(("constant", id(value)))) not in self.constants:
+            self.originals.append(value)
+            is_kept = isinstance(value, jax.Array | float)
+            self.constants[number] = value if is_kept else own_copy(np.asanyarray(value))
+        return number
+
+    def operand(self, x: Any) -> int | Literal:
+        """The slot of an operand of the traced program, or the operand itself if it stays."""
+        if not isinstance(x, Literal):
+            return self.number(x)
+        value = np.asarray(x.val, x.aval.dtype)  # type: ignore[attr-defined]
+        if value.dtype.kind != "f" or value.ndim or np.isnan(value) or abs(value) in _PLAIN_NUMBERS:
+            return x
+        self.constants[number := self.number((value.dtype, value.item()))] = value
+        return number
+
+
+def _like(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Staged:
+    """A callable pytree, whose leaves are all the numbers that the function read."""
+
+    constants: list[Any]
+    code: Code = field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls, fn: Callable[..., Any], *like: PyTree, replace: Callable[[Any], Any] = lambda x: x
+    ) -> Self:
+        """Trace ``fn`` for arguments like these.
+
+        :param replace: as for ``map_arrays``, for the parts of the result.
+        """
+        slots, outputs, result = _Slots(), dict[int, Any](), None
+
+        def take_out(x: Any, declared: bool) -> Any:
+            if isinstance(x, compat.Tracer):
+                outputs[number := slots.number(("output", id(x)))] = x
+                return Slot(number, _like(x))
+            return Slot(slots.constant(x), None) if declared else own_copy(x)
+
+        def flat(*args: PyTree) -> list[jax.Array]:
+            nonlocal result
+            result = map_arrays(take_out, fn(*args), replace)
+            return list(outputs.values())
+
+        traced = jax.make_jaxpr(precise(flat))(*like)
+        jaxpr = traced.jaxpr
+        for variable, value in zip(jaxpr.constvars, traced.consts, strict=True):
+            slots.numbers[variable] = slots.constant(value)
+        sources = {
+            number: slots.constant(x.val) if isinstance(x, Literal) else slots.number(x)
+            for number, x in zip(outputs, jaxpr.outvars, strict=True)
+        }
+
+        def at_source(x: Any, _: bool) -> Any:
+            is_output = isinstance(x, Slot) and x.number in sources
+            return Slot(sources[x.number], x.like) if is_output else x
+
+        instructions = tuple(
+            Instruction.of(x, map(slots.operand, x.invars), map(slots.number, x.outvars))
+            for x in jaxpr.eqns
+        )
+        makers = {slot: i for i, x in enumerate(instructions) for slot in x.outputs}
+        inputs = [Slot(slots.number(x), _like(x.aval)) for x in jaxpr.invars]
+        arguments = jax.tree.unflatten(jax.tree.structure(like), inputs)
+        result = map_arrays(at_source, result)
+        code = Code(instructions, makers, tuple(slots.constants), arguments, result)
+        return cls(list(slots.constants.values()), code)
+
+    def begin(self) -> "Evaluation":
+        """An evaluation that has none of its arguments yet."""
+        values = dict(zip(self.code.constant_slots, self.constants, strict=True))
+        return Evaluation(self.code, values)
+
+    def __call__(self, *args: PyTree) -> Any:
+        evaluation = self.begin()
+        evaluation.give(self.code.arguments, args)
+        evaluation.run_effects()
+        return evaluation.build(self.code.result)
+
+    def checksums(self, results: dict[str, Any]) -> dict[str, int]:
+        """For each of some parts of the result, a checksum of how its arrays are computed.
+
+        It covers the instructions and the constants that lead to them, but not their slots.
+        """
+        code = self.code
+        sums = {slot.number: i for i, slot in enumerate(jax.tree.leaves(code.arguments))}
+        for slot, value in zip(code.constant_slots, self.constants, strict=True):
+            value = jax.random.key_data(value) if is_prng_key(value) else value
+            sums[slot] = zlib.crc32(np.ascontiguousarray(value), _checksum(np.shape(value)))
+        for x in code.instructions:
+            operands = [sums[i] if isinstance(i, int) else str(i.val) for i in x.inputs]
+            own = _checksum((x.describe(), operands))
+            sums |= {slot: own + i for i, slot in enumerate(x.outputs)}
+        return {
+            name: _checksum([sums[slot] for slot in _slots_in(part)])
+            for name, part in results.items()
+        }
+
+
+def _checksum(x: object) -> int:
+    return zlib.crc32(repr(x).encode())
+
+
+def _slots_in(tree: Any) -> list[int]:
+    return [x.number for x in arrays_in(tree) if isinstance(x, Slot)]
+
+
+@dataclass
+class Evaluation:
+    """One call of a staged function, which runs only what each wanted result depends on."""
+
+    code: Code
+    values: dict[int, Any]  #: by slot
+
+    def give(self, slots: PyTree, values: PyTree) -> None:
+        """Supply some of the arguments."""
+        wanted = jax.tree.leaves(slots)
+        for slot, value in zip(wanted, jax.tree.leaves(values), strict=True):
+            if np.shape(value) != slot.like.shape:
+                raise ValueError(
+                    f"The model was bound for an array of shape {slot.like.shape}, but got one of "
+                    f"shape {np.shape(value)}. Use the truncation and the data of the fit."
+                )
+            is_ready = getattr(value, "dtype", None) == slot.like.dtype
+            self.values[slot.number] = value if is_ready else jnp.asarray(value, slot.like.dtype)
+
+    def build(self, part: Any) -> Any:
+        """A part of the result, with its arrays. The arguments that it reads must be known."""
+        self._run(self._makers(_slots_in(part)))
+        constants = set(self.code.constant_slots)
+
+        def fill(x: Any, _: bool) -> Any:
+            if not isinstance(x, Slot):
+                return x
+            if x.like is not None and x.number in constants:  # its owner expects a JAX array
+                return jnp.asarray(self.values[x.number], x.like.dtype)
+            return self.values[x.number]
+
+        return map_arrays(fill, part)
+
+    def branch(self) -> "Evaluation":
+        """A copy for use within a loop or another trace, whose arrays must not outlive that."""
+        return Evaluation(self.code, dict(self.values))
+
+    def run_effects(self) -> None:
+        """Run the instructions that matter even if nothing reads them, as ``debug.print`` does."""
+        self._run(i for i, x in enumerate(self.code.instructions) if x.has_effects)
+
+    def _makers(self, slots: Iterable[int | Literal]) -> Iterator[int]:
+        unknown = (slot for slot in slots if isinstance(slot, int) and slot not in self.values)
+        return (self.code.makers[slot] for slot in unknown)
+
+    def _run(self, positions: Iterable[int]) -> None:
+        """Run these instructions, after any that fill their inputs."""
+        pending, needed = list(positions), set()
+        while pending:
+            if (position := pending.pop()) not in needed:
+                needed.add(position)
+                pending += self._makers(self.code.instructions[position].inputs)
+        for x in (self.code.instructions[position] for position in sorted(needed)):
+            operands = [self.values[i] if isinstance(i, int) else i.val for i in x.inputs]
+            self.values.update(zip(x.outputs, x.apply(operands), strict=True))

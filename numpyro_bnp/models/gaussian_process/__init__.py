@@ -1,0 +1,1 @@
+"""A base whose atoms are functions, for dependent Dirichlet processes."""

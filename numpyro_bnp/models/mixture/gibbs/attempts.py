@@ -1,0 +1,341 @@
+"""What all split-merge moves share: the choice of a pair, the acceptance test, and the loop.
+
+An attempt picks a cluster uniformly. Half the time it proposes to split it, and to put one side on
+an empty atom. Otherwise it picks a partner, and proposes to merge the partner into it. The two
+attempts undo each other. Call their two states *apart* and *together*, and let K be the number of
+clusters when together. A split is then accepted with the probability min(1, R), and a merge with
+min(1, 1 / R), where
+
+    R = p(apart) / (p(together) q) * K r / (K + 1).
+
+Here p is the posterior, q is the probability that a split of the cluster proposes the state apart,
+and r is the probability that the first cluster picks the second as its partner in that state. A
+move gives the first factor in a :class:`Candidate`, and :func:`attempt` does the rest.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from numpyro_bnp.core.clusters import Clusters, Partition
+from numpyro_bnp.core.protocols.moves import Clock, Move, Tally
+from numpyro_bnp.core.reseat import reseat
+from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.models.mixture.gibbs.order import fresh_order
+from numpyro_bnp.models.mixture.rows import only_labels, with_labels
+from numpyro_bnp.ops.chunks import at, pick, select
+from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
+from numpyro_bnp.ops.keys import Keys, fold_in, split_key
+from numpyro_bnp.types import Key, PerAtom, PoolsByAtoms, PyTree, Scalar
+
+#: The state that a move changes: a ``Partition``, or any other pytree.
+S = TypeVar("S")
+
+#: How many uniform draws :func:`attempt` takes.
+NUM_UNIFORMS = 5
+
+# An attempt costs about as much as a sweep. If a smaller share of them than this succeeds, they are
+# made more rarely. Speed only.
+_ENOUGH_ACCEPTED = 0.02
+# The next bear on how fast the warm-up finds the clusters, and not on the draws that are kept.
+# Each sweep in the first half of the warm-up makes at least this many attempts.
+_EARLY_ATTEMPTS = 3
+# Early in the warm-up, a split must gain this many nats for each row beyond this number.
+_MARGIN_PER_ROW, _ROWS_WITHOUT_MARGIN = 0.08, 5000
+
+
+class Pair(NamedTuple):
+    """The two atoms of one attempt at a split or a merge. Each field is a traced scalar.
+
+    :param split: whether to move some rows of ``first`` to ``second``, which is then empty.
+    :param merge: whether to move all the rows of ``second`` to ``first``.
+    :param first: the label of a cluster.
+    :param second: the label of another atom.
+    :param pool: the pool of both atoms, which is 0 unless the measure has several.
+    :param possible: false if there is no empty atom or second row for a split, or no other cluster
+        for a merge. The proposal is then ignored.
+    """
+
+    split: Scalar
+    merge: Scalar
+    first: Scalar
+    second: Scalar
+    pool: Scalar
+    possible: Scalar
+
+    @property
+    def labels(self) -> Annotated[Array, "2"]:
+        """The labels ``first`` and ``second`` as one array."""
+        return jnp.stack([self.first, self.second])
+
+
+class Candidate(NamedTuple):
+    """The state that a split or a merge proposes, with its part of the acceptance ratio.
+
+    A factor of the ratio goes in whichever of ``log_odds`` and ``log_ratio`` is the more natural.
+
+    :param make: a function that gives the new state. It runs only if the attempt is accepted.
+    :param log_odds: the log of the factors that compare the clusters apart with them together.
+        A merge changes its sign.
+    :param log_ratio: the log of the factors that compare the new state with the old.
+    :param valid: whether the state may be accepted at all. A split must leave rows on both sides.
+    :param partner_prob: the probability that the first cluster picks the second for a merge, when
+        they are apart. The default is for partners that are picked uniformly.
+    """
+
+    make: Callable[[], PyTree]
+    log_odds: ArrayLike
+    log_ratio: ArrayLike = 0.0
+    valid: ArrayLike = True
+    partner_prob: Scalar | None = None
+
+    @classmethod
+    def of_labels(
+        cls,
+        key: Key,
+        clusters: Clusters,
+        partition: Partition,
+        pair: Pair,
+        labels: dict[str, PyTree],
+        log_odds: ArrayLike,
+    ) -> "Candidate":
+        """The candidate that has these labels, with new tables and a new order of the atoms.
+
+        It works out the change in the prior of the labels and, for conjugate atoms, in the marginal
+        likelihood. The root's process must not be ``Augmented``.
+
+        :param key: a JAX random key.
+        :param clusters: the hierarchy and its terms.
+        :param partition: the present partition, with any new values of atoms in its ``sites``.
+        :param pair: the two atoms. Only their rows may have other labels.
+        :param labels: the new value of ``partition.labels``.
+        :param log_odds: minus the log probability that a split divides the rows as they are when
+            apart. For atoms that are not conjugate, add the log odds of their densities.
+        """
+        (seat_key, order_key), hierarchy = split_key(key), clusters.hierarchy
+        own, statistics = clusters.own_counts(labels), clusters.statistics(labels)
+        tables, log_ratio = reseat(
+            seat_key, hierarchy, partition.own, partition.tables, own, pair.pool, pair.labels
+        )
+        new = partition._replace(labels=labels, own=own, tables=tables, statistics=statistics)
+        order, log_prior_ratio = fresh_order(order_key, clusters, partition, new, pair.pool)
+        if clusters.conjugate:
+            log_marginal = clusters.measure.flat_family.log_marginal
+            log_ratio += (log_marginal(statistics) - log_marginal(partition.statistics)).sum()
+            for site, term in clusters.terms.items():
+                before = term.log_prob_given(partition.labels[site], True)
+                log_ratio += (term.log_prob_given(labels[site], True) - before).sum()
+        sizes = hierarchy.sizes(select(pair.split, own, partition.own))[pair.pool, pair.labels]
+        log_ratio += log_prior_ratio
+        return cls(lambda: clusters.renumber(new, order), log_odds, log_ratio, (sizes > 0).all())
+
+
+def _others(sizes: PerAtom, first: Scalar) -> PerAtom:
+    return (sizes > 0) & (jnp.arange(len(sizes)) != first)
+
+
+def favour_near(nearness: PerAtom, sizes: PerAtom, first: Scalar, uniform_share: float) -> PerAtom:
+    """Each other cluster's chance of merging into ``first``, by a softmax of ``nearness``.
+
+    :param uniform_share: how often to pick uniformly instead, so that any split can be undone.
+    """
+    others = _others(sizes, first)
+    near = jax.nn.softmax(jnp.where(others, jnp.nan_to_num(nearness), -jnp.inf))
+    return (1 - uniform_share) * near + uniform_share * others / others.sum()
+
+
+def early_margin(earliness: Scalar, num_rows: Scalar) -> Scalar:
+    """The further log odds that a split needs early in the warm-up. It breaks detailed balance.
+
+    The pieces of a very large cluster would otherwise never merge, as no two of them make up the
+    whole. Smaller pieces trade rows fast enough, and a wrong merge of them is harder to undo.
+    """
+    return earliness**2 * _MARGIN_PER_ROW * jnp.maximum(num_rows - _ROWS_WITHOUT_MARGIN, 0)
+
+
+def attempt(
+    u: Array,
+    state: S,
+    sizes: PoolsByAtoms,
+    propose: Callable[[Pair], Candidate],
+    *,
+    partners: Callable[[Scalar, Scalar], PerAtom] | None = None,
+    vacant: Scalar | None = None,
+    neither: float = 0.0,
+    branch: bool = True,
+) -> tuple[S, Scalar, Scalar]:
+    """Choose a pair, and accept or reject the candidate that ``propose`` makes for it.
+
+    :param u: ``NUM_UNIFORMS`` uniform draws.
+    :param sizes: the rows on each atom.
+    :param partners: ``partners(pool, first)`` gives each cluster's probability of being the partner
+        in a merge. The candidate then needs its ``partner_prob``. By default they are all equal.
+    :param vacant: the atom that a split fills, if it is empty. The default is the first empty one.
+        The candidate must account for where its clusters stand, as by drawing a new order.
+    :param neither: the share of attempts that neither split nor merge, but make some other edit
+        that shares the proposal's code. Only the candidate's ``log_ratio`` counts for those.
+    :param branch: whether a branch skips an attempt that is not possible. A small proposal whose
+        loops heed ``Pair.possible`` can be twice as fast on a CPU without it.
+    :return: the state; the kind of attempt, as 0 for a split, 1 for a merge and 2 for neither; and
+        whether it was accepted.
+    """
+    u_kind, u_pool, u_first, u_partner, u_accept = u
+    kind = jnp.where(u_kind < 1 - neither, u_kind > (1 - neither) / 2, 2).astype(jnp.int32)
+    split, merge = kind == 0, kind == 1
+    pool = (u_pool * len(sizes)).astype(jnp.int32) if len(sizes) > 1 else jnp.int32(0)
+    sizes = at(sizes, pool)
+    first, num_clusters = pick(u_first, sizes > 0), (sizes > 0).sum()
+    vacant = jnp.argmin(sizes) if vacant is None else vacant
+    can_split = (at(sizes, vacant) == 0) & (at(sizes, first) > 1)
+    possible = jnp.where(split, can_split, ~merge | (num_clusters > 1))
+
+    def test() -> tuple[S, Scalar]:
+        if partners is None:
+            partner = pick(u_partner, _others(sizes, first))
+        else:
+            partner = invert(u_partner, partners(pool, first))
+        second = jnp.where(split, vacant, partner).astype(jnp.int32)
+        candidate = propose(Pair(split, merge, first, second, pool, possible))
+        together = num_clusters - merge
+        partner_prob = 1 / together if partners is None else candidate.partner_prob
+        log_odds = candidate.log_odds + jnp.log(together * partner_prob / (together + 1))
+        signed = jnp.where(split, log_odds, jnp.where(merge, -log_odds, 0.0))
+        accepted = possible & candidate.valid & (jnp.log(u_accept) < candidate.log_ratio + signed)
+        return lax.cond(accepted, candidate.make, lambda: state), accepted
+
+    new, accepted = lax.cond(possible, test, lambda: (state, False)) if branch else test()
+    return new, kind, accepted
+
+
+def repeat(
+    key: Key,
+    count: Scalar,
+    attempt_once: Callable[[Key, S], tuple[S, Scalar, Scalar]],
+    state: S,
+    counters: Sequence[str],
+) -> tuple[S, Tally]:
+    """Make ``count`` attempts in turn, and tally them. There is a counter for each kind."""
+
+    def step(i: Scalar, carry: tuple[S, Array]) -> tuple[S, Array]:
+        state, kind, accepted = attempt_once(fold_in(key, i), carry[0])
+        tried = np.arange(len(counters)) == kind
+        return state, carry[1] + jnp.stack([tried, tried & accepted], 1)
+
+    state, counts = lax.fori_loop(0, count, step, (state, jnp.zeros((len(counters), 2), jnp.int32)))
+    return state, {name: (counts[i, 0], counts[i, 1]) for i, name in enumerate(counters)}
+
+
+def attempt_rate(given: float | None, tuned: Scalar, clock: Clock) -> Scalar:
+    """The mean number of attempts in this sweep: the user's if ``given``, and more early on."""
+    rate = tuned if given is None else given
+    return jnp.where(clock.early, jnp.maximum(rate, _EARLY_ATTEMPTS), rate)
+
+
+class Attempts(Move):
+    """A move that makes some attempts at a split or a merge in each sweep.
+
+    :param rate: the mean number of attempts in a sweep. By default the warm-up chooses it.
+    """
+
+    missed = True
+    #: For each kind of attempt, its counter's suffix.
+    kinds: tuple[str, ...] = "split", "merge"
+    #: The rate that the warm-up chooses if enough attempts succeed.
+    most: float = 1.0
+    rate: float | None = None
+
+    def __init__(self, rate: float | None = None) -> None:
+        self.rate, self.enabled = rate, rate != 0
+
+    def obstacle(self, structure: Structure, root: str) -> str:
+        return super().obstacle(structure, root) or structure.nodes[root].family_obstacle
+
+    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
+        return self._counters(root)
+
+    def _counters(self, root: str) -> tuple[str, ...]:
+        return tuple(f"{root}_{kind}" for kind in self.kinds)
+
+    def num_attempts(self, key: Key, root: str, clock: Clock) -> Scalar:
+        """How many attempts this sweep makes."""
+        tuned = self.most * clock.effort(self._counters(root), _ENOUGH_ACCEPTED)
+        return round_at_random(key, attempt_rate(self.rate, tuned, clock))
+
+    @abstractmethod
+    def attempt(
+        self, key: Key, clusters: Clusters, partition: Partition, clock: Clock
+    ) -> tuple[Partition, Scalar, Scalar]:
+        """Make one attempt. It gives the partition, the index of its kind, and its success."""
+
+    def __call__(
+        self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
+    ) -> tuple[Partition, Tally]:
+        if clusters.measure.truncation == 1:
+            return partition, {}
+
+        def attempt_once(key: Key, partition: Partition) -> tuple[Partition, Scalar, Scalar]:
+            return self.attempt(key, clusters, partition, clock)
+
+        root = clusters.measure.name
+        count = self.num_attempts(keys(), root, clock)
+        return repeat(keys(), count, attempt_once, partition, self._counters(root))
+
+
+class RowAttempts(Attempts):
+    """Attempts that change only the labels of mixtures' rows.
+
+    Whatever else the terms drew, such as imputed values, stays outside the loop.
+    """
+
+    name = "split-merge"
+
+    def __call__(
+        self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
+    ) -> tuple[Partition, Tally]:
+        new, tally = super().__call__(keys, *only_labels(clusters, partition), clock)
+        return with_labels(partition, new), tally
+
+
+class SplitMerge(Attempts):
+    """The base class of a split-merge move, in the manner of :cite:t:`jain2004`.
+
+    A subclass sets ``name`` and gives :meth:`propose`. This class picks the clusters uniformly,
+    accepts or rejects, and counts the attempts as ``<measure>_<name>_split`` and
+    ``<measure>_<name>_merge``. Unless :meth:`obstacle` is overridden, it needs conjugate atoms.
+
+    :param rate: the mean number of attempts in a sweep. By default it is 1, and the warm-up lowers
+        it if few attempts succeed.
+    """
+
+    def _counters(self, root: str) -> tuple[str, ...]:
+        return super()._counters(f"{root}_{self.name}")
+
+    def obstacle(self, structure: Structure, root: str) -> str:
+        """Why it cannot run on this hierarchy; empty if it can."""
+        if structure.row_sites or structure.nodes[root].has_auxiliary:
+            return "it needs rows that are not sharded, and a process with no auxiliary variables"
+        return super().obstacle(structure, root)
+
+    @abstractmethod
+    def propose(
+        self, keys: Keys, clusters: Clusters, partition: Partition, pair: Pair
+    ) -> Candidate:
+        """Split or merge the ``pair``. This is traced, so it must branch by ``jnp.where``.
+
+        A split draws a division of the rows. A merge scores the division that it undoes.
+        """
+
+    def attempt(
+        self, key: Key, clusters: Clusters, partition: Partition, clock: Clock
+    ) -> tuple[Partition, Scalar, Scalar]:
+        """:meta private:"""
+        keys, sizes = Keys(key), clusters.hierarchy.sizes(partition.own)
+        u = open_uniform(keys(), (NUM_UNIFORMS,))
+        return attempt(u, partition, sizes, partial(self.propose, keys, clusters, partition))

@@ -1,0 +1,1 @@
+"""A regression whose response law is a Dirichlet process at each covariate."""

@@ -1,0 +1,1 @@
+"""Summaries of drawn partitions, which work on arrays of labels alone."""

@@ -1,0 +1,253 @@
+"""All that this package assumes of its dependencies beyond their documented interfaces.
+
+When a new release of NumPyro or JAX breaks something, the repair belongs here.
+"""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.core import Tracer, eval_context, eval_jaxpr
+from jax.extend.core import (
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    get_opaque_trace_state,
+    jaxprs_in_params,
+)
+from jax.extend.linear_util import WrappedFun
+
+from numpyro_bnp.runtime import notices, policy
+from numpyro_bnp.types import Message, PyTree, Shape
+
+#: Releases of jaxlib that must not run on a CPU, each with its fault. JAX's own bug reports are
+#: jax-ml/jax#39103 and jax-ml/jax#39257.
+FAULTY_JAXLIBS = {"0.10.2": "computes some sums wrongly, in silence", "0.11.0": "can crash"}
+OLDEST_OPTAX = "0.2.3"
+
+
+def release(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", text)[:3])
+
+
+def require_compatible(version_of: Callable[[str], str] = version) -> None:
+    """Refuse releases that cannot work together, which a package's bounds cannot always say."""
+    if release(version_of("numpyro")) < (0, 22) and release(version_of("jax")) >= (0, 12):
+        raise ImportError(
+            f"NumPyro {version_of('numpyro')} does not work with jax {version_of('jax')}. Run: "
+            "pip install --upgrade 'numpyro>=0.22'"
+        )
+    if release(version_of("optax")) < release(OLDEST_OPTAX):
+        raise ImportError(
+            f"Optax {version_of('optax')} is too old. Run: pip install --upgrade "
+            f"'optax>={OLDEST_OPTAX}'"
+        )
+
+
+# This comes before NumPyro is imported, since incompatible releases fail in that import.
+require_compatible()
+
+from numpyro import handlers  # noqa: E402
+from numpyro.distributions import Distribution, MaskedDistribution  # noqa: E402
+from numpyro.infer import MCMC, hmc_util  # noqa: E402
+from numpyro.infer.reparam import Reparam  # noqa: E402
+from numpyro.ops.provenance import track_deps_jaxpr  # noqa: E402
+from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack, plate  # noqa: E402
+
+__all__ = ["Tracer", "apply_stack", "eval_context", "eval_jaxpr", "hmc_util"]
+
+JAXLIB = version("jaxlib")
+
+#: The messages that NumPyro sends, and the fields of a sample site.
+MESSAGE_TYPES = frozenset(
+    "sample deterministic param mutable plate subsample control_flow prng_key inspect".split()
+)
+SAMPLE_FIELDS = frozenset(
+    "type name fn args kwargs value scale is_observed intermediates cond_indep_stack infer stop "
+    "plate_to_scale _control_flow_done _intervener_id".split()
+)
+
+with eval_context():
+    _UNTRACED_STATE = get_opaque_trace_state()
+
+
+def is_tracing() -> bool:
+    """Whether this call is within ``jit``, ``vmap`` or another of JAX's transformations."""
+    return get_opaque_trace_state() != _UNTRACED_STATE
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every operation of a traced program, with those inside its loops and calls."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    """One operation of a traced program, with numbers in the place of its variables."""
+
+    primitive: Primitive
+    params: dict[str, Any]
+    context: Any
+    has_effects: bool
+    inputs: tuple[int | Literal, ...]
+    outputs: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: JaxprEqn, inputs: Iterable[int | Literal], outputs: Iterable[int]) -> Self:
+        return cls(x.primitive, x.params, x.ctx, bool(x.effects), tuple(inputs), tuple(outputs))
+
+    def apply(self, operands: list[Any]) -> list[Any]:
+        with self.context.manager:
+            found = self.primitive.bind(*operands, **self.primitive.get_bind_params(self.params))
+        return found if self.primitive.multiple_results else [found]
+
+    def describe(self) -> str:
+        """What it computes, in words that two traces of one function agree on."""
+        params = {n: x for n, x in self.params.items() if not isinstance(x, WrappedFun)}
+        return re.sub(r"0x[0-9a-f]+", "", f"{self.primitive}{params}")
+
+
+def eval_provenance(fn: Callable[..., PyTree], /, **inputs: PyTree) -> PyTree:
+    """For each array that ``fn(**inputs)`` returns, the names of the inputs that it depends on.
+
+    NumPyro 0.21's function of this name fails under jax 0.11.1 and later.
+    """
+    program, outputs = jax.make_jaxpr(lambda given: fn(**given), return_shape=True)(inputs)
+    names = [frozenset({path[0].key}) for path, _ in jax.tree.leaves_with_path(inputs)]
+    return jax.tree.unflatten(jax.tree.structure(outputs), track_deps_jaxpr(program.jaxpr, names))
+
+
+def warn_if_faulty() -> None:
+    if JAXLIB in FAULTY_JAXLIBS and policy.platform() == "cpu":
+        notices.warn(
+            f"On a CPU, jaxlib {JAXLIB} {FAULTY_JAXLIBS[JAXLIB]}. Do not trust results from it. "
+            "Run: pip install 'jax!=0.10.2,!=0.11.0' 'jaxlib!=0.10.2,!=0.11.0'",
+            RuntimeWarning,
+        )
+
+
+def compiler_options(level: int | None, one_core: bool = False) -> dict[str, Any]:
+    """XLA's options for a CPU program. Any that the user has set in ``XLA_FLAGS`` is left alone.
+
+    :param level: for a program on few data, whose time goes on compiling, how hard the code
+        generator optimises, from 0 to 2. Its sums are short, so they stay accurate without being
+        split into a tree of further kernels.
+    :param one_core: whether copies of the program already run on all the cores, so that sharing
+        out each kernel would only add waits.
+    """
+    options: dict[str, Any] = {}
+    passes = []
+    if level is not None:
+        passes.append("tree_reduction_rewriter")
+        options["xla_backend_optimization_level"] = level
+        options["xla_llvm_disable_expensive_passes"] = True
+    if one_core:
+        passes.append("cpu-parallel-task-assigner")
+        options["xla_cpu_multi_thread_eigen"] = False
+    if passes:
+        options["xla_disable_hlo_passes"] = ",".join(passes)
+    on_cpu, own = policy.platform() == "cpu", os.environ.get("XLA_FLAGS", "")
+    return {name: x for name, x in options.items() if on_cpu and name not in own}
+
+
+def substituted(name: str) -> Any:
+    """The value that the outermost of the active handlers gives to a site, or ``None``."""
+    for handler in _PYRO_STACK:
+        if isinstance(handler, handlers.substitute | handlers.condition | handlers.do):
+            value, fn = (handler.data or {}).get(name), getattr(handler, "substitute_fn", None)
+            # Predictive hides its draws in a function, which withholds the recorded sites.
+            if fn is not None and getattr(fn, "__name__", "") == "_samples_wo_deterministic":
+                value = fn({"type": "sample", "name": name})
+            if value is not None:
+                return value
+    return None
+
+
+def uncached(x: Any) -> Any:
+    """A new view of a NumPy array, so that JAX reads what it holds now.
+
+    jax 0.10 remembers the arrays that it has converted, and would miss a change made in place.
+    """
+    return x.view() if type(x) is np.ndarray else x
+
+
+#: NumPyro has one stack of handlers for all threads. Whatever puts handlers on it holds this lock.
+HANDLERS_LOCK = threading.RLock()
+
+
+@contextmanager
+def blocked() -> Iterator[None]:
+    """Hide the sites of this block from the active handlers, and from other threads."""
+    with HANDLERS_LOCK, handlers.block():
+        yield
+
+
+def active_handlers() -> list[Messenger]:
+    """NumPyro's handlers, outermost first."""
+    return list(_PYRO_STACK)
+
+
+@contextmanager
+def outermost(handler: Messenger) -> Iterator[None]:
+    """Let ``handler`` see each message after the active handlers have, but before any ``block``."""
+    blocks = [i + 1 for i, other in enumerate(_PYRO_STACK) if isinstance(other, handlers.block)]
+    _PYRO_STACK.insert(max(blocks, default=0), handler)
+    try:
+        yield
+    finally:
+        _PYRO_STACK.remove(handler)
+
+
+@contextmanager
+def outside_plates(and_scopes: bool = False) -> Iterator[None]:
+    """Keep the sites that are made within this block out of the enclosing plates."""
+    left = (plate, handlers.scope) if and_scopes else plate
+    with HANDLERS_LOCK:
+        before = list(_PYRO_STACK)
+        _PYRO_STACK[:] = [handler for handler in before if not isinstance(handler, left)]
+        try:
+            yield
+        finally:
+            _PYRO_STACK[:] = before
+
+
+def from_control_flow(msg: Message) -> bool:
+    """Whether a site ran inside ``scan`` or ``cond``, and reaches the handlers only afterwards."""
+    return msg.get("_control_flow_done", False)
+
+
+def substitute_in_control_flow(msg: Message, choose: Callable[[Message], PyTree]) -> None:
+    """Give values to the sites inside the ``scan`` or ``cond`` that sent ``msg``."""
+    msg["kwargs"]["substitute_stack"].append(("substitute", choose))
+
+
+def mask_of(distribution: MaskedDistribution) -> Any:
+    return distribution._mask
+
+
+def set_shapes(distribution: Distribution, batch: Shape, event: Shape) -> None:
+    distribution._batch_shape, distribution._event_shape = batch, event
+
+
+def unwrap_for(
+    reparam: Reparam, fn: Distribution
+) -> tuple[Distribution, Callable[[Distribution], Distribution]]:
+    """What lies under plates and ``to_event``, and a function that wraps another law likewise."""
+    base, shape, event_dim = reparam._unwrap(fn)
+    return base, lambda other: reparam._wrap(other, shape, event_dim)
+
+
+def arguments_of(mcmc: MCMC) -> tuple[tuple, dict[str, Any]]:
+    """The model's arguments in the last run."""
+    return mcmc._args, mcmc._kwargs
