@@ -12,7 +12,8 @@ from numpyro.distributions import Normal
 
 from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys, sampler_key
 from numpyro_bnp.types import Arrays, Key, Message, PyTree

@@ -1,6 +1,5 @@
 """Running a model at given values of its latent sites."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,16 +14,13 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.core import names
-from numpyro_bnp.core.clusters import Clusters
-from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.labels import Labels
-from numpyro_bnp.core.measures import Measure, NestedMeasure
+from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
-from numpyro_bnp.core.protocols.terms import Term
-from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.data import inputs
+from numpyro_bnp.data.copies import own_copy
 from numpyro_bnp.data.shards import is_leaf, local_rows
+from numpyro_bnp.engines.run import CONVERTED, PREPARED, Run
 from numpyro_bnp.engines.tracing.objects import map_arrays
 from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.compiled import jit
@@ -32,159 +28,8 @@ from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree
 
 T = TypeVar("T")
 
-#: Entries of a site's ``infer`` in a recording. The first pairs its data with what the user gave.
-#: The second has functions that give the results of ``Run``'s methods, by the methods' names.
-CONVERTED, PREPARED = "numpyro_bnp:converted", "numpyro_bnp:prepared"
-# A fit keeps its own copy of an array up to this size. A larger one would double its memory.
-_MOST_COPIED_BYTES = 2**26
-
 #: A NumPyro model. The engines call it for its sites, and ignore what it returns.
 Model: TypeAlias = Callable[..., object]
-
-
-@dataclass
-class Run:
-    """The messages of one run of a model, by name."""
-
-    sites: dict[str, Message] = field(default_factory=dict)
-    latents: Arrays = field(default_factory=dict)
-    deterministics: dict[str, Message] = field(default_factory=dict)
-    params: dict[str, Message] = field(default_factory=dict)
-    plates: dict[str, Message] = field(default_factory=dict)
-    messages: dict[str, Message] = field(default_factory=dict)  #: those of the measures
-    #: For each site that was given in unconstrained space, the log Jacobian of its transform.
-    log_jacobians: Arrays = field(default_factory=dict)
-    #: The params that took their initial values, as nothing gave them others.
-    initial_params: set[str] = field(default_factory=set)
-    #: By observed site, its data before they were converted.
-    given: dict[str, object] = field(default_factory=dict)
-    #: The messages of any other type.
-    others: list[Message] = field(default_factory=list)
-    #: All but the ``others``, in order. A measure comes before its sites, and again after them.
-    order: list[Message] = field(default_factory=list)
-
-    @property
-    def records(self) -> Arrays:
-        """The values of the deterministic sites, which include each measure's weights and atoms."""
-        return {name: site["value"] for name, site in self.deterministics.items()}
-
-    @property
-    def observed(self) -> Arrays:
-        """The values of the observed sites, other than those that ``numpyro.factor`` makes."""
-        sites = (s for n, s in self.sites.items() if n not in self.latents)
-        return {s["name"]: s["value"] for s in sites if not s["infer"].get("is_auxiliary")}
-
-    @property
-    def names(self) -> dict[str, names.Encoded]:
-        """The names of each measure's groups, and the levels of each observed table."""
-        found = names.among(self.records)
-        for site in self.given.keys() & self.sites_of(Likelihood):
-            if schema := getattr(self.fn(site).measure.family, "schema", None):
-                found[site] = names.encode_levels(schema)
-        return found
-
-    def fn(self, name: str) -> Distribution:
-        """A site's distribution, without its plates and masks."""
-        return unwrap(self.sites[name]["fn"])[0]
-
-    def sites_of(self, kind: type) -> list[str]:
-        """The sites whose distribution is of this class."""
-        return [name for name in self.sites if isinstance(self.fn(name), kind)]
-
-    @property
-    def likelihoods(self) -> list[str]:
-        """The sites that draw from a measure in a way that a term describes."""
-        return [name for name in self.sites_of(Likelihood) if self.fn(name).has_term]
-
-    def measure(self, name: str) -> Measure:
-        return self.messages[name]["value"]
-
-    def weights_site(self, measure: str) -> Message:
-        """The site that records a measure's weights."""
-        if (name := f"{measure}_weights") not in self.deterministics:
-            raise ValueError(
-                f"This call needs the site {name!r}, which is hidden. Remove the block."
-            )
-        return self.deterministics[name]
-
-    @property
-    def inner_measures(self) -> set[str]:
-        """The measures that are the atoms of others."""
-        measures = map(self.measure, self.messages)
-        return {measure.inner.name for measure in measures if isinstance(measure, NestedMeasure)}
-
-    def base(self, name: str) -> Any:
-        """A measure's base, as the model gave it."""
-        return self.messages[name]["process"].base
-
-    def process(self, name: str) -> Any:
-        """The law of a measure's weights: a ``Process`` with no base, or a ``Child``."""
-        process = self.messages[name]["process"]
-        return process.replace(base=None) if self.measure(name).parent is None else process.child()
-
-    def hierarchy(self, structure: Structure, root: str) -> Hierarchy:
-        nodes = {name: structure.nodes[name] for name in structure.nodes[root].levels}
-        return Hierarchy(
-            {
-                n: Level(self.measure(n), self.process(n), x.collapsed, x.local)
-                for n, x in nodes.items()
-            }
-        )
-
-    def clusters(
-        self, structure: Structure, root: str, terms: Mapping[str, Term] | None = None
-    ) -> Clusters:
-        """A hierarchy with these terms, or with all its terms as a sampler runs them."""
-        node = structure.nodes[root]
-        terms = {site: self.sampled_term(site) for site in node.terms} if terms is None else terms
-        wanted = {name for site in terms for name in structure.other_measures[site]}
-        roots = (n for n, other in structure.roots.items() if wanted.intersection(other.levels))
-        others = {name: self.hierarchy(structure, name) for name in roots}
-        hierarchy, base = self.hierarchy(structure, root), self.base(root)
-        return Clusters(hierarchy, terms, node.conjugate, node.atom_sites, others, base=base)
-
-    def has_label_site(self, name: str) -> bool:
-        """Whether a likelihood's labels are, unchanged, those of ``instantiate``'s site."""
-        labels = f"{name}_labels"
-        made = labels in self.sites and isinstance(self.fn(labels), Labels)
-        return made and self.fn(name).labels is self.sites[labels]["value"]
-
-    def _prepared(self, site: str, method: str) -> Callable[[], Any] | None:
-        return self.sites[site]["infer"].get(PREPARED, {}).get(method)
-
-    def term(self, name: str) -> Any:
-        """The :class:`Term` of a likelihood site. Its subclass depends on the likelihood."""
-        if prepared := self._prepared(name, "term"):
-            return prepared()
-        likelihood, mask = unwrap(self.sites[name]["fn"])
-        if not likelihood.has_term:
-            raise ValueError(
-                f"Site {name!r} is a {type(likelihood).__name__}, which overrides log_prob, so its "
-                "labels have no known meaning. Put the change into a kernel= instead."
-            )
-        if self.has_label_site(name) and f"{name}_labels" in self.latents:
-            likelihood = likelihood.given(None)
-        return likelihood.bind(self.sites[name]["value"], mask, f"Site {name!r}")
-
-    def sampled_term(self, name: str) -> Any:
-        """The term with a label for each copy of a weighted row."""
-        if prepared := self._prepared(name, "sampled_term"):
-            return prepared()
-        return self.term(name).with_copies(f"site {name!r}")
-
-    def log_prob(self, name: str) -> Array:
-        """A site's scaled log densities, ``-inf`` outside its support."""
-        if prepared := self._prepared(name, "log_prob"):
-            return prepared()
-        site = self.sites[name]
-        log_prob = site["fn"].log_prob(site["value"])
-        unwrapped, mask = unwrap(site["fn"])
-        if name in self.latents and mask is None and not isinstance(unwrapped, Labels):
-            log_prob = jnp.where(jnp.all(unwrapped.support(site["value"])), log_prob, -jnp.inf)
-        return log_prob if site["scale"] is None else site["scale"] * log_prob
-
-    def unconstrained(self, name: str) -> Array:
-        return biject_to(self.sites[name]["fn"].support).inv(self.latents[name])
 
 
 class _Seed(handlers.seed):
@@ -402,28 +247,6 @@ class Program:
         with compat.HANDLERS_LOCK, compat.outermost(driver), _Seed(rng_seed=key):
             self.model(*map(local_rows, self.args), **kwargs)
         return run
-
-
-def is_too_large_to_copy(x: Input) -> bool:
-    """Whether ``x`` is an array or a data frame that a fit must share with the user."""
-    if hasattr(x, "memory_usage"):  # pandas
-        return np.sum(x.memory_usage()) > _MOST_COPIED_BYTES
-    if isinstance(x, np.ndarray) or hasattr(x, "toarray"):
-        return isinstance(x, np.memmap) or x.size * x.dtype.itemsize > _MOST_COPIED_BYTES
-    return False
-
-
-def own_copy(x: Input) -> Input:
-    """A copy of an array, a data frame or a list of numbers. Anything else is left."""
-    if isinstance(x, type) or is_too_large_to_copy(x):
-        return x
-    if isinstance(x, np.ndarray) or hasattr(x, "memory_usage") or hasattr(x, "toarray"):
-        return x.copy()
-    return copy.deepcopy(x) if isinstance(x, list) and _are_numbers(x) else x
-
-
-def _are_numbers(x: list[Input]) -> bool:
-    return bool(x) and (_are_numbers(x[0]) if isinstance(x[0], list) else np.isscalar(x[0]))
 
 
 def placeholder(site: Message) -> Array:

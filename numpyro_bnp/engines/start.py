@@ -15,7 +15,8 @@ from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
 from numpyro_bnp.core.protocols.terms import Known, Start, Term
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys, fold_in, sampler_key
 from numpyro_bnp.types import Arrays, Key, Message

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from numpyro_bnp.core import limits
 from numpyro_bnp.core.primitives import WithTruncations
-from numpyro_bnp.engines.program import Model, Program, Run
+from numpyro_bnp.engines.program import Model, Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.runtime import notices
 from numpyro_bnp.types import Arrays
 

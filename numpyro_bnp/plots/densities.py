@@ -14,7 +14,8 @@ from numpyro_bnp.core.product import Product
 from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.data import checks, inputs
-from numpyro_bnp.engines.program import Run, placeholder
+from numpyro_bnp.engines.program import placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.models.mixture.term import MixtureTerm

@@ -17,7 +17,8 @@ from numpyro.distributions.constraints import Constraint
 from numpyro_bnp.core import kernels
 from numpyro_bnp.core.censoring import by_feature
 from numpyro_bnp.data import checks
-from numpyro_bnp.engines.program import Run, placeholder
+from numpyro_bnp.engines.program import placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.posterior.draws import root_of
 from numpyro_bnp.runtime import compat

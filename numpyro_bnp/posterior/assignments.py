@@ -10,7 +10,8 @@ from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.protocols.likelihood import Likelihood
 from numpyro_bnp.core.protocols.row_terms import RowTerm
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.truncation import truncation_binds
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import Draws, Health, root_of

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.data import checks
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.posterior.angles import fields_of
 from numpyro_bnp.posterior.columns import entry_names
 from numpyro_bnp.posterior.draws import Draws, require_scored

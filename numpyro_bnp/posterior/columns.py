@@ -6,7 +6,7 @@ import numpy as np
 
 from numpyro_bnp.core.table import Column, Table
 from numpyro_bnp.data import checks
-from numpyro_bnp.engines.program import Run
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.types import Shape
 
 

@@ -15,7 +15,8 @@ from numpyro_bnp.core import censoring, kernels
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.protocols.likelihood import Likelihood
 from numpyro_bnp.data import checks, inputs
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.posterior.angles import mean_point
 from numpyro_bnp.posterior.assignments import row_sites

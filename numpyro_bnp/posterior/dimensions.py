@@ -6,7 +6,7 @@ import numpy as np
 
 from numpyro_bnp.core import bases, limits, names
 from numpyro_bnp.core.labels import Labels
-from numpyro_bnp.engines.program import Run
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.posterior.draws import Draws, root_of
 from numpyro_bnp.types import Input, Message
 

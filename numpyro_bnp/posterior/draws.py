@@ -24,7 +24,8 @@ from numpyro_bnp.core.primitives import WithTruncations
 from numpyro_bnp.core.protocols.process import DEFAULT_TRUNCATION
 from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.pieces import map_in_pieces, reduce_in_pieces
-from numpyro_bnp.engines.program import Program, Run, flat_params, placeholder
+from numpyro_bnp.engines.program import Program, flat_params, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing.refusals import check_observations
 from numpyro_bnp.engines.truncation import warn_if_truncated
 from numpyro_bnp.posterior.agreement import require_reproduced, warn_if_frozen, warn_if_unmixed

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.core.table import Table
 from numpyro_bnp.data.counts import Counts
-from numpyro_bnp.engines.program import Run, flat_params, placeholder
+from numpyro_bnp.engines.program import flat_params, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.pytree import is_outdated

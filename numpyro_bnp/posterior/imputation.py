@@ -16,7 +16,8 @@ from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.table import CATEGORY, Table
 from numpyro_bnp.data import checks
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import gaussian
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.gaps import Gaps

@@ -11,7 +11,8 @@ from jax import Array
 from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.protocols.terms import Items
 from numpyro_bnp.data import checks
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.angles import angles_of_atoms
 from numpyro_bnp.posterior.assignments import draw_site, health, hierarchy_of, require_labels

@@ -19,7 +19,8 @@ from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import GibbsState
 from numpyro_bnp.engines.gibbs.steps import SweepInfo
 from numpyro_bnp.engines.pieces import map_in_pieces
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.runner import Steps, Stretch, iterate
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.tracing.refusals import check_observations

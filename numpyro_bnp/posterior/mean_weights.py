@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 import jax.numpy as jnp
 
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import Draws

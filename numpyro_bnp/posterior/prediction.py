@@ -11,7 +11,8 @@ from jax import Array, lax
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.engines.pieces import map_in_pieces
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import as_fitted
 from numpyro_bnp.posterior.imputation import complete, imputable_sites

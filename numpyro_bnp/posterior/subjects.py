@@ -17,7 +17,8 @@ import numpyro.distributions as dist
 from jax import Array, lax, random
 from jax.scipy.special import logsumexp, ndtri
 
-from numpyro_bnp.engines.program import Run, placeholder
+from numpyro_bnp.engines.program import placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.keys import Keys, split_key

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.core.protocols.terms import CountTerm
-from numpyro_bnp.engines.program import Run
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, hierarchy_of
 from numpyro_bnp.posterior.draws import Draws, root_of

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 from jax import random
 
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.truncation import (
     TOLERATED,
     last_atoms,

@@ -189,7 +189,7 @@ def test_later_changes_do_not_reach_a_fit(variables, change):
 
 
 def test_a_change_to_an_array_that_was_too_large_to_copy_is_refused(variables, monkeypatch):
-    monkeypatch.setattr("numpyro_bnp.engines.program._MOST_COPIED_BYTES", 8)
+    monkeypatch.setattr("numpyro_bnp.data.copies._MOST_COPIED_BYTES", 8)
     variables["y"] = Y.astype(np.float32)
     fitted = Problem.of(Program(reading(variables))).fitted
     fitted.unchanged()

@@ -10,7 +10,8 @@ from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.clusters import AtomSpace
 from numpyro_bnp.core.protocols.likelihood import unwrap
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.types import Arrays, PyTree, Scalar, Shape
 

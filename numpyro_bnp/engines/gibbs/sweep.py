@@ -32,7 +32,8 @@ from numpyro_bnp.engines.gibbs.nuts import Adaptation, Transition, adapt, nuts_s
 from numpyro_bnp.engines.gibbs.plan import Plan, Settings
 from numpyro_bnp.engines.gibbs.state import GibbsState, require_resumable
 from numpyro_bnp.engines.gibbs.updates import new_value, shifted_parts
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.slice import slice_step

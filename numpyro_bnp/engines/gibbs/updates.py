@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.engines.program import Run
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.runtime.compat import eval_provenance
 from numpyro_bnp.types import Arrays, Key
 

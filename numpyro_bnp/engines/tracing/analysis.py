@@ -21,7 +21,8 @@ from numpyro_bnp.core.primitives import Part
 from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
 from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.structure import Factor, Node, ReadBy, Structure
-from numpyro_bnp.engines.program import Model, Program, Run, placeholder
+from numpyro_bnp.engines.program import Model, Program, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing.refusals import check_for_engine
 from numpyro_bnp.runtime.compat import eval_provenance
 from numpyro_bnp.types import Arrays, Message, PyTree

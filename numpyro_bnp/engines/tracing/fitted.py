@@ -9,7 +9,9 @@ import jax
 import numpy as np
 from numpyro.primitives import Messenger
 
-from numpyro_bnp.engines.program import Program, Run, is_too_large_to_copy
+from numpyro_bnp.data.copies import is_too_large_to_copy
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.sharding import Sharded
 from numpyro_bnp.engines.tracing.objects import arrays_in
 from numpyro_bnp.engines.tracing.recording import Recording

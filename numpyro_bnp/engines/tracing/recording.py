@@ -23,7 +23,9 @@ from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.primitives import Part
 from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.data import checks
-from numpyro_bnp.engines.program import CONVERTED, PREPARED, Program, Run, own_copy
+from numpyro_bnp.data.copies import own_copy
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import CONVERTED, PREPARED, Run
 from numpyro_bnp.engines.tracing.objects import holds_tracer
 from numpyro_bnp.engines.tracing.staging import Evaluation, Staged
 from numpyro_bnp.runtime import compat

@@ -7,7 +7,7 @@ import numpy as np
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
 from numpyro_bnp.data import checks
-from numpyro_bnp.engines.program import Run
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.runtime import compat, notices
 
 

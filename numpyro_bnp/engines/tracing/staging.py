@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.util import is_prng_key
 
-from numpyro_bnp.engines.program import own_copy
+from numpyro_bnp.data.copies import own_copy
 from numpyro_bnp.engines.tracing.objects import Slot, arrays_in, map_arrays
 from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.compat import Instruction, Literal

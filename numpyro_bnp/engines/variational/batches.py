@@ -10,7 +10,8 @@ import numpy as np
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.protocols.terms import Expecting
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import with_raised

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_bnp.core.protocols.family import Family
-from numpyro_bnp.engines.program import Run, placeholder
+from numpyro_bnp.engines.program import placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.variational import levels
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import State

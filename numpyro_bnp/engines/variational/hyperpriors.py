@@ -12,7 +12,7 @@ from jax import Array
 from numpyro.distributions import Distribution, biject_to
 
 from numpyro_bnp.core.protocols.hyperprior import Hyperprior
-from numpyro_bnp.engines.program import Run
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import rprop
 from numpyro_bnp.ops.chunks import select
 from numpyro_bnp.types import Arrays, PyTree, Scalar

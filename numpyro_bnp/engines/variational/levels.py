@@ -16,7 +16,7 @@ from numpyro_bnp.core.protocols.proposals import ExpectedSeating
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries
 from numpyro_bnp.engines.conjugate import Evidence
-from numpyro_bnp.engines.program import Run
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.special import log_rising, log_rising_of_mean, weighted_logs
 from numpyro_bnp.types import Arrays, AtomCounts, Scalar
 

@@ -20,7 +20,8 @@ from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.protocols.proposals import ExpectedSeating
 from numpyro_bnp.core.protocols.terms import Expectation, Means
 from numpyro_bnp.core.summaries import Summary, combine, log_prob_local
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.variational import concentrations, hyperpriors, levels
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.state import Layout, Learned, Normals, State

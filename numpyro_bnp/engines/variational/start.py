@@ -8,7 +8,8 @@ from jax import Array
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.summaries import Summary, no_statistics
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.variational.batches import Batch

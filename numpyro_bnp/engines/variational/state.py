@@ -21,7 +21,8 @@ from numpyro_bnp.core.protocols.terms import Expecting
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
 from numpyro_bnp.engines import plans
-from numpyro_bnp.engines.program import Program, Run, placeholder
+from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.keys import Keys, sampler_key
 from numpyro_bnp.ops.special import LOG_2PI
 from numpyro_bnp.runtime import compat

@@ -13,7 +13,8 @@ from jax import Array, lax, random
 
 from numpyro_bnp.core import kernels
 from numpyro_bnp.data import checks, inputs
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.ops.chunks import take_rows

@@ -12,7 +12,8 @@ from jax import Array
 from numpyro_bnp.core.protocols.likelihood import atom_probs
 from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.protocols.terms import Term
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.topics.answers.shares import MatchedTopics
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, health

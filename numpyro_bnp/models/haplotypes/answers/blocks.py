@@ -22,7 +22,8 @@ from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import GibbsState
 from numpyro_bnp.engines.gibbs.steps import Gibbs, SweepInfo
-from numpyro_bnp.engines.program import Model, Program, Run
+from numpyro_bnp.engines.program import Model, Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.runner import Runner, Steps, Stretch
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import RAISED_ABOVE, raised, warn_if_truncated, with_raised

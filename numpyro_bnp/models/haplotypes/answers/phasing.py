@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.data import checks, inputs
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.haplotypes.answers.blocks import Block, genotype_site, sample_blocks
 from numpyro_bnp.models.haplotypes.likelihood import check_genotypes
 from numpyro_bnp.ops.keys import Keys

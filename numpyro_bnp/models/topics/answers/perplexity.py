@@ -12,7 +12,8 @@ from numpyro import handlers
 from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.data import checks
 from numpyro_bnp.data.counts import Counts, as_counts
-from numpyro_bnp.engines.program import Program, Run
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.local import LocalSampler
