@@ -93,10 +93,8 @@ def platform() -> str:
 
 def current() -> Policy:
     """The policy that is imposed on this thread, or else the one that suits its default device."""
-    if _imposed.value is not None:
-        return _imposed.value
-    stock = CPU if platform() == "cpu" else ACCELERATOR
-    return replace(stock, device=jax.default_device.value)
+    chosen = _imposed.value or (CPU if platform() == "cpu" else ACCELERATOR)
+    return replace(chosen, device=jax.default_device.value)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from numpyro_bnp.runtime import policy
+from numpyro_bnp.runtime.compiled import jit
 
 
 @pytest.mark.parametrize("by_name", [True, False])
@@ -37,3 +38,11 @@ def test_a_worker_thread_gets_the_policy_the_device_and_the_precision():
         carried = policy.carried(look)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(carried).result() == (chosen, {device}, jnp.float64)
+
+
+def test_an_imposed_policy_with_no_device_follows_the_default_one():
+    double = jit(lambda x: 2 * x)
+    with policy.impose(policy.CPU):
+        for device in jax.devices("cpu")[:2]:
+            with jax.default_device(device):
+                assert double(1.0).devices() == {device}
