@@ -42,11 +42,11 @@ class _Seed(handlers.seed):
 
 
 def _with_fitted_levels(fn: Distribution, what: str, rows: Input) -> Input:
-    """Keep the numbers of a table's levels, for a family of columns that does not hold them."""
+    """Keep the numbers of a table's levels, if the family's own schema does not hold them."""
     if not isinstance(fn, Likelihood) or isinstance(rows, np.ndarray | Array):
         return rows
     measure, family = fn.measure, fn.measure.family
-    if family is None or getattr(family, "schema", ()) is not None:
+    if family is None or family.schema is not None:
         return rows
     rows = measure.names.with_fitted_levels(measure.name, rows)
     if (table := family.as_table(what, rows)) is not None:

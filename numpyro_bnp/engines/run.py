@@ -60,8 +60,9 @@ class Run:
         """The names of each measure's groups, and the levels of each observed table."""
         found = names.among(self.records)
         for site in self.given.keys() & self.sites_of(Likelihood):
-            if schema := getattr(self.fn(site).measure.family, "schema", None):
-                found[site] = names.encode_levels(schema)
+            family = self.fn(site).measure.family
+            if family is not None and family.schema:
+                found[site] = names.encode_levels(family.schema)
         return found
 
     def fn(self, name: str) -> Distribution:

@@ -82,8 +82,6 @@ class Columns(ProductFamily):
             raise ValueError(f"Columns: two of {list(families)} would name the same sites. Rename.")
         super().__init__(tuple(blocks), tuple(families.values()))
         self.names = tuple(names)
-        #: How the table that the priors came from was encoded, if they came from one.
-        self.schema: Schema | None = None
 
     @classmethod
     def from_data(cls, table: Input, *, covariance: str = "auto") -> Self:
@@ -195,7 +193,6 @@ class Columns(ProductFamily):
             checks.whole(f"Column {self.names[j]!r} of {name}", cells, bound)
 
     def admits(self, value: Array) -> Array:
-        """Which rows :meth:`check_values` would pass, for traced ones that it cannot see."""
         bounds = self._bounds_of_whole_columns()
         cells, below = value[..., np.array([*bounds], int)], np.array([*bounds.values()], float)
         return ((cells % 1 == 0) & (cells >= 0) & (cells < below)).all(-1)

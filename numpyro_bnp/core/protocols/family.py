@@ -14,7 +14,7 @@ from numpyro_bnp.core import kernels
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.protocols.predictor import Predictor
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.core.table import Table
+from numpyro_bnp.core.table import Schema, Table
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.gaps import Gaps
 from numpyro_bnp.ops.pytree import Parametric, is_outdated
@@ -50,6 +50,8 @@ class Family(Parametric, ABC):
     #: The names of the statistics that may be negative, if that is known. The guide of a
     #: variational fit keeps all the others from going below zero.
     signed_statistics: tuple[str, ...] | None = None
+    #: If the priors were made from a table, how its columns were encoded.
+    schema: Schema | None = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -176,3 +178,7 @@ class Family(Parametric, ABC):
     def check_values(self, name: str, value: np.ndarray, present: np.ndarray) -> None:
         """Refuse observations that are impossible, if the kernel's support does not show it."""
         return None
+
+    def admits(self, value: Array) -> ArrayLike:
+        """Which rows :meth:`check_values` would pass, for traced ones that it cannot see."""
+        return True

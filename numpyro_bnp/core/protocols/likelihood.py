@@ -120,10 +120,10 @@ class Likelihood(UnknownShapes, Distribution):
 
     def _check_encoding(self, name: str, value: Input) -> None:
         """Refuse an array that should have been a table."""
-        schema = getattr(self.measure.family, "schema", None)
+        family = self.measure.family
         bare = isinstance(value, np.ndarray | Array) and not isinstance(value, Centred)
-        if schema and bare and not checks.is_traced(value):
-            require_centred(name, schema, np.asarray(value))
+        if family is not None and family.schema and bare and not checks.is_traced(value):
+            require_centred(name, family.schema, np.asarray(value))
 
     def _repeats(self, shape: Shape) -> Shape:
         """The lengths of the batch's axes along which data of this shape would be repeated.
@@ -164,8 +164,8 @@ class Likelihood(UnknownShapes, Distribution):
 
     def _admits(self, value: Array) -> ArrayLike:
         """Which rows have possible counts and levels, if they are those of a table."""
-        admits = getattr(self.measure.family, "admits", None)
-        return True if admits is None else admits(value)
+        family = self.measure.family
+        return True if family is None else family.admits(value)
 
     def check(self, name: str, value: Input, mask: Input = None) -> None:
         """Refuse bad observations, working on the host. Whatever is traced passes."""
