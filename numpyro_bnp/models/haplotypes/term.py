@@ -131,8 +131,7 @@ class GenotypeTerm(ExpectingRows):
             return ops.draw_pairs(u.T, logits[order][:, order]).T
 
         u = open_uniform(key, (self.rows.size // 2, 2))
-        ranks = self._map_pairs(draw, self._alleles, u).reshape(-1)
-        return ranks if isinstance(order, slice) else order[ranks]
+        return self._map_pairs(draw, self._alleles, u).reshape(-1)
 
     @property
     def _errors(self) -> tuple[Array, Array]:

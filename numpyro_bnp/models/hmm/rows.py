@@ -1,7 +1,6 @@
 """The steps of some sequences, and what Markov and semi-Markov chains both do with them."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
 import jax
@@ -20,8 +19,6 @@ from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.types import Arrays, AtomCounts, Key, PerAtom, PerRow, PoolsByAtoms
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class SequenceRows(SampledRows, RowTerm[Assignment]):
     """The rows are the steps, one sequence after another. ``shape`` ends in the number of steps.
 

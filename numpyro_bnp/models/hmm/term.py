@@ -87,8 +87,7 @@ class ChainTerm(SequenceRows, MixtureTerm):
         return chains.walk(key, measure.group_log_weights, groups, initial, horizon)
 
     def draw_labels(self, key: Key, order: PerAtom | slice = slice(None)) -> PerRow:
-        ranks = chains.sample(key, self.chain_in_order(order), self.in_blocks).reshape(-1)
-        return ranks if isinstance(order, slice) else order[ranks]
+        return chains.sample(key, self.chain_in_order(order), self.in_blocks).reshape(-1)
 
     def propose_sides(
         self, keys: Keys, present: PerRow, odds: Callable[[], PerRow], launch: Launch

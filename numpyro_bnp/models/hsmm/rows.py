@@ -16,7 +16,6 @@ from numpyro_bnp.models.hsmm.tables import DurationTable, Spells
 from numpyro_bnp.types import AtomCounts, PerRow, PyTree
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SegmentRows(SequenceRows):
     """No state follows itself, so the labels of the steps also say where the segments end."""

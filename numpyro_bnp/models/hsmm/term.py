@@ -77,8 +77,7 @@ class SegmentTerm(SegmentRows):
     def draw_labels(self, key: Key, order: PerAtom | slice = slice(None)) -> PerRow:
         table = self.table
         table = table._replace(ends=table.ends[order], reaches=table.reaches[order])
-        ranks = SemiChain.of(self.chain_in_order(order), table).sample(key)[0].ravel()
-        return ranks if isinstance(order, slice) else order[ranks]
+        return SemiChain.of(self.chain_in_order(order), table).sample(key)[0].ravel()
 
     def continue_paths(self, key: Key, labels: PerRow, horizon: int) -> Array:
         """A segment goes on from the age that it has reached."""

@@ -81,7 +81,6 @@ class Sides(NamedTuple):
     log_probs: Annotated[Array, "3"]
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MixtureRows:
     """A measure, a kernel and the rows that draw from them.
@@ -230,16 +229,15 @@ class MixtureRows:
     def draw_labels(self, key: Key, order: PerAtom | slice = slice(None)) -> PerRow:
         """Draw every row's label given the weights and atoms.
 
-        :param order: the order of the atoms in which the CDF is inverted. Passing their order by
-            weight makes the atom that a key picks independent of how the atoms are numbered.
+        :param order: the order of the atoms in which the CDF is inverted. Each label is then a
+            place in that order.
         """
 
         def step(pair: tuple[Rows, Array]) -> Array:
             logits = self._log_joint(pair[0])[order]
             return categorical(pair[1], jnp.where(jnp.isnan(logits), -jnp.inf, logits))
 
-        ranks = map_rows(step, (self.rows, open_uniform(key, (self.rows.size,))), self.width)
-        return ranks if isinstance(order, slice) else order[ranks]
+        return map_rows(step, (self.rows, open_uniform(key, (self.rows.size,))), self.width)
 
     def impute(self, key: Key, labels: PerRow) -> Array | None:
         """The observations with gaps and censored values drawn, if conjugacy needs them."""

@@ -5,11 +5,10 @@ James (2001). Where missing or censored values would break conjugacy, it draws t
 the data augmentation of Tanner and Wong (1987).
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import ClassVar, Self, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,8 +18,8 @@ from numpyro_bnp.core.hierarchy import Hierarchy
 from numpyro_bnp.core.protocols.terms import Items, Known, Report, Start, Term
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.data import checks
-from numpyro_bnp.models.mixture import seeds
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
+from numpyro_bnp.models.mixture.seeds import all_first_labels, seed_labels
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.chunks import map_rows, take_rows
 from numpyro_bnp.ops.keys import Keys
@@ -33,8 +32,6 @@ from numpyro_bnp.types import Arrays, Key, Order, PerRow, PyTree, Shape
 _BYTES_FOR_A_NUMBER = 256
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class SampledRows(MixtureRows, Term[Assignment]):
     """What ``AutoGibbs`` asks of any term that has a label for each row, but for its moves."""
 
@@ -126,13 +123,32 @@ class SampledRows(MixtureRows, Term[Assignment]):
 
     @classmethod
     def start_chain(cls, keys: Keys, clusters: Clusters, known: Known) -> Start:
-        return seeds.start_chain(keys, clusters, known)
+        """Start from k-means++ clusters, by default half as many as there are atoms.
+
+        If the user gave the atoms, the labels are drawn from them instead.
+        """
+        terms, key = cast(Mapping[str, MixtureRows], clusters.terms), keys()
+
+        def count(truncation: int) -> int:
+            return known.num_clusters or max(truncation // 2, 1)
+
+        if known.atoms:
+            draw_keys, labels = Keys(key), {}
+            log_weights = clusters.hierarchy.inherited_log_weights(known.weights)
+            for site, term in terms.items():
+                measure = term.measure.replace(group_log_weights=log_weights[term.measure.name])
+                labels[site] = replace(term, measure=measure).draw_labels(devices.own(draw_keys()))
+        else:
+            size = clusters.measure.truncation
+            labels = seed_labels(key, terms, min(count(size), clusters.process.usable_atoms(size)))
+        return Start(all_first_labels(keys, terms, labels, count), {})
 
     # What the answers after a fit ask.
 
     def draw_by_weight(self, key: Key) -> PerRow:
         weights = jnp.exp(self.measure.group_log_weights).reshape(-1, self.measure.truncation)
-        return self.draw_labels(key, jnp.argsort(-weights.sum(0)).astype(jnp.int32))
+        order = jnp.argsort(-weights.sum(0)).astype(jnp.int32)
+        return order[self.draw_labels(key, order)]
 
     def draw_report(self, key: Key, hierarchy: Hierarchy) -> Report:
         labels = self.draw_by_weight(key)

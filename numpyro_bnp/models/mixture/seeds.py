@@ -1,16 +1,13 @@
 """The first labels of a mixture's rows, from k-means++ seeds (Arthur and Vassilvitskii 2007)."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_bnp.core.clusters import Clusters
-from numpyro_bnp.core.protocols.terms import Known, Start
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.models.mixture.rows import MixtureRows, keep_held
 from numpyro_bnp.ops import devices, linalg
@@ -99,38 +96,9 @@ def seed_labels(key: Key, terms: Mapping[str, MixtureRows], num_clusters: int) -
     return labels
 
 
-def _all_labels(
+def all_first_labels(
     keys: Keys, terms: Mapping[str, MixtureRows], labels: Arrays, count: Callable[[int], int]
 ) -> Arrays:
+    """The rows' ``labels`` and any others that their terms start with, by site and suffix."""
     seeded = {site: term.seeded(keys, labels[site], count) for site, term in terms.items()}
     return {site + suffix: x for site, found in seeded.items() for suffix, x in found.items()}
-
-
-def start_chain(keys: Keys, clusters: Clusters, known: Known) -> Start:
-    """Start from k-means++ clusters, by default half as many as there are atoms.
-
-    If the user gave the atoms, the labels are drawn from them instead.
-    """
-    terms, key = cast(Mapping[str, MixtureRows], clusters.terms), keys()
-
-    def count(truncation: int) -> int:
-        return known.num_clusters or max(truncation // 2, 1)
-
-    if known.atoms:
-        draw_keys, labels = Keys(key), {}
-        log_weights = clusters.hierarchy.inherited_log_weights(known.weights)
-        for site, term in terms.items():
-            measure = term.measure.replace(group_log_weights=log_weights[term.measure.name])
-            labels[site] = replace(term, measure=measure).draw_labels(devices.own(draw_keys()))
-    else:
-        size = clusters.measure.truncation
-        labels = seed_labels(key, terms, min(count(size), clusters.process.usable_atoms(size)))
-    return Start(_all_labels(keys, terms, labels, count), {})
-
-
-def start_fit(keys: Keys, clusters: Clusters) -> Start:
-    """Start with as many clusters as atoms. Merges and deletions remove those not needed."""
-    terms = cast(Mapping[str, MixtureRows], clusters.terms)
-    count = clusters.process.usable_atoms(clusters.measure.truncation)
-    labels = seed_labels(keys(), terms, count)
-    return Start(_all_labels(keys, terms, labels, lambda truncation: truncation), {})

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,10 @@ from numpyro_bnp.core.protocols.proposals import Proposer
 from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.protocols.terms import Expectation, Expecting, Means, Start
 from numpyro_bnp.core.structure import Structure
-from numpyro_bnp.models.mixture import seeds
 from numpyro_bnp.models.mixture.gibbs.choice import choose_moves
-from numpyro_bnp.models.mixture.rows import Assignment
+from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows
 from numpyro_bnp.models.mixture.sampled import SampledRows
+from numpyro_bnp.models.mixture.seeds import all_first_labels, seed_labels
 from numpyro_bnp.models.mixture.variational.expectation import expect_rows
 from numpyro_bnp.models.mixture.variational.proposals import ClusterEdits
 from numpyro_bnp.ops.keys import Keys
@@ -33,8 +33,6 @@ _SEEDED_ROWS = 4096
 _FEW_FEATURES, _COST_OF_GAPS = 4, 4
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class ExpectingRows(SampledRows, Expecting[Assignment]):
     """What ``NaturalSVI`` also asks of a term that has a label for each row."""
 
@@ -76,7 +74,11 @@ class ExpectingRows(SampledRows, Expecting[Assignment]):
 
     @classmethod
     def start_fit(cls, keys: Keys, clusters: Clusters, scales: Mapping[str, ArrayLike]) -> Start:
-        return seeds.start_fit(keys, clusters)
+        """Start with as many clusters as atoms. Merges and deletions remove those not needed."""
+        terms = cast(Mapping[str, MixtureRows], clusters.terms)
+        count = clusters.process.usable_atoms(clusters.measure.truncation)
+        labels = seed_labels(keys(), terms, count)
+        return Start(all_first_labels(keys, terms, labels, lambda truncation: truncation), {})
 
     @classmethod
     def proposers(cls, site: str, structure: Structure) -> Sequence[Proposer]:

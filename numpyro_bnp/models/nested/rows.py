@@ -24,7 +24,6 @@ from numpyro_bnp.types import Key, PerAtom, PerRow
 PerOwner: TypeAlias = Annotated[Array, "owners"]
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NestedRows(MixtureRows):
     """Rows whose owner chooses their measure. ``measure`` is the batch of inner measures.

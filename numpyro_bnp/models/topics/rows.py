@@ -27,7 +27,6 @@ class Documents(NamedTuple):
         return len(self.corpus)
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class DocumentRows:
     """A measure over topics, and the documents that draw from it."""
