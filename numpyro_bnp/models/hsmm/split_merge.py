@@ -272,6 +272,7 @@ class SplitMergeStates(RowAttempts):
             spare = jnp.where(empty.at[pair.second].set(True), weights, 0.0).sum()
             sites = partition.sites | {self.durations: values}
             moved = partition._replace(labels={self.site: Assignment(new)}, sites=sites)
+            # A merge or a reshuffle needs a second state that is in use.
             two_states = pair.split | (~empty).at[pair.first].set(False).any()
             return Candidate(
                 lambda: moved, jnp.log(spare / weights[pair.second]), log_ratio, two_states

@@ -110,11 +110,8 @@ def _divide(
         a split deals the rows as they are when apart.
     """
     ((site, term),) = cast(dict[str, MixtureRows], clusters.terms).items()
-    labels, family, edits = (
-        old.labels[site].labels,
-        term.measure.flat_family,
-        pair.split | pair.merge,
-    )
+    labels, family = old.labels[site].labels, term.measure.flat_family
+    edits = pair.split | pair.merge
     u = open_uniform(key, (term.rows.size + 4,))
     queue = Queue.of(u[-4:-2], term.dealing_order(u[-2:]), term.labels_in_pool(labels), pair)
     queue = queue._replace(length=jnp.where(edits, queue.length, 0))
@@ -178,10 +175,11 @@ class EditSticks(Move):
     missed = True
 
     def __init__(self, rate: float | None, deals: bool) -> None:
-        self.rate, self.deals = _SPLITS_AND_MERGES if rate is None else rate, deals and rate != 0
-        if not self.deals:
-            self.rate = 0.0
-        self.name = "split-merge" if self.deals else "reordering"
+        self.deals = deals and rate != 0
+        if self.deals:
+            self.name, self.rate = "split-merge", _SPLITS_AND_MERGES if rate is None else rate
+        else:
+            self.name, self.rate = "reordering", 0.0
 
     def obstacle(self, structure: Structure, root: str) -> str:
         node = structure.nodes[root]
@@ -216,6 +214,7 @@ class EditSticks(Move):
             valid = pair.split | (reversible & (pair.merge | (source != target)))
             wanted = valid & pair.possible
             new, log_ratio = _refit(keys, clusters, regressions, old, partition, order, wanted)
+            # A new order picks two places, and a split picks one.
             log_ratio += jnp.where(edits, gain, 2 * jnp.log(places / new_places))
             log_odds = jnp.log(jnp.where(pair.split, places, new_places)) - log_dealing
             return Candidate(lambda: new, log_odds, log_ratio, valid)

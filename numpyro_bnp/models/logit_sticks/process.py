@@ -92,10 +92,8 @@ def _read_normal(name: str, law: object) -> tuple[Any, Any]:
     found = f"a {type(law).__name__}"
     if isinstance(law, dist.Distribution):
         (inner, mask), zeros = unwrap(law), np.zeros(law.shape())
-        found, usable = (
-            f"a {type(inner).__name__} of shape {law.shape()}",
-            zeros.ndim == 1 and mask is None,
-        )
+        found = f"a {type(inner).__name__} of shape {law.shape()}"
+        usable = zeros.ndim == 1 and mask is None
         if usable and type(inner) is dist.Normal:
             scale = inputs.positive(f"{name}: scale", inner.scale)
             return inputs.finite(f"{name}: loc", inner.loc) + zeros, scale * np.eye(len(zeros))

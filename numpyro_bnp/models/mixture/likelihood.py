@@ -136,7 +136,7 @@ class Mixture(Likelihood):
         """The shape of the rows that the measure's index and the other arguments describe."""
         shapes = {"measure": self.measure.batch_shape}
         for i, leaf in enumerate(jax.tree.leaves(self.covariates)):
-            shapes["covariates" + "'" * i] = leaf.shape[:1]  # the primes keep the names apart
+            shapes[f"covariates[{i}]" if i else "covariates"] = leaf.shape[:1]
         if self.missing is not None:
             shapes["missing"] = self.missing.shape[: self.missing.ndim - self._missing_dims]
         if self.weights is not None:

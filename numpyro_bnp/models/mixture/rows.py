@@ -61,7 +61,7 @@ class Launch(NamedTuple):
     """The random choices by which one attempt at a split or a merge proposes sides.
 
     A row's *side* says which of the two clusters it is in. The *launch* is the pair of trial
-    clusters that guides the rows' choice. See ``sides.py``.
+    clusters that guides the rows' choice. See ``gibbs/sides.py``.
     """
 
     split: Scalar  #: true for a split, which draws the sides; a merge only scores them
@@ -73,7 +73,7 @@ class Launch(NamedTuple):
 
 
 class Sides(NamedTuple):
-    """A term's own proposal for how a split divides its rows. See ``sides.py``."""
+    """A term's own proposal for how a split divides its rows. See ``gibbs/sides.py``."""
 
     sides: PerRow  #: 0 or 1, and 2 for the rows of other clusters
     #: The log probability of these sides under three proposals: the launch, the launch with its

@@ -9,4 +9,5 @@ vector. A *region* is a set of indices, and each atom lives in one region.
 - ``region_sticks`` holds the latent site of both, and ``masses`` the arithmetic of its sticks.
 - ``moves`` holds the Gibbs moves.
 - ``relaxation`` holds the variational law of the weights, and ``proposals`` the edits of a fit.
+- ``answers`` finds when or where each cluster is alive.
 """

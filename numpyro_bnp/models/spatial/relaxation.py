@@ -117,9 +117,8 @@ def relax(
     holds, sizes, rows = membership.astype(float), counts.sum(0), counts.sum(1)
     total, strays = masses.sum(), outside(membership, counts)
     shapes = sizes + total / len(sizes)
-    penalties = _LOG_STRAY_FACTOR * outside(
-        membership, row_counts / floored(row_counts.sum(0)) * sizes
-    )
+    spread_as_rows = row_counts / floored(row_counts.sum(0)) * sizes
+    penalties = _LOG_STRAY_FACTOR * outside(membership, spread_as_rows)
 
     def step(_: Array, carry: tuple) -> tuple:
         u, alive = carry[:2]

@@ -65,7 +65,7 @@ class Urn(Process, ABC):
             exact = jax.tree.map(lambda x: np.asarray(x, float), self.replace(base=None))
             while True:
                 probs = np.exp(exact.log_prob_num_clusters(num_draws, min(most, num_draws)))
-                past_the_peak = probs.sum(-1).min() > 0.9
+                past_the_peak = probs.sum(-1).min() > 0.9  # any share above a half would do
                 covered = past_the_peak and probs[..., -1].max() < np.finfo(float).eps / 2
                 if covered or most >= num_draws:
                     break

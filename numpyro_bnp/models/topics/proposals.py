@@ -53,9 +53,8 @@ def _edit(
     term = cast(DocumentRows, max(fitted.clusters.terms.values(), key=lambda t: t.rows.size))
     corpus, count = term.rows.corpus, pruning.JUDGED_DOCUMENTS
     if most_entries is not None:
-        count = min(
-            count, max(most_entries * len(corpus) // max(corpus.capacity, 1), _LEAST_DOCUMENTS)
-        )
+        affordable = most_entries * len(corpus) // max(corpus.capacity, 1)
+        count = min(count, max(affordable, _LEAST_DOCUMENTS))
     term = term.take_units(pruning.enough_documents(key, corpus, count))
     child, parent_log_weights = local_prior(hierarchy, term, fitted.seating().log_weights)
     child = Child(jnp.minimum(child.concentration, pruning.FIRST_CONCENTRATION))

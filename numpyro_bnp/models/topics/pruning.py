@@ -179,10 +179,9 @@ def _akaike_gains(sample: Sample, word_counts: Array, partners: Array, mixtures:
     net, seen = devices.total(
         (parameters_freed(by_document) - losses.reshape(2, -1), by_document.sum(0))
     )
-    scale = jnp.stack([sizes + sizes[partners], sizes]) / floored(
-        jnp.stack([seen + seen[partners], seen])
-    )
     # What was measured on the sample of documents is scaled up to all the topic's tokens.
+    tokens = jnp.stack([sizes + sizes[partners], sizes])
+    scale = tokens / floored(jnp.stack([seen + seen[partners], seen]))
     return parameters_freed(word_counts) + scale * net
 
 

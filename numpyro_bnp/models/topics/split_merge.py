@@ -65,9 +65,9 @@ class TopicSplitMerge(ConjugateSplitMerge):
             return f"it needs a corpus that is not traced, of at most {MOST_TOKENS:,} tokens"
         if obstacle := node.renumbering_obstacle or node.family_obstacle:
             return obstacle
-        return (
-            structure.sequential_obstacle() if node.has_predictor else "its family has no predictor"
-        )
+        if not node.has_predictor:
+            return "its family has no predictor"
+        return structure.sequential_obstacle()
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

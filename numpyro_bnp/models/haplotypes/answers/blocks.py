@@ -132,9 +132,8 @@ def _run_chains(
     num_samples = int(stretch.draws)  # type: ignore[arg-type]
     each = problem.arrays.genotypes.size * (_BYTES_FOR_A_GENOTYPE + 2 * num_samples)
     rounds = _rounds(numbers, each)
-    with closing(
-        Runner(steps, problem, keys[rounds[0]], windows(rounds[0]), num_samples)
-    ) as runner:
+    runner = Runner(steps, problem, keys[rounds[0]], windows(rounds[0]), num_samples)
+    with closing(runner):
         for some in rounds:
             window = windows(some)
             found = runner.advance(runner.start(keys[some], window)[0], stretch)[1]

@@ -64,7 +64,7 @@ class Phasing:
             shaped ``(draws, haplotypes)``.
         """
         draws = self.draws[:, people][..., markers]
-        distinct, kinds = np.unique(draws.reshape(-1, draws.shape[-1]), False, True, axis=0)
+        distinct, kinds = np.unique(draws.reshape(-1, draws.shape[-1]), return_inverse=True, axis=0)
         kinds = kinds.reshape(len(draws), -1)
         shares = np.array([np.bincount(k, minlength=len(distinct)) for k in kinds]) / kinds.shape[1]
         order = np.argsort(-shares.mean(0), kind="stable")
@@ -83,11 +83,12 @@ def _genotype_probs(genotypes: np.ndarray, blocks: Sequence[Block]) -> np.ndarra
         span, places = slice(start, start + length), np.arange(length)
         shares = np.stack([(copies == n).mean(0) for n in range(3)], -1)
         asked = (genotypes[:, span] < 0) | (length == shortest)
-        probs[:, span] += np.where(asked, _say(places, places, length), 0)[..., None] * shares
+        weights = np.where(asked, _vote_weight(places, places, length), 0)
+        probs[:, span] += weights[..., None] * shares
     return probs / probs.sum(-1, keepdims=True)
 
 
-def _say(first: np.ndarray, last: np.ndarray, length: int) -> np.ndarray:
+def _vote_weight(first: np.ndarray, last: np.ndarray, length: int) -> np.ndarray:
     """The weight of a block's vote on a stretch of its markers, which falls towards its ends."""
     return (first + 1) * (length - last) / length**2
 
@@ -107,13 +108,13 @@ def _votes(blocks: Sequence[Block], anchors: np.ndarray) -> np.ndarray:
         length = block.shape[-1]
         span, places = slice(start, start + length), np.arange(length)
         anchor = anchors[:, span] - start
-        say = _say(np.minimum(places, anchor), np.maximum(places, anchor), length)
-        say = np.where((anchor >= 0) & (anchor < length), say, 0)
+        weights = _vote_weight(np.minimum(places, anchor), np.maximum(places, anchor), length)
+        weights = np.where((anchor >= 0) & (anchor < length), weights, 0)
         # It is 1 or -1 as the first or the second haplotype has the 1, and 0 if they are alike.
         sides = block[:, :, 0] - block[:, :, 1]
         agreement = sides * sides[:, people, anchor.clip(0, length - 1)]
-        votes[:, span] += say * agreement.mean(0)
-        voters[:, span] += say * abs(agreement).mean(0)
+        votes[:, span] += weights * agreement.mean(0)
+        voters[:, span] += weights * abs(agreement).mean(0)
     return votes / np.where(voters > 0, voters, 1)
 
 

@@ -203,7 +203,7 @@ def attempt(
             partner = invert(u_partner, partners(pool, first))
         second = jnp.where(split, vacant, partner).astype(jnp.int32)
         candidate = propose(Pair(split, merge, first, second, pool, possible))
-        together = num_clusters - merge
+        together = num_clusters - merge  # K, the number of clusters when the pair is together
         partner_prob = 1 / together if partners is None else candidate.partner_prob
         log_odds = candidate.log_odds + jnp.log(together * partner_prob / (together + 1))
         signed = jnp.where(split, log_odds, jnp.where(merge, -log_odds, 0.0))

@@ -160,7 +160,7 @@ def _fit(keys: Keys, atoms: _Standardized, rows: Rows, queue: Queue, pair: Pair)
 
         total = (queue.real * fits.shares).sum()
         log_odds = jnp.nan_to_num(scores[1] - scores[0]) + jnp.log(total / (queue.length - total))
-        soft = jnp.where(places < 2, places, jax.nn.sigmoid(log_odds))
+        soft = jnp.where(places < 2, places, jax.nn.sigmoid(log_odds))  # anchors keep their sides
         shares = jnp.where((t >= _REWEIGHT) & (t < _DIVIDE), soft, fits.shares)
         divided = select(t == _DIVIDE, _take_sides(u[1:], queue, log_odds), (shares, fits.log_prob))
         return _Fits(laws, points, scores, prior.value, *divided)
@@ -234,6 +234,7 @@ class Jumps(RowAttempts):
             new = {site: Assignment(queue.relabel(labels, pair.split & sides, pair))}
             candidate = Candidate.of_labels(keys(), clusters, old, pair, new, log_odds)
 
+            # The chance of this merge, in the state where the two clusters are apart.
             apart = score_anchor(pair.first).at[pair.second].set(fits.scores[1, 0])
             partner_probs = partners_of_anchor(apart, sizes.at[pair.second].set(second), pair.first)
             return candidate._replace(partner_prob=partner_probs[pair.second])

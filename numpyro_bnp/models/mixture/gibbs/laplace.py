@@ -37,9 +37,8 @@ def expand(
     """
     points = x + jnp.eye(len(x) + 1, len(x), -1) * nudges
     (values, others), slopes = jax.vmap(jax.value_and_grad(fn, has_aux=True))(points)
-    return Expansion(values[0], slopes[0], (slopes[1:] - slopes[0]) / nudges[:, None]), take_rows(
-        others, 0
-    )
+    expansion = Expansion(values[0], slopes[0], (slopes[1:] - slopes[0]) / nudges[:, None])
+    return expansion, take_rows(others, 0)
 
 
 class Laplace(NamedTuple):
@@ -50,6 +49,7 @@ class Laplace(NamedTuple):
     step: Array  #: Newton's, from that point
     axes: Array  #: the eigenvectors of the precision, in columns
     curvatures: Array
+    #: The share of the step to take. It doubles after a gain, up to 1, and is quartered otherwise.
     damping: Array
 
     @classmethod

@@ -114,7 +114,7 @@ class Reorder(Move):
     """
 
     name = "reordering"
-    carried: Sequence[str] = ()
+    carried: Sequence[str] = ()  # for a subclass whose constructor does not call this one
 
     def __init__(self, carried: Sequence[str] = ()) -> None:
         self.carried = carried

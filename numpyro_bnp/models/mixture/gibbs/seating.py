@@ -122,10 +122,8 @@ class Restaurant:
             turn, seating, num_moved = carry
             occupied = (seating.sizes > 0).sum()
             vacancies = len(seating.sizes) - occupied
-            openings, full = (
-                lax.dynamic_slice_in_dim(self.log_openings, occupied - 1, 2),
-                vacancies == 0,
-            )
+            openings = lax.dynamic_slice_in_dim(self.log_openings, occupied - 1, 2)
+            full = vacancies == 0
 
             def offer(found: tuple) -> tuple:
                 number, u = at((order, u_leave), found[0])

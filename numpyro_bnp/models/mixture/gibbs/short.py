@@ -132,6 +132,7 @@ class ShortSweeps(Move):
         root, truncation, key = clusters.measure.name, clusters.measure.truncation, keys()
         size, counter = num_atoms(truncation), f"{root}_short"
         fits = ~clusters.hierarchy.sizes(partition.own)[0, size - 1 :].any() & ~clock.holding
+        # The sweep itself has drawn the labels once.
         wanted = (self.most * clock.effort([counter], _ENOUGH_CHANGED) - 1).round()
         count = jnp.where(fits, wanted, 0).astype(jnp.int32)
 

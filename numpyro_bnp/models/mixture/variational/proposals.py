@@ -127,7 +127,8 @@ class ClusterEdits(Proposer):
             return
         for m in [m for m in order if gains[m] > 0 or overlap[m] > _SLIGHT_OVERLAP][:_SINGLE_TRIES]:
             yield from edited(merges=[m])
-        # A cluster is worth deleting if it is small, or shares many of its rows with others.
+        # A cluster is worth deleting if it is small, or shares many of its rows with others. In
+        # their ranking, being small counts as one more nat of overlap.
         shared = np.bincount(np.r_[a, b], np.r_[lost, lost], len(sizes))[occupied] / sizes[occupied]
         small = sizes[occupied] < _SMALL_SHARE * sizes[occupied].mean()
         deletable = small | (shared > _DELETABLE_OVERLAP)
