@@ -97,6 +97,8 @@ class Move(ABC):
     missed = False
     #: Whether it redraws every label of its ``site``, so that a sweep need not draw them first.
     redraws_labels = False
+    #: What follows the root's name in each of its :meth:`counters`. The default is its ``name``.
+    counter_suffixes: tuple[str, ...] | None = None
 
     def obstacle(self, structure: Structure, root: str) -> str:
         """Why it cannot run on this hierarchy, as the printed plan says it; empty if it can."""
@@ -108,7 +110,11 @@ class Move(ABC):
 
     def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
         """The keys of its :data:`Tally`, which users read from ``proposed`` and ``accepted``."""
-        return (f"{root}_{self.name}",)
+        return self._counters(root)
+
+    def _counters(self, root: str) -> tuple[str, ...]:
+        suffixes = (self.name,) if self.counter_suffixes is None else self.counter_suffixes
+        return tuple(f"{root}_{suffix}" for suffix in suffixes)
 
     @abstractmethod
     def __call__(

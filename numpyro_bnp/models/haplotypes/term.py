@@ -268,15 +268,13 @@ class Rephase(Move):
     name, stage = "rephasing", Stage.GIVEN_WEIGHTS
     site: str
     redraws_labels = True
+    counter_suffixes = ()
 
     def __init__(self, site: str) -> None:
         self.site = site
 
     def obstacle(self, structure: Structure, root: str) -> str:
         return structure.nodes[root].atoms_obstacle or structure.nodes[root].family_obstacle
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return ()
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

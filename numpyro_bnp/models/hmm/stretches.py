@@ -166,6 +166,7 @@ class Stretches(Move):
     """
 
     name, stage = "stretches", Stage.GIVEN_WEIGHTS
+    counter_suffixes = ("stretch",)
     site: str
 
     def __init__(self, site: str) -> None:
@@ -177,9 +178,6 @@ class Stretches(Move):
             return "it needs one site, and one pool of several states"
         obstacle = super().obstacle(structure, root) or node.family_obstacle
         return obstacle or structure.sequential_obstacle()
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return (f"{root}_stretch",)
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

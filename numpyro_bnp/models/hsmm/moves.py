@@ -39,6 +39,7 @@ class RedrawDurations(Move):
     """
 
     name = "slice sampling of durations"
+    counter_suffixes = ()
     site: str
 
     def __init__(self, site: str, durations: str) -> None:
@@ -49,9 +50,6 @@ class RedrawDurations(Move):
 
     def claims(self, structure: Structure, root: str) -> tuple[str, ...]:
         return (self.durations,)
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return ()
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

@@ -66,6 +66,7 @@ class RedrawReturns(Move):
     """
 
     name, stage = "unseen returns", Stage.GIVEN_WEIGHTS
+    counter_suffixes = ()
     site: str
 
     def __init__(self, site: str) -> None:
@@ -77,9 +78,6 @@ class RedrawReturns(Move):
         if shared or structure.row_sites:
             return f"something else draws from {name}, or the rows are sharded"
         return node.weights_obstacle
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return ()
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

@@ -236,7 +236,8 @@ class SplitMergeStates(RowAttempts):
         times with only three states, which leaves an accelerator idle.
     """
 
-    stage, kinds = Stage.GIVEN_WEIGHTS, ("split", "merge", "reshuffle")
+    stage = Stage.GIVEN_WEIGHTS
+    counter_suffixes = "split", "merge", "reshuffle"
     site: str
 
     def __init__(self, site: str, durations: str, rate: float | None, lasts: bool = True) -> None:

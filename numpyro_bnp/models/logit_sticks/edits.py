@@ -173,6 +173,7 @@ class EditSticks(Move):
     """
 
     missed = True
+    counter_suffixes = "split", "merge", "order"
 
     def __init__(self, rate: float | None, deals: bool) -> None:
         self.deals = deals and rate != 0
@@ -186,9 +187,6 @@ class EditSticks(Move):
         if len(node.terms) > 1 or structure.row_sites or structure.label_sites:
             return "it needs one mixture, with no explicit labels and rows that are not sharded"
         return sticks_obstacle(structure, root) or node.atoms_obstacle
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return _counters(root)
 
     def _attempt(
         self, key: Key, clusters: Clusters, regressions: Regressions, old: _Labelling
@@ -237,11 +235,7 @@ class EditSticks(Move):
             round_at_random(keys(), self.rate + _REORDERINGS),
             lambda key, old: self._attempt(key, plain, regressions, old),
             _Labelling(start, coefficients, modes),
-            _counters(root),
+            self._counters(root),
         )
         sites = new.partition.sites | {site: regressions.site(new.coefficients)}
         return with_labels(partition, new.partition._replace(sites=sites)), tally
-
-
-def _counters(root: str) -> tuple[str, ...]:
-    return f"{root}_split", f"{root}_merge", f"{root}_order"

@@ -63,15 +63,13 @@ class RedrawSticks(Move):
     """
 
     name = "elliptical slice sampling"
+    counter_suffixes = ()
 
     def obstacle(self, structure: Structure, root: str) -> str:
         return sticks_obstacle(structure, root)
 
     def claims(self, structure: Structure, root: str) -> tuple[str, ...]:
         return (f"{root}_sticks",)
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return ()
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

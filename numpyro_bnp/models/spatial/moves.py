@@ -91,7 +91,7 @@ class RegionSplitMerge(ConjugateSplitMerge):
     :param wanted: holds ``"within"``, ``"across"`` or both, which then share the attempts equally.
     """
 
-    kinds = "split", "merge", "split_across", "merge_across"
+    counter_suffixes = "split", "merge", "split_across", "merge_across"
 
     def __init__(self, rate: float | None, wanted: Collection[str]) -> None:
         super().__init__(rate)
@@ -109,7 +109,7 @@ class RegionSplitMerge(ConjugateSplitMerge):
         new, kind, accepted = split_merge(
             key, clusters, partition, clock.earliness, arrange, by_group=True
         )
-        # The second result is an index into self.kinds.
+        # The second result is an index into the counters.
         return new, jnp.where(across, 2 + kind, kind), accepted
 
 
@@ -124,15 +124,13 @@ class DrawRegions(Move):
     """
 
     name, stage = "a draw of each region", Stage.LAST
+    counter_suffixes = ("region",)
 
     def __init__(self, wanted: Collection[str]) -> None:
         self.enabled = "region" in wanted
 
     def obstacle(self, structure: Structure, root: str) -> str:
         return structure.nodes[root].weights_obstacle
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return (f"{root}_region",)
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

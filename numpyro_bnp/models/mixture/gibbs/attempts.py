@@ -245,8 +245,8 @@ class Attempts(Move):
     """
 
     missed = True
-    #: For each kind of attempt, its counter's suffix.
-    kinds: tuple[str, ...] = "split", "merge"
+    #: There is one for each kind of attempt.
+    counter_suffixes: tuple[str, ...] = "split", "merge"
     #: The rate that the warm-up chooses if enough attempts succeed.
     most: float = 1.0
     rate: float | None = None
@@ -256,12 +256,6 @@ class Attempts(Move):
 
     def obstacle(self, structure: Structure, root: str) -> str:
         return super().obstacle(structure, root) or structure.nodes[root].family_obstacle
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return self._counters(root)
-
-    def _counters(self, root: str) -> tuple[str, ...]:
-        return tuple(f"{root}_{kind}" for kind in self.kinds)
 
     def num_attempts(self, key: Key, root: str, clock: Clock) -> Scalar:
         """How many attempts this sweep makes."""

@@ -90,6 +90,8 @@ class CollapsedSweeps(Move):
         warm-up.
     """
 
+    counter_suffixes = "split", "merge", "row", "order"
+
     def __init__(self, rate: float | None) -> None:
         self.rate, self.name = rate, "reordering, collapsed sweeps"
         if rate != 0:
@@ -108,9 +110,6 @@ class CollapsedSweeps(Move):
         if structure.num_rows[node.terms[0]] < 2 or node.shape[-1] < 2:
             return "it needs two rows and two atoms"
         return structure.sequential_obstacle()
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return f"{root}_split", f"{root}_merge", f"{root}_row", f"{root}_order"
 
     def _effort(self, key: Key, root: str, size: int, clock: Clock) -> tuple[Scalar, Scalar]:
         """How many rows each pass visits, and how many attempts each round makes."""

@@ -114,6 +114,7 @@ class Reorder(Move):
     """
 
     name = "reordering"
+    counter_suffixes = ("order",)
     carried: Sequence[str] = ()  # for a subclass whose constructor does not call this one
 
     def __init__(self, carried: Sequence[str] = ()) -> None:
@@ -123,9 +124,6 @@ class Reorder(Move):
         if self.carried:
             return structure.carrying_obstacle(root)
         return super().obstacle(structure, root)
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return (f"{root}_order",)
 
     def propose(self, key: Key, clusters: Clusters, counts: AtomCounts) -> tuple[Order, Array]:
         return reorder(key, clusters, counts)

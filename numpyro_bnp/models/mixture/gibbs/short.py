@@ -104,6 +104,7 @@ class ShortSweeps(Move):
     """
 
     name = "short sweeps"
+    counter_suffixes = ("short",)
 
     def __init__(self, most: int) -> None:
         self.most = most
@@ -122,9 +123,6 @@ class ShortSweeps(Move):
         if num_atoms(node.shape[-1]) >= node.shape[-1] or node.has_auxiliary:
             return "it has few atoms, or auxiliary variables"
         return structure.sequential_obstacle()
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return (f"{root}_short",)
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
