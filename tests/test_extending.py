@@ -168,3 +168,25 @@ def test_a_new_split_merge_has_its_own_counters_and_says_why_it_cannot_run():
     model = mixture_model(dist.Normal(), 4, 1.0, dist.Normal)
     with pytest.raises(ValueError, match=r"'coins', which can run on no.*not a conjugate family"):
         bnp.AutoGibbs(model, moves=[Coins()]).init(KEY, 1, None, (hierarchies.Y,))
+
+
+def test_a_malformed_split_merge_is_refused():
+    class Malformed(Coins):
+        def propose(self, keys, clusters, partition, pair):
+            labels, log_odds = self.parts(partition.labels["y"])
+            return protocols.Candidate.of_labels(
+                keys(), clusters, partition, pair, {"y": labels}, log_odds
+            )
+
+    def sweep(parts):
+        move, args = Malformed(), (hierarchies.Y,)
+        move.parts = parts
+        kernel = bnp.AutoGibbs(mixture_model(), moves=[move], split_merge=0, verbose=False)
+        jax.eval_shape(lambda: kernel.sample(kernel.init(KEY, 1, None, args), args, {}))
+
+    with pytest.raises(ValueError, match=r"the form of partition\.labels"):
+        sweep(lambda drawn: (drawn.labels, 0.0))
+    with pytest.raises(ValueError, match="log_odds must be a scalar"):
+        sweep(lambda drawn: (drawn, jnp.zeros(5)))
+    with pytest.raises(ValueError, match=r"rate.*not negative"):
+        Coins(-1)

@@ -28,6 +28,7 @@ from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.protocols.moves import Clock, Move, Tally
 from numpyro_bnp.core.reseat import reseat
 from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.data import checks
 from numpyro_bnp.models.mixture.gibbs.order import fresh_order
 from numpyro_bnp.models.mixture.rows import only_labels, with_labels
 from numpyro_bnp.ops.chunks import at, pick, select
@@ -119,6 +120,13 @@ class Candidate(NamedTuple):
         :param log_odds: minus the log probability that a split divides the rows as they are when
             apart. For atoms that are not conjugate, add the log odds of their densities.
         """
+        if jax.tree.structure(labels) != jax.tree.structure(partition.labels):  # type: ignore[operator]
+            raise ValueError(
+                "Candidate.of_labels: labels must have the form of partition.labels. For a "
+                "Mixture, give {site: drawn._replace(labels=new)}."
+            )
+        if jnp.ndim(log_odds):
+            raise ValueError("Candidate.of_labels: log_odds must be a scalar. Sum over the rows.")
         (seat_key, order_key), hierarchy = split_key(key), clusters.hierarchy
         own, statistics = clusters.own_counts(labels), clusters.statistics(labels)
         tables, log_ratio = reseat(
@@ -252,6 +260,8 @@ class Attempts(Move):
     rate: float | None = None
 
     def __init__(self, rate: float | None = None) -> None:
+        if rate is not None:
+            checks.require("rate", rate, lambda x: 0 <= x < np.inf, "finite and not negative")
         self.rate, self.enabled = rate, rate != 0
 
     def obstacle(self, structure: Structure, root: str) -> str:
@@ -324,6 +334,9 @@ class SplitMerge(Attempts):
         """Split or merge the ``pair``. This is traced, so it must branch by ``jnp.where``.
 
         A split draws a division of the rows. A merge scores the division that it undoes.
+
+        On a ``Mixture``, select the rows by ``term.labels_in_pool(drawn.labels, pair.pool)``.
+        Masked rows have labels too, and dealing or scoring them would bias the posterior.
         """
 
     def attempt(
