@@ -5,7 +5,7 @@ from typing import Any, Self
 import jax
 from numpyro.distributions import Distribution
 
-from numpyro_bnp.core import kernels, limits, whole_numbers
+from numpyro_bnp.core import kernels, limits, probes, whole_numbers
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.data import checks
@@ -144,7 +144,7 @@ class HiddenSemiMarkov(HiddenMarkov):
             return durations
         atom = jax.eval_shape(lambda atoms: take_rows(atoms, 0), self.measure.pools)
         jax.eval_shape(lambda atom: check(durations(atom), ((),)), atom)
-        return kernels.OfOneAtom.of(jax.tree_util.Partial(durations), atom)
+        return probes.OfOneAtom.of(jax.tree_util.Partial(durations), atom)
 
     def _term(self, rows: Rows, shape: Shape) -> SegmentTerm:
         limit = self.max_duration, self.has_open_limit

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, biject_to, constraints
 
-from numpyro_bnp.core import kernels
+from numpyro_bnp.core import kernels, probes
 from numpyro_bnp.core.binary import Binary
 from numpyro_bnp.core.labels import RowLabels, read_labels
 from numpyro_bnp.core.measures import Measure
@@ -119,12 +119,12 @@ class Mixture(Likelihood):
 
         atom = shapes_of_one(measure.pools, len(measure.pool_shape) + 1)
         row = shapes_of_one(self.covariates, 1)
-        event_shape, self._support, has_params = kernels.signature(self._kernel, atom, row)
+        event_shape, self._support, has_params = probes.signature(self._kernel, atom, row)
         if has_params:
-            self.kernel = kernels.with_params(jax.tree_util.Partial(self._kernel), atom, row)
+            self.kernel = probes.with_params(jax.tree_util.Partial(self._kernel), atom, row)
         if self.kernel is not None:
-            self.kernel = kernels.OfOneAtom.of(self.kernel, atom, row)
-        if self.bounds is not None and not kernels.has_cdf(self._kernel, atom, row):
+            self.kernel = probes.OfOneAtom.of(self.kernel, atom, row)
+        if self.bounds is not None and not probes.has_cdf(self._kernel, atom, row):
             raise ValueError(
                 f"{self._title}: bounds= needs a kernel with a cdf, of scalars or of independent "
                 "features. Use another, such as that of families.DiagonalNormal."
