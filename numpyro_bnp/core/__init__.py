@@ -1,1 +1,1 @@
-"""What models and engines share: measures, hierarchies, checked input, and the protocols."""
+"""What models and engines share: measures, hierarchies, kernels and the protocols."""

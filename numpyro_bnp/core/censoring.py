@@ -71,11 +71,11 @@ def _log_tails_within(law: dist.Distribution, x: Array) -> tuple[Array, Array]:
         near = jnp.abs(x - law.loc) < _STRAIGHT * law.scale
         gap = jnp.where(near, law.scale, x - law.loc)
         rise = jnp.exp(law.log_prob(law.loc)) * (x - law.loc)
-        below, above = (
-            jnp.where(near, 0.5 + s * rise, law.cdf(law.loc + s * gap)) for s in (1, -1)
-        )
+        below = jnp.where(near, 0.5 + rise, law.cdf(law.loc + gap))
+        above = jnp.where(near, 0.5 - rise, law.cdf(law.loc - gap))
     else:
-        above = 1 - (below := law.cdf(x))
+        below = law.cdf(x)
+        above = 1 - below
     return jnp.log(floored(below)), jnp.log(floored(above))
 
 
@@ -145,9 +145,8 @@ def draw_between(u: Array, law: dist.Distribution, lower: Array, upper: Array) -
 
     def cdf(x: Array) -> Array:
         share = jnp.exp(log_prob_between(law, lower, jnp.minimum(x, upper)) - total)
-        return jnp.where(
-            x >= upper, 1.0, jnp.where(x >= lower if discrete else x > lower, share, 0)
-        )
+        begun = x >= lower if discrete else x > lower
+        return jnp.where(x >= upper, 1.0, jnp.where(begun, share, 0))
 
     return jnp.clip(quantile(cdf, law.support, u), lower, upper)
 
@@ -159,6 +158,7 @@ def normal_moments_between(law: dist.Normal, lower: Array, upper: Array) -> tupl
     at_a, at_b = (jnp.exp(-(x * x + LOG_2PI) / 2 - log_mass) for x in (a, b))
     mean = jnp.clip(jnp.nan_to_num(at_a - at_b), a, b)
     variance = 1 + jnp.nan_to_num((a - mean) * at_a) - jnp.nan_to_num((b - mean) * at_b)
+    # Far out, the distance below ``b`` is exponential with the rate ``-b``, if ``a`` is no limit.
     far = (b < -_FAR) & ((b - a) * -b > _FAR)
     mean, variance = jnp.where(far, b + 1 / b, mean), jnp.where(far, b**-2, variance)
     # A narrow interval loses that sum to rounding, but no interval is wider than a uniform one.

@@ -26,17 +26,18 @@ class Partition(NamedTuple):
     :param labels: by site, the labels and whatever else its term drew.
     :param own: by measure, the counts of the rows that draw from it, shaped as its weights.
     :param tables: by child measure that is integrated out, its tables on each atom.
-    :param statistics: the family's statistics, with a leading axis of slots.
+    :param statistics: the family's statistics, with a leading axis of slots, if the atoms are
+        integrated out.
     :param auxiliary: the auxiliary variables of an :class:`Augmented` process, or ``None``.
-    :param sites: by name, the values of the latent sites that a move may change.
+    :param sites: by name, the latent sites that a move may change: those of atoms that are not
+        integrated out, and any that a move has claimed.
     """
 
-    labels: dict[str, PyTree]  #: by site, the labels and whatever else its term drew
-    own: Arrays  #: by level, the counts of the rows that draw directly from it
-    tables: Arrays  #: by child measure that is integrated out, its tables on each atom
-    statistics: PyTree  #: the family's statistics for each slot, if the atoms are integrated out
-    auxiliary: PyTree = None  #: the auxiliary variables, if the process is ``Augmented``
-    #: The latent sites of atoms that are not integrated out, and any that a move has claimed.
+    labels: dict[str, PyTree]
+    own: Arrays
+    tables: Arrays
+    statistics: PyTree
+    auxiliary: PyTree = None
     sites: Arrays = {}
 
 
@@ -61,27 +62,23 @@ class Clusters:
     :param conjugate: whether the atoms are integrated out.
     :param atom_sites: the names of the atoms' latent sites.
     :param others: by root, the other hierarchies that these terms draw from.
-    :param given: a function that gives these clusters at new values of latent sites.
+    :param given: a function that takes new values of latent sites, and returns these clusters at
+        those values, and the log prior of each site.
     :param draw_atoms: a function of a key that draws the atoms' latent sites from their prior.
-    :param atom_space: a function that gives the unconstrained coordinates of the atoms.
-    :param base: the base of the root's process.
+    :param atom_space: a function that gives the unconstrained coordinates of the atoms, if they
+        have one pool and are not integrated out.
+    :param base: the base of the root's process, as the model gave it.
     """
 
     hierarchy: Hierarchy
     terms: Mapping[str, Term]
-    conjugate: bool  #: whether the atoms are integrated out
+    conjugate: bool
     atom_sites: tuple[str, ...] = ()
-    #: By root, the other hierarchies that these terms draw from.
     others: Mapping[str, Hierarchy] = field(default_factory=dict)
-    #: Takes new values of latent sites. Returns these clusters at those values, and the log prior
-    #: of each site.
     given: Callable[[Arrays], tuple[Self, Arrays]] = field(default=None, repr=False)  # type: ignore[assignment]
-    #: Takes a key, and draws the atoms' latent sites from their prior.
     draw_atoms: Callable[[Key], Arrays] = field(default=None, repr=False)  # type: ignore[assignment]
 
-    #: Gives the coordinates of the atoms, if they have one pool and are not integrated out.
     atom_space: Callable[[], AtomSpace] = field(default=None, repr=False)  # type: ignore[assignment]
-    #: The base of the root's process, as the model gave it.
     base: Any = field(default=None, repr=False)
 
     @property
@@ -146,11 +143,9 @@ class Clusters:
         if isinstance(self.process, Augmented):
             auxiliary = self.process.renumber_auxiliary(auxiliary, order)
         atoms = {s: self._permute_site(x, order) for s, x in sites.items() if s in self.atom_sites}
+        labels = {s: term.renumber(partition.labels[s], order) for s, term in self.terms.items()}
         return Partition(
-            {
-                site: term.renumber(partition.labels[site], order)
-                for site, term in self.terms.items()
-            },
+            labels,
             self.hierarchy.permute(partition.own, order),
             self.hierarchy.permute(partition.tables, order),
             self._permute_slots(partition.statistics, order),

@@ -25,6 +25,8 @@ Sample = Callable[[str, Distribution], Array]
 
 
 class _Coordinate(Distribution):
+    """A distribution that takes its parameters by position, in the order of ``arg_constraints``."""
+
     support = constraints.real
 
     def __init__(self, *parameters: ArrayLike) -> None:
@@ -33,7 +35,7 @@ class _Coordinate(Distribution):
         for (name, constraint), value in zip(self.arg_constraints.items(), parameters, strict=True):
             setattr(self, name, value)
             batch_shapes.append(np.shape(value)[: np.ndim(value) - constraint.event_dim])
-        if self.support.event_dim:
+        if self.support.event_dim:  # a value is the lower triangle of the last parameter's shape
             dim = np.shape(parameters[-1])[-1]
             event_shape = (dim * (dim + 1) // 2,)
         super().__init__(np.broadcast_shapes(*batch_shapes), event_shape, validate_args=False)

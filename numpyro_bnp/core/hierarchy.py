@@ -87,9 +87,8 @@ class Hierarchy:
         """Sum the values of these groups of a child within each group of its parent."""
         parent, above = self.parent(name), self.levels[name].measure.parent_groups[groups].ravel()
         flat = values.reshape(len(above), -1)[:, : parent.truncation]
-        return jax.ops.segment_sum(flat, above, parent.num_groups).reshape(
-            parent.group_log_weights.shape
-        )
+        sums = jax.ops.segment_sum(flat, above, parent.num_groups)
+        return sums.reshape(parent.group_log_weights.shape)
 
     def total(self, name: str, values: Array) -> Array:
         """Complete a sum over the groups of a level, if they lie on several devices."""
@@ -115,11 +114,9 @@ class Hierarchy:
 
     def draw_tables(self, key: Key, name: str, counts: AtomCounts) -> AtomCounts:
         """Draw a child's tables, given its counts and the present weights."""
-        measure, child = self.levels[name][:2]
-        base = self.parent_log_weights(name, self.log_weights)
-        return child.draw_tables(
-            key, child.seating_base(key, base, counts, measure.seating_state), counts
-        )
+        level, parent = self.levels[name], self.parent_log_weights(name, self.log_weights)
+        base = level.process.seating_base(key, parent, counts, level.measure.seating_state)
+        return level.process.draw_tables(key, base, counts)
 
     def counts(self, own: Mapping[str, Array], tables: Mapping[str, Array]) -> Arrays:
         """Every level's counts: its own rows together with its children's tables."""
@@ -160,12 +157,12 @@ class Hierarchy:
 
         def step(_: Array, carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
             log_weights = self.descend(carry[0], root_weights)
-            return self.ascend(
-                own,
-                lambda name, n: self.levels[name].process.expected_tables(
-                    self.parent_log_weights(name, log_weights), n
-                ),
-            )
+
+            def expected_tables(name: str, counts: AtomCounts) -> AtomCounts:
+                base = self.parent_log_weights(name, log_weights)
+                return self.levels[name].process.expected_tables(base, counts)
+
+            return self.ascend(own, expected_tables)
 
         counts, tables = self.ascend(own, lambda name, n: self.levels[name].process.least_tables(n))
         if self.seated:

@@ -275,9 +275,9 @@ class Measure(Parametric):
         return jnp.where(jnp.expand_dims(groups, -1) < 0, -jnp.inf, by_group[groups])
 
     def sample_labels(self, key: Key, groups: Array) -> Array:
-        logits = self.log_weights_of(
-            groups.reshape(-1) if self.num_groups > 1 else np.zeros(1, int)
-        )
+        # With a single group, one vector of weights serves all the draws.
+        needed = groups.reshape(-1) if self.num_groups > 1 else np.zeros(1, int)
+        logits = self.log_weights_of(needed)
         return categorical(open_uniform(key, (groups.size,)), logits.T).reshape(groups.shape)
 
     def __repr__(self) -> str:
@@ -303,9 +303,8 @@ class NestedMeasure(Measure):
 
     def integrate(self, fn: Callable[[PyTree], PyTree] = lambda atom: atom) -> PyTree:
         """The mean, over the inner measures, of their integrals of ``fn``."""
-        return Measure(
-            self.name, self.group_log_weights, self.inner.integrate(fn), (), None
-        ).integrate()
+        integrals = self.inner.integrate(fn)
+        return Measure(self.name, self.group_log_weights, integrals, (), None).integrate()
 
     def require_normalized(self, owner: str) -> None:
         raise ValueError(

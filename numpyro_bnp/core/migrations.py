@@ -135,10 +135,11 @@ def _sites(name: str, base: Any) -> dict[str, Shape]:
 
     def draw() -> None:
         family = base.family(sample) if isinstance(base, Hyperprior) else base
-        of_base, leading = dict(found), len(base.batch_shape) + 1
+        of_base = set(found)
         atoms = draw_atoms(name, family, sample, base.batch_shape, 1)
         found.update({field: x.shape for field, x in atoms.items()})
-        found.update({suffix: shape[leading:] for suffix, shape in found.items()} | of_base)
+        for suffix in found.keys() - of_base:  # these begin with the axes of plates and atoms
+            found[suffix] = found[suffix][len(base.batch_shape) + 1 :]
 
     jax.eval_shape(draw)
     return {f"{name}_{suffix}": shape for suffix, shape in found.items()}

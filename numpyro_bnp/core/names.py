@@ -51,7 +51,7 @@ def decode(names: Encoded) -> list[str]:
 
 
 def encode_levels(schema: Schema) -> Encoded:
-    """Each level after its column's name. Zeros and ones are their own numbers."""
+    """Each level after its column's name. Columns of 0 and 1 need none, and are left out."""
     columns = (column for column in schema if column.levels != (0, 1))
     return encode(f"{x.name}{_BETWEEN}{level}" for x in columns for level in x.levels)
 
@@ -99,8 +99,9 @@ class Names:
         self.record(site, known)
         own, places = inputs.levels(groups), inputs.index(what, groups)
         if checks.is_traced(known):  # as under Predictive, where only -1 can mark an unseen name
-            width = max((own := encode(own)).shape[1], known.shape[1])
-            new, old = (jnp.pad(x, ((0, 0), (0, width - x.shape[1]))) for x in (own, known))
+            asked = encode(own)
+            width = max(asked.shape[1], known.shape[1])
+            new, old = (jnp.pad(x, ((0, 0), (0, width - x.shape[1]))) for x in (asked, known))
             same = (new[:, None] == old).all(-1)
             return jnp.where(same.any(1), same.argmax(1), -1)[places]
         fitted = {name: number for number, name in enumerate(decode(known))}

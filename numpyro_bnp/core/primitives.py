@@ -141,6 +141,10 @@ class WithTruncations(Messenger):
             msg["truncation"] = msg["truncation"] or self.sizes.get(msg["name"])
 
 
+# These are the forms of ``Part.realize``. Each takes its pytree first, so that a ``Partial`` of it
+# is a pytree too, and keeps no traced value out of sight.
+
+
 def _root_weights(
     process: Process, name: str, shape: Shape, sample: Sample, evidence: PyTree
 ) -> Weights:
@@ -176,11 +180,8 @@ class _Builder:
         self.size = msg["truncation"] or (
             self._open_truncation() if self.parent is None else base.truncation
         )
-        sizes = {
-            p.dim: p.subsample_size
-            for p in compat.active_handlers()
-            if isinstance(p, numpyro.plate)
-        }
+        plates = [x for x in compat.active_handlers() if isinstance(x, numpyro.plate)]
+        sizes = {plate.dim: plate.subsample_size for plate in plates}
         self.plates = tuple(sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0))
         numbers = math.prod(self.plates) * (self.size**2 if self.process.square else self.size)
         what, cure = f"Measure {self.full_name!r}, with {self.size} atoms,", "Lower truncation=."
@@ -188,7 +189,7 @@ class _Builder:
             memory.require(what, _BYTES_FOR_A_WEIGHT * numbers, cure)
         self.base, self.base_part = base, msg["base"]
         self.suffixes: set[str] = set()
-        self.direct: dict[str, Array] = {}
+        self.sampled: dict[str, Array] = {}  # the latent sites' values, by suffix
         self.records: dict[str, Array] = {}
         self.seating_state: Array | None = None
 
@@ -197,20 +198,13 @@ class _Builder:
 
         It is that of any draws that are being substituted, since ``fit`` may have raised it.
         """
-        shape = getattr(compat.substituted(f"{self.full_name}_weights"), "shape", ()) or (0,)
-        return max(shape[-1], self.process.default_truncation)
+        drawn_shape = getattr(compat.substituted(f"{self.full_name}_weights"), "shape", ())
+        default = self.process.default_truncation
+        return max(drawn_shape[-1], default) if drawn_shape else default
 
     def build(self) -> Measure:
         if self.parent is not None:
-            self._check_child(self.parent)
-            log_weights = self._log_weights()
-            if not self.process.square:
-                return self.parent.child(self.full_name, log_weights).replace(
-                    seating_state=self.seating_state
-                )
-            by_state = self.parent.replace(index=self.parent.groups[..., None])
-            initial = jnp.broadcast_to(self.parent.log_weights, log_weights.shape[:-1])
-            return by_state.child(self.full_name, log_weights).replace(initial=initial)
+            return self._child(self.parent)
         if self.plates and not self.process.plated:
             raise ValueError(
                 f"Measure {self.full_name!r} is a {type(self.process).__name__}, which cannot be "
@@ -244,7 +238,7 @@ class _Builder:
             atoms = measure(f"{self.name}_inner", inner, self.inner_size)
         return NestedMeasure(self.full_name, log_weights, atoms)
 
-    def _check_child(self, parent: Measure) -> None:
+    def _child(self, parent: Measure) -> Measure:
         shares = f"Measure {self.full_name!r} shares the atoms of {parent.name!r}"
         if self.size != parent.truncation:
             raise ValueError(
@@ -253,6 +247,13 @@ class _Builder:
             )
         if self.atoms.fixed is not None:
             raise ValueError(f"{shares}, so they cannot be fixed here. Fix those of the root.")
+        log_weights = self._log_weights()
+        if not self.process.square:
+            child = parent.child(self.full_name, log_weights)
+            return child.replace(seating_state=self.seating_state)
+        by_state = parent.replace(index=parent.groups[..., None])
+        initial = jnp.broadcast_to(parent.log_weights, log_weights.shape[:-1])
+        return by_state.child(self.full_name, log_weights).replace(initial=initial)
 
     def _claim(self, suffix: str) -> str:
         """The name of a new site with this suffix, which no other site of the measure may have."""
@@ -274,26 +275,29 @@ class _Builder:
 
     def _sample(self, part: Part, suffix: str, distribution: Distribution) -> Array:
         """Make a latent site, and note in ``part`` whether a handler hid or changed it."""
+        full_name = f"{self.full_name}_{suffix}"
         with handlers.trace() as seen:
             value = numpyro.sample(self._claim(suffix), distribution)
-        value = inputs.as_array(f"Site '{self.full_name}_{suffix}'", value)
+        value = inputs.as_array(f"Site {full_name!r}", value)
         self._require_shape(suffix, value, distribution.shape())
+        # Under ``reparam`` other sites are made in its place, and ``block`` stops their messages.
         made = [site for site in seen.values() if site["type"] == "sample"]
-        own, stopped = f"{self.full_name}_{suffix}", [site for site in made if site.get("stop")]
-        part.hidden += [own for site in stopped if not site["is_observed"]]
-        kept = (s for s in made if not (s.get("stop") or s["infer"].get("is_auxiliary")))
-        part.sites += [site["name"] for site in kept]
-        part.intact &= not stopped and own in seen and part.sites[-1:] == [own]
-        if is_masked(distribution):  # its draws would not follow its density
+        blocked = [site for site in made if site.get("stop")]
+        visible = (s for s in made if not (s.get("stop") or s["infer"].get("is_auxiliary")))
+        part.hidden += [full_name for site in blocked if not site["is_observed"]]
+        part.sites += [site["name"] for site in visible]
+        replaced = full_name not in seen or part.sites[-1:] != [full_name]
+        # The draws of a masked distribution would not follow its density.
+        if blocked or replaced or is_masked(distribution):
             part.intact = False
-        self.direct[suffix] = value = jnp.asarray(value)
+        self.sampled[suffix] = value = jnp.asarray(value)
         return value
 
     def _record(self, part: Part, suffix: str, value: Array) -> Array:
         """Record a deterministic site, and return its value, which a handler may have replaced."""
         full_name = f"{self.full_name}_{suffix}"
         part.records.append(full_name)
-        if self.direct.get(suffix) is value:  # the field is a latent site itself
+        if self.sampled.get(suffix) is value:  # the field is a latent site itself
             return value
         self._report_ignored(part, {full_name, f"{self.name}_{suffix}"})
         recorded = numpyro.deterministic(self._claim(suffix), value)

@@ -1,7 +1,6 @@
 """One row whose sets of columns are independent, each with its own distribution."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -24,8 +23,8 @@ class Block(NamedTuple):
         """These columns of ``x``. Slices, unlike an index, keep a CPU's loop in one kernel."""
         if self.scalar:
             return x[..., self.places[0]]
-        runs = (list(run) for _, run in groupby(enumerate(self.places), lambda p: p[1] - p[0]))
-        return jnp.concatenate([x[..., run[0][1] : run[-1][1] + 1] for run in runs], -1)
+        runs = np.split(np.array(self.places), np.flatnonzero(np.diff(self.places) != 1) + 1)
+        return jnp.concatenate([x[..., run[0] : run[-1] + 1] for run in runs], -1)
 
 
 def join(blocks: Sequence[Block], parts: Sequence[Array]) -> Array:

@@ -86,17 +86,16 @@ def reseat(
 
     def in_pool(name: str) -> Array:
         measure = hierarchy.levels[name].measure
-        chosen = (
-            jnp.ones(measure.num_groups, bool) if pool is None else measure.pool_of_group == pool
-        )
-        return chosen.reshape(measure.group_log_weights.shape[:-1])
+        shape = measure.group_log_weights.shape[:-1]
+        if pool is None:
+            return jnp.ones(shape, bool)
+        return (measure.pool_of_group == pool).reshape(shape)
 
     def seat(name: str, counts: Array) -> Array:
         process = hierarchy.levels[name].process
         drawn = process.draw_tables(keys(), new_guess[name][..., columns], counts[..., columns])
-        return jnp.where(
-            in_pool(name)[..., None], tables[name].at[..., columns].set(drawn), tables[name]
-        )
+        old = tables[name]
+        return jnp.where(in_pool(name)[..., None], old.at[..., columns].set(drawn), old)
 
     new_counts, new_tables = hierarchy.ascend(new_own, seat)
     counts = _stack(hierarchy.counts(own, tables), new_counts)

@@ -19,35 +19,36 @@ class Rows(NamedTuple):
     Every array has one entry for each row along its first axis. ``None`` means "not used", and is
     the default of every field but ``value``.
 
-    :param value: the observations, shaped ``(rows, *features)``.
+    :param value: the observations, shaped ``(rows, *features)``, with a harmless number wherever
+        one is missing.
     :param covariates: a pytree of arrays shaped ``(rows, ...)``.
-    :param missing: booleans shaped as ``value`` that mark the missing features.
-    :param active: whether each row counts, shaped ``(rows,)``.
-    :param group: the weight vector that each row draws from, shaped ``(rows,)``.
-    :param known: each row's known label or -1, shaped ``(rows,)``.
-    :param live: whether each step lies within its sequence, shaped ``(rows,)``.
-    :param owner: the subject that each row of nested data belongs to, shaped ``(rows,)``.
-    :param gaps: the family's survey of ``missing``.
-    :param weight: how many copies each row stands for, shaped ``(rows,)``.
-    :param bounds: the lower and upper bounds of censored data, each shaped as ``value``.
+    :param missing: booleans shaped as ``value`` that mark the missing features. It is ``None`` when
+        the rows are scalars.
+    :param active: whether each row counts, which a masked or wholly missing one does not.
+    :param group: the weight vector of the measure that each row draws from.
+    :param known: each row's known label, or -1 where it is summed out.
+    :param live: for padded sequences, whether each step lies within its sequence.
+    :param owner: for nested data, the subject, such as a school, that each row belongs to.
+    :param gaps: the family's survey of ``missing``, if one was made. Read it through
+        ``surveyed_gaps``.
+    :param weight: how many copies each row stands for.
+    :param bounds: the lower and upper bounds of censored data, each shaped as ``value``. They are
+        equal where it is known exactly.
     :param weight_features: the features on which the weights depend, shaped ``(rows, features)``.
     """
 
-    value: Array  #: the observations, with a harmless number wherever one is missing
+    value: Array
     covariates: PyTree = None
-    missing: Array | None = None  #: shaped as ``value``; ``None`` when the rows are scalars
-    active: Array | None = None  #: false for rows that are masked or wholly missing
-    group: Array | None = None  #: which weight vector of the measure the row draws from
-    known: Array | None = None  #: the row's label, or -1 where it is summed out
-    live: Array | None = None  #: for the steps of padded sequences, false beyond a sequence's end
-    #: For nested data, the number of the subject, such as a school, that the row belongs to.
+    missing: Array | None = None
+    active: Array | None = None
+    group: Array | None = None
+    known: Array | None = None
+    live: Array | None = None
     owner: Array | None = None
-    #: The family's survey of ``missing``, if one was made. Read it through :attr:`surveyed_gaps`.
     gaps: PyTree = None
-    weight: Any = None  #: how many copies the row stands for
-    #: Lower and upper bounds, each shaped as ``value``. They are equal where it is known exactly.
+    weight: Any = None
     bounds: tuple[Array, Array] | None = None
-    weight_features: Any = None  #: where the row is, if the measure's weights vary with that
+    weight_features: Any = None
 
     @property
     def size(self) -> int:

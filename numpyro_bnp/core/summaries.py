@@ -26,11 +26,11 @@ class Summary(NamedTuple):
     totals by the group of its parent, and its ``statistics`` come from :func:`local_totals`.
 
     :param counts: how often each atom was drawn, with the atoms along the last axis.
-    :param statistics: the family's statistics, with a leading axis of slots, or ``None``.
+    :param statistics: the family's statistics, with a leading axis of slots. It is ``None`` for a
+        child, or without conjugacy.
     """
 
     counts: AtomCounts
-    #: The family's statistics for each slot. It is ``None`` for a child, or without conjugacy.
     statistics: PyTree
 
 

@@ -53,6 +53,5 @@ def with_tail(
     geometric = log_probs[..., -1:] + ratio - jnp.log(-jnp.expm1(ratio))
     beyond = jnp.where(left > _SMALL_TAIL, jnp.log(jnp.maximum(left, _SMALL_TAIL)), geometric)
     tail = jnp.concatenate([log_probs[..., size - 1 :], beyond], -1)
-    return jnp.concatenate(
-        [log_probs[..., : size - 1], jax.nn.logsumexp(tail, -1, keepdims=True)], -1
-    )
+    log_tail = jax.nn.logsumexp(tail, -1, keepdims=True)
+    return jnp.concatenate([log_probs[..., : size - 1], log_tail], -1)

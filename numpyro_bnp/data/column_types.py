@@ -142,8 +142,10 @@ def _as_written(name: Hashable) -> str:
 def _is_text_for_numbers(name: Hashable, cells: "pd.Series", kind: str | None) -> bool:
     if kind == CATEGORY or not text_columns.strings(cells):
         return False
-    if kind is not None or cells.dtype == "category":
-        return kind is not None
+    if kind is not None:
+        return True
+    if cells.dtype == "category":
+        return False
     with text_columns.naming(name, cells, _as_written(name)):
         text_columns.refuse_dates(cells)
         return text_columns.holds_numbers(cells)

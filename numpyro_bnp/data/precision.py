@@ -90,10 +90,9 @@ def require_clusters(
         have. If it is ``None``, for unknown, only data that centring would help are refused.
     """
     for j, title, column in _columns(name, table, present):
-        if least_spread is None:
-            floor = 0.0 if abs(column.mean()) > _FAR_FROM_ZERO * column.std() else np.inf
-        else:
-            floor = np.ravel(least_spread)[j]
+        if least_spread is None and abs(column.mean()) <= _FAR_FROM_ZERO * column.std():
+            continue
+        floor = 0.0 if least_spread is None else np.ravel(least_spread)[j]
         if floor < _HARMLESS_ERRORS * _limits().eps * np.abs(column).max():
             for run in _tight_clusters(column):
                 if floor < _HARMLESS_ERRORS * _limits().eps * abs(run[0]):

@@ -108,7 +108,7 @@ def _common_unit(texts: Sequence[str], fitted: Notation | None) -> str:
         found = next((sign for sign in text if sign in _UNITS), unit)
         if unit and found != unit:
             raise Unclear(text, f"others are in {unit}", "Convert them all to one unit.")
-        if fitted and found == "%" != fitted.unit:
+        if fitted and found == "%" and fitted.unit != "%":
             raise Unclear(text, "the fitted cells were not percentages", "Write it as they were.")
         unit = found
     return unit
@@ -177,8 +177,9 @@ def is_one_word(spellings: Collection[str]) -> bool:
     spellings = {tidy(text) for text in spellings}
     word = fold(next(iter(spellings)))
     unusual = spellings - {word, word.upper(), word.title(), word.capitalize()}
-    long = word == "no" or len(set(filter(str.isalpha, word))) > 2
-    return len(spellings) == 1 or (long and len(unusual) < 2)
+    # A code of one or two different letters, such as a genotype, may well depend on its case.
+    is_word = word == "no" or len(set(filter(str.isalpha, word))) > 2
+    return len(spellings) == 1 or (is_word and len(unusual) < 2)
 
 
 def read_levels(
@@ -197,6 +198,7 @@ def read_levels(
     for word, own in spellings.items():
         gap = word in _GAPS
         if word in _LIKELY_GAPS and not declared:
+            # It must look like a level or mark gaps among the numbers, but not both or neither.
             gap = word in marks
             if gap == _reads_as_level(own[0], texts):
                 cure = "If it is a gap, make it missing, as read_csv's na_values or null_values do."

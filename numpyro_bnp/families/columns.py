@@ -27,6 +27,8 @@ from numpyro_bnp.types import Input
 # By default, up to this many columns of numbers share a full covariance. Its cost grows as the cube
 # of their number, and float32 is tested up to here.
 _MOST_CORRELATED = 100
+# So many cells are searched for a string. Any later one is read as a number, or refused.
+_GLANCE = 100
 
 
 def _learned_levels(codes: np.ndarray, schema: Schema) -> LearnedLevels:
@@ -72,11 +74,11 @@ class Columns(ProductFamily):
         for key, family in families.items():
             if not isinstance(family, Family | Hyperprior) or isinstance(family, Columns):
                 raise ValueError(f"Columns: {key!r} needs one conjugate family, not {family!r}.")
-            own = key if isinstance(key, tuple) else (key,)
+            own, is_scalar = (key, False) if isinstance(key, tuple) else ((key,), True)
             if twice := [name for name in own if [*names, *own].count(name) > 1]:
                 raise ValueError(f"Columns: {twice[0]!r} is given twice. Give it one family.")
             title, places = "_".join(map(str, own)), range(len(names), len(names) + len(own))
-            blocks.append(Block(title.replace("/", "."), tuple(places), own is not key))
+            blocks.append(Block(title.replace("/", "."), tuple(places), is_scalar))
             names += own
         if len({block.name for block in blocks}) < len(blocks):
             raise ValueError(f"Columns: two of {list(families)} would name the same sites. Rename.")
@@ -205,7 +207,7 @@ def _declared(item: tuple[Hashable, Any]) -> Column:
         return Column(name, CATEGORY, tuple(cells.cat.categories.tolist()), dtype=cells.dtype)
     if cells.dtype.kind == "b":
         return Column(name, CATEGORY, (False, True), dtype=cells.dtype)
-    if cells.dtype.kind not in "iuf" and any(isinstance(x, str) for x in cells.dropna()[:100]):
+    if cells.dtype.kind not in "iuf" and any(isinstance(x, str) for x in cells.dropna()[:_GLANCE]):
         raise ValueError(
             f"Column {name!r} holds strings, whose numbers would depend on which of them occur. "
             "Pass as_table(frame), or make the column a pd.Categorical."

@@ -54,7 +54,9 @@ class IndependentCategoricals(Family):
         """The latent site holds the logits of each column's stick-breaking fractions."""
         column, level = self.column_of_level, np.arange(sum(self.sizes))
         broken = np.flatnonzero(column[:-1] == column[1:])[:, None]  # all but each column's last
-        own, later = 1.0 * (level == broken), 1.0 * ((level > broken) & (column == column[broken]))
+        # For each stick, indicators of its own level, and of the later levels of its column.
+        own = (level == broken).astype(float)
+        later = ((level > broken) & (column == column[broken])).astype(float)
         fractions = LogitBeta(*(matmul(law.concentration, x.T) for x in (own, later)), 0.0)
         logits = sample("raw_probs", fractions.to_event(1))
         taken, left = jax.nn.log_sigmoid(logits), jax.nn.log_sigmoid(-logits)

@@ -44,9 +44,8 @@ def draw_scale(
     log_precision = LogGamma(
         law.concentration, jnp.log(typical_variance * law.concentration / law.rate)
     )
-    return jnp.sqrt(typical_variance), jnp.exp(
-        -sample("raw_scale", log_precision.to_event(event_dim)) / 2
-    )
+    raw = sample("raw_scale", log_precision.to_event(event_dim))
+    return jnp.sqrt(typical_variance), jnp.exp(-raw / 2)
 
 
 def variance_log_marginal(prior: _VarianceLaw, posterior: _VarianceLaw, size: Array) -> Array:
@@ -72,6 +71,11 @@ def _log_likelihoods(loc: Array, inverse_scale: Array, log_peak: Array, rows: Ro
     whole = rows.missing is None
     peaks = log_peak.sum(1, keepdims=True) if whole else matmul(log_peak, rows.present.T)
     return peaks - 0.5 * scaled_squares(inverse_scale, loc, rows.features, rows.present)
+
+
+def _shaped_as_rows(moments: Moments, rows: Rows) -> Moments:
+    """Moments of flattened features, with the shape of one row after the atoms' axis."""
+    return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))
 
 
 class Normal(Family):
@@ -192,19 +196,19 @@ class Normal(Family):
         found = censoring.normal_moments_between(law._mean_kernel, *rows.bounds)
         mean, variance = (x.reshape(len(x), rows.size, -1) for x in found)
         moments = paired_diagonal_moments(mean, variance, weights[..., None] * rows.present)
-        return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))
+        return _shaped_as_rows(moments, rows)
 
     def statistics(self, rows: Rows, weights: AtomsByRows) -> Moments:
         # The prior adds this to the scatter, so rounding errors far below it do no harm.
         negligible = lax.stop_gradient(2 * self.rate).reshape(-1, rows.features.shape[1])
         moments = diagonal_moments(rows.features, weights, rows.present, negligible)
-        return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))
+        return _shaped_as_rows(moments, rows)
 
     def statistics_by_label(self, rows: Rows, labels: PerRow) -> Moments:
         if not policy.current().sums_by_scatter:
             return super().statistics_by_label(rows, labels)
         moments = moments_by_label(rows.features, rows.present, labels, *self.batch_shape)
-        return Moments(*(m.reshape(len(m), *rows.value.shape[1:]) for m in moments))
+        return _shaped_as_rows(moments, rows)
 
     def least_spread(self, num_rows: int) -> np.ndarray:
         variance = np.asarray(self.rate) / (np.asarray(self.concentration) + num_rows / 2)

@@ -28,7 +28,7 @@ def _log_prob(count: Array, rate: Array) -> Array:
     """
     safe = jnp.maximum(count, 1.0)
     excess = (rate - safe) / safe
-    near = excess > -0.5
+    near = excess > -0.5  # further down, ``1 + excess`` would lose the digits of a small rate
     log_ratio = jnp.where(
         near, jnp.log1p(jnp.where(near, excess, 0.0)), jnp.log(rate) - jnp.log(safe)
     )
@@ -83,10 +83,9 @@ class Poisson(Elementwise):
 
     def atoms(self, sample: Sample, law: Self) -> Atoms:
         prior_mean = self.concentration / self.rate
-        raw = LogGamma(law.concentration, jnp.log(law.concentration / law.rate / prior_mean))
-        return {
-            "rate": floored(prior_mean * jnp.exp(sample("raw_rate", raw.to_event(self.event_dim))))
-        }
+        log_ratio = LogGamma(law.concentration, jnp.log(law.concentration / law.rate / prior_mean))
+        raw = sample("raw_rate", log_ratio.to_event(self.event_dim))
+        return {"rate": floored(prior_mean * jnp.exp(raw))}
 
     def kernel(self, atom: Atoms, *covariates: object) -> dist.Distribution:
         return dist.Poisson(atom["rate"]).to_event(self.event_dim)
@@ -97,9 +96,8 @@ class Poisson(Elementwise):
     def expected_log_likelihood(self, rows: Rows) -> AtomsByRows:
         # This is E[log rate] - log E[rate], which corrects the log likelihood at the mean rate.
         log_mean_gap = digamma(self.concentration) - jnp.log(self.concentration)
-        return _log_likelihoods(self.concentration / self.rate, rows) + dot(
-            log_mean_gap, rows.features, rows
-        )
+        at_mean_rate = _log_likelihoods(self.concentration / self.rate, rows)
+        return at_mean_rate + dot(log_mean_gap, rows.features, rows)
 
     def statistics(self, rows: Rows, weights: AtomsByRows) -> dict[str, Array]:
         x = rows.features

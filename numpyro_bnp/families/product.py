@@ -155,8 +155,10 @@ class ProductFamily(Family, Hyperprior):
         return Product(self.blocks, tuple(factors))
 
     def _sum(self, score: Callable[[Block, Any, Rows], AtomsByRows], rows: Rows) -> AtomsByRows:
-        parts = self._with_rows(rows)
-        return sum((jnp.where(x[-1], score(*x[:-1]), 0.0) for x in parts), jnp.zeros(()))
+        total = jnp.zeros(())
+        for block, part, own, seen in self._with_rows(rows):
+            total += jnp.where(seen, score(block, part, own), 0.0)
+        return total
 
     def log_likelihood(self, atoms: Atoms, rows: Rows) -> AtomsByRows:
         return self._sum(
@@ -177,11 +179,10 @@ class ProductFamily(Family, Hyperprior):
         }
 
     def expected_statistics(self, law: Self, rows: Rows, weights: AtomsByRows) -> PyTree:
+        pairs = zip(self._with_rows(rows), law.parts, strict=True)
         return {
             block.name: part.expected_statistics(its_law, own, weights * seen)
-            for (block, part, own, seen), its_law in zip(
-                self._with_rows(rows), law.parts, strict=True
-            )
+            for (block, part, own, seen), its_law in pairs
         }
 
     def posterior(self, statistics: PyTree) -> Self:

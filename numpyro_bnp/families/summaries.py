@@ -117,9 +117,10 @@ class Scales(NamedTuple):
             spread = np.maximum(central_spread(columns, columns.std(0)), LEAST_RESIDUAL * spread)
         if not correlated:
             return cls(*(x.reshape(y.shape[1:]) for x in (spread, step, ties)))
-        bound = np.abs(np.diag(_covariance_root(_complete_rows(columns) / spread))) < _COLLINEAR
-        step = np.where(bound, np.maximum(step, _COLLINEAR_STEP * spread), step)
-        return cls(spread, step, np.where(bound, len(y), ties))
+        unexplained = np.abs(np.diag(_covariance_root(_complete_rows(columns) / spread)))
+        dependent = unexplained < _COLLINEAR
+        step = np.where(dependent, np.maximum(step, _COLLINEAR_STEP * spread), step)
+        return cls(spread, step, np.where(dependent, len(y), ties))
 
     def allowing_for_bins(self, y: np.ndarray) -> "Scales":
         """The scales of one column, with room for many ties if it looks like a histogram's bins.

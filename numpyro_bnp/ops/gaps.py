@@ -42,7 +42,8 @@ class Gaps:
         if not isinstance(missing, np.ndarray):
             return cls(jnp.where(missing, jnp.arange(missing.shape[1]), -1))
         packed = np.ascontiguousarray(np.packbits(missing, 1))
-        _, first, pattern = np.unique(packed.view(f"V{packed.shape[1]}"), True, True)
+        as_bytes = packed.view(f"V{packed.shape[1]}")  # one item a row, which sorts much faster
+        _, first, pattern = np.unique(as_bytes, return_index=True, return_inverse=True)
         patterns, pattern = missing[first], pattern.ravel().astype(np.int32)
         order = np.argsort(~patterns, 1, kind="stable")[:, : max(patterns.sum(1).max(), 1)]
         places = np.where(np.take_along_axis(patterns, order, 1), order, -1).astype(np.int32)
@@ -100,5 +101,6 @@ def fold_by_gaps(fn: Callable[[T, Array, Gaps, Array], T], start: T, x: Array, g
 
     if not 0 < gaps.usual < gaps.places.shape[1] or not policy.current().loops_over_blocks:
         return fold(start, gaps, gaps.incomplete)
-    many, few = gaps.places[:, gaps.usual] >= 0, replace(gaps, places=gaps.places[:, : gaps.usual])
-    return fold(fold(start, few, gaps.incomplete & ~many), gaps, many)
+    has_many = gaps.places[:, gaps.usual] >= 0
+    first_few = replace(gaps, places=gaps.places[:, : gaps.usual])
+    return fold(fold(start, first_few, gaps.incomplete & ~has_many), gaps, has_many)

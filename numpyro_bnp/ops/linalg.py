@@ -5,7 +5,7 @@ is too coarse for a likelihood.
 """
 
 from functools import partial
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jax import Array, lax
 
 from numpyro_bnp.ops import lapack
 from numpyro_bnp.runtime import policy
-
-T = TypeVar("T")
 
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)

@@ -57,6 +57,7 @@ def _ratio(a: Array, size: Array) -> Array:
 
 
 def _centre(x: Array, weights: Array) -> Array:
+    """The mean of the rows that count for any cluster."""
     total = weights.sum(0)
     return lax.stop_gradient(_ratio(matmul(total, x), total.sum()))
 
@@ -73,8 +74,7 @@ def diagonal_moments(x: Array, weights: Array, seen: Array, negligible: Array) -
     centre = lax.stop_gradient(_ratio((x * seen).sum(0), seen.sum(0)))
     gaps = (x - centre) * seen
     size, first, second = jnp.split(matmul(weights, jnp.c_[seen, gaps, gaps**2]), 3, 1)
-    shift = _ratio(first, size)
-    quick = Moments(size, centre + shift, jnp.maximum(second - first * shift, 0))
+    quick = _recentre_diagonal(centre, size, first, second)
     safe = second <= _MAX_CANCELLATION * (quick.scatter + negligible)
     return lax.cond(safe.all(), lambda: quick, lambda: _centred_diagonal(x, weights, seen))
 
@@ -84,9 +84,7 @@ def _centred_diagonal(x: Array, weights: Array, seen: Array) -> Moments:
     rough = lax.stop_gradient(_ratio(matmul(weights, x * seen), size))
     gaps = x.T - rough[..., None]
     weighted = weights[:, None] * seen.T * gaps
-    first = weighted.sum(-1)
-    shift = _ratio(first, size)
-    return Moments(size, rough + shift, jnp.maximum((weighted * gaps).sum(-1) - first * shift, 0))
+    return _recentre_diagonal(rough, size, weighted.sum(-1), (weighted * gaps).sum(-1))
 
 
 def paired_diagonal_moments(mean: Array, variance: Array, weights: Array) -> Moments:
@@ -108,15 +106,19 @@ def moments_by_label(x: Array, seen: Array, labels: Array, size: int) -> Moments
     count, total = sums(seen, x * seen)
     rough = lax.stop_gradient(_ratio(total, count))
     gaps = (x - rough[labels]) * seen
-    first, second = sums(gaps, gaps**2)
-    shift = _ratio(first, count)
-    return Moments(count, rough + shift, jnp.maximum(second - first * shift, 0))
+    return _recentre_diagonal(rough, count, *sums(gaps, gaps**2))
 
 
 def _recentre(centre: Array, size: Array, first: Array, second: Array) -> Moments:
     """Moments from the weighted ``first`` and ``second`` powers of deviations from ``centre``."""
     shift = _ratio(first, size)
     return Moments(size, centre + shift, second - outer(first, shift))
+
+
+def _recentre_diagonal(centre: Array, size: Array, first: Array, second: Array) -> Moments:
+    """:func:`_recentre` for each feature alone."""
+    shift = _ratio(first, size)
+    return Moments(size, centre + shift, jnp.maximum(second - first * shift, 0))
 
 
 def paired_moments(x: Array, weights: Array) -> Moments:

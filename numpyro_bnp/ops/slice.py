@@ -37,6 +37,11 @@ def slice_step(
         low, high = jnp.where(y < x, y, low), jnp.where(y > x, y, high)
         return i + 1, low, high, level, jnp.where(inside, y, found), done | inside
 
+    def unfinished(carry: tuple) -> Array:
+        i, *_, done = carry
+        return ~done.all() & (i < _MAX_STEPS)
+
     low = x - width * u[-1]
     start = 0, low, low + width, jnp.zeros_like(low), x, jnp.zeros(low.shape, bool)
-    return lax.while_loop(lambda c: ~c[-1].all() & (c[0] < _MAX_STEPS), shrink, start)[-2]
+    *_, found, _ = lax.while_loop(unfinished, shrink, start)
+    return found

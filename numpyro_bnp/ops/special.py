@@ -46,7 +46,8 @@ def safe_sqrt(x: Array) -> Array:
 def stirling_error(x: Array) -> Array:
     """``log Gamma(x) - (x - 1/2) log x + x - log(2 pi) / 2``, exact to rounding from 8 up."""
     r, total = 1 / x, jnp.zeros((), x.dtype)
-    for coefficient in _STIRLING[: 3 if jnp.finfo(r.dtype).bits == 32 else None][::-1]:
+    coefficients = _STIRLING[:3] if jnp.finfo(r.dtype).bits == 32 else _STIRLING
+    for coefficient in reversed(coefficients):
         total = coefficient + r * r * total
     return r * total
 
@@ -138,13 +139,14 @@ def ndtri_exp(y: Array) -> Array:
     tail = ndtri(floored(jnp.where(upper, -jnp.expm1(y), jnp.exp(y))))
     # Where exp(y) underflows, the normal tail's asymptotic series is inverted by iteration.
     twice = square = -2 * jnp.minimum(y, _LOG_UNDERFLOW)
-    for _ in range(3):
+    for _ in range(3):  # each round divides the error by about ``square``, which is 150 or more
         square = twice - jnp.log(square) - LOG_2PI - (2 - 5 / square) / square
     return jnp.where(y < _LOG_UNDERFLOW, -jnp.sqrt(square), jnp.where(upper, -tail, tail))
 
 
 def inverse_digamma(y: Array) -> Array:
     """The ``x`` with ``digamma(x) = y``, by Newton's method as in Minka (2000, appendix C)."""
+    # Minka's start joins the two asymptotes where they cross. 0.577... is Euler's constant.
     x = jnp.where(y > -2.22, jnp.exp(y) + 0.5, -1 / (jnp.minimum(y, -2.22) + 0.5772157))
     for _ in range(3):
         x -= (digamma(x) - y) / (1 / x**2 + 1 / (x + 0.5))  # nearly the trigamma function

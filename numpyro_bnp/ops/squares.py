@@ -51,7 +51,8 @@ def whitened_squares(whiten: Array, loc: Array, x: Array) -> Array:
     centre = lax.stop_gradient(x.mean(0))
     affine = jnp.concatenate([matvec(whiten, centre - loc)[..., None], whiten], -1)
     first, second = np.tril_indices(dim + 1)
-    form = matmul(transpose(affine), affine)[:, first, second] * (1 + (first != second))
+    occurrences = np.where(first == second, 1, 2)  # of each entry in the symmetric matrix
+    form = matmul(transpose(affine), affine)[:, first, second] * occurrences
     offsets = matvec(jnp.abs(whiten), jnp.abs(loc - centre))
     return _unless_rounded(matmul(form, monomials(x - centre)), offsets, direct)
 

@@ -54,6 +54,7 @@ class Family(Parametric, ABC):
     schema: Schema | None = None
 
     def __init_subclass__(cls) -> None:
+        """If a subclass changes what a shortcut was derived from, give it the general form."""
         super().__init_subclass__()
         shortcuts = {
             "log_likelihood": ["kernel"],
@@ -110,9 +111,8 @@ class Family(Parametric, ABC):
 
         A row with a negative label counts for no atom. Override it only for speed.
         """
-        return self.statistics(
-            rows, (labels == jnp.arange(self.batch_shape[0])[:, None]).astype(float)
-        )
+        indicators = labels == jnp.arange(self.batch_shape[0])[:, None]
+        return self.statistics(rows, indicators.astype(float))
 
     def predictor(self) -> Predictor:
         """The distribution of one more row, for a single atom of this law.

@@ -49,11 +49,11 @@ class Start(NamedTuple):
 
     The first steps keep the labels fixed. The first weights and atoms are drawn from the summaries.
 
-    :param labels: the first labels, by site name and suffix.
+    :param labels: the first labels, by site name and suffix, as in ``y`` and ``y_groups``.
     :param summaries: the first :class:`Summary` of each measure, by name.
     """
 
-    labels: Arrays  #: by site name and suffix, as in ``y`` and ``y_groups``
+    labels: Arrays
     summaries: Summaries
 
 
@@ -264,37 +264,38 @@ class Means(NamedTuple):
     """The variational law of one hierarchy, as a term is given it.
 
     :param hierarchy: the root measure and its descendants.
-    :param log_weights: by measure, the mean log weights, shaped as its weights.
+    :param log_weights: by measure, the mean log weights, shaped as its weights. Local measures have
+        none.
     :param law: the law of the atom in each slot, or ``None`` if it has no closed form.
     :param statistics: the statistics of which ``law`` is the posterior.
-    :param surveying: whether this step should fill in ``Expectation.survey``.
-    :param forming: whether the clusters are still taking shape.
+    :param surveying: whether this step should fill in ``Expectation.survey``. It is ``None`` if no
+        step does.
+    :param forming: whether some schedule says that the clusters are still taking shape.
     """
 
     hierarchy: Hierarchy
-    log_weights: Arrays  #: the mean log weights, by measure. Local measures have none
-    law: Family | None  #: the law of the atom in each slot, if it has a closed form
-    statistics: PyTree  #: the statistics of which ``law`` is the posterior
-    #: Whether this step should fill in ``Expectation.survey``. It is ``None`` if no step does.
+    log_weights: Arrays
+    law: Family | None
+    statistics: PyTree
     surveying: Scalar | None
-    forming: ArrayLike  #: whether some schedule says that the clusters are still taking shape
+    forming: ArrayLike
 
 
 class Expectation(NamedTuple):
     """What one pass over this device's rows gives.
 
     :param objective: the rows' part of the evidence lower bound (ELBO), a scalar.
-    :param own: the :class:`Summary` for the term's measure.
+    :param own: the :class:`Summary` for the term's measure, without the statistics of the atoms.
     :param statistics: the family's statistics, with a leading axis of slots.
     :param other_counts: by name, the counts of any other measure that the term draws from.
     :param survey: what the term's proposers need to know of the rows, or ``None``.
     """
 
-    objective: Scalar  #: the rows' part of the ELBO
-    own: Summary  #: the summary for the term's measure, without the statistics of the atoms
-    statistics: PyTree  #: the family's statistics for each slot
-    other_counts: Arrays  #: the counts of any other measure that the term draws from
-    survey: PyTree = None  #: what its proposers need to know of the rows
+    objective: Scalar
+    own: Summary
+    statistics: PyTree
+    other_counts: Arrays
+    survey: PyTree = None
 
 
 class Expecting(Term[L]):
