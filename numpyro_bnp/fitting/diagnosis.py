@@ -19,9 +19,8 @@ class ConvergenceWarning(UserWarning):
     """A warning that a fit may not represent the posterior.
 
     :func:`~numpyro_bnp.fit` gives it if it stops before its chains agree, or if NUTS steps
-    diverged. :class:`~numpyro_bnp.NaturalSVI` gives it if the rows of a stream are, or may be, in
-    an order that is not random. The scikit-learn estimator also gives it if its variational fit is
-    still changing at the last step. The message says what to try.
+    diverged. The scikit-learn estimator also gives it if its variational fit is still changing at
+    the last step. The message says what to try.
     """
 
 

@@ -1,5 +1,6 @@
 """Draws of a mixture's density on a grid."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
@@ -98,7 +99,7 @@ class _Mixtures(NamedTuple):
         def one(key: Key, run: Run) -> Array:
             mixed, kernel, covariates = self._at(key, run, _BATCH)
             law = Mixture(mixed, kernel, covariates=covariates).expand((_BATCH,))
-            keys = split_key(fold_in(key, 2), -(-_BATCHES // self.draws.size))
+            keys = split_key(fold_in(key, 2), math.ceil(_BATCHES / self.draws.size))
             rows = lax.map(lambda key: law.sample(key).reshape(_BATCH, -1)[:, self.picked], keys)
             return rows.reshape(-1, len(self.picked)).astype(float)
 

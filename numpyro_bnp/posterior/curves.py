@@ -29,6 +29,7 @@ from numpyro_bnp.types import Input, Key, PyTree, Shape
 Function = Callable[[Distribution], Array]
 
 # The means of up to this many rows are checked for wild draws, which wild atoms give to most rows.
+# It bears only on the time that the warning takes.
 _CHECKED_ROWS = 1000
 _SCALARS_ONLY = (
     "It needs a site of scalar observations. For vectors, use plots.density or draws from "

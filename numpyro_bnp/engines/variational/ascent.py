@@ -16,7 +16,8 @@ from numpyro_bnp.engines.variational.verdict import count_clusters
 from numpyro_bnp.types import Key
 
 # Noisy steps have the size 1 / (1 + i / _MEMORY), or less with minibatches. That averages the noise
-# of about the last quarter of the steps, and forgets the early ones.
+# of about the last quarter of the steps, and forgets the early ones. Any such size converges, so it
+# bears only on speed.
 _MEMORY = 4
 # Steps alone empty spare atoms slowly. So a root that no proposer edits is not judged to have too
 # few atoms until the fit ends or has taken this many steps. Minibatch fits wait as long to search,

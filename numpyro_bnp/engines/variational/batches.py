@@ -1,6 +1,7 @@
 """The rows that a step works on, and how they are picked from data on the device."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self, cast
 
@@ -145,7 +146,7 @@ class Source:
         numbers, scales = {}, {}
         for name in self.observed:
             total = self.sizes[name]
-            count = min(-(-size * total // self.size), total)
+            count = min(math.ceil(size * total / self.size), total)
             numbers[name] = np.sort(rng.choice(total, count, replace=False)).astype(np.int32)
             scales[name] = total / max(count, 1)
         return Batch(numbers, scales)

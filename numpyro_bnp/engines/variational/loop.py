@@ -19,7 +19,8 @@ from numpyro_bnp.types import Key
 # Beyond this many rows, even a full-batch fit takes its start from a sample. Its first merges take
 # dozens of passes, which cost an eighth as much there, or less.
 _MAX_ROWS_FOR_FULL_START = 2**18
-# With closed forms alone, a start on a sample stops here if it has not converged.
+# With closed forms alone, a start on a sample stops here if it has not converged. It has then had
+# five searches, and the steps on all the rows go on from it, so this bears only on speed.
 _START_STEPS = 100
 # Below this many rows, sampling takes seconds, so the verdict advises it.
 _FEW_ROWS = 1000

@@ -43,7 +43,8 @@ _ROUNDINGS, _ROUNDINGS_OF_ESTIMATES = 2, 64
 
 def is_search_step(i: int) -> bool:
     """Proposals are tried after 4, 8, 16, ... steps."""
-    return i >= 3 and i & (i + 1) == 0
+    num_steps = i + 1
+    return num_steps >= 4 and num_steps.bit_count() == 1
 
 
 class Search:

@@ -29,7 +29,8 @@ from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, PyTree
 
-# More concentrations than this would make their quadrature grid too large.
+# More concentrations than this would make their quadrature grid too large, so they all get
+# gradients instead. The fit is then noisy, and takes more steps.
 _MAX_BY_QUADRATURE = 3
 # Adam forgets its squared gradients ten times faster than usual, since those of the first steps are
 # far larger than the rest, and would hold it back.
@@ -37,7 +38,10 @@ _GRADIENT_MEMORY = 0.99
 
 
 def _default_step_size(step: ArrayLike) -> ArrayLike:
-    """Large steps for the first few hundred, and then a decay that lets their noise average out."""
+    """Large steps for the first few hundred, and then a decay that lets their noise average out.
+
+    An exponent between 1/2 and 1 meets the conditions of Robbins and Monro (1951) for convergence.
+    """
     return 0.05 * (1 + step / 200) ** -0.75
 
 

@@ -4,7 +4,7 @@ Between partitions ``a`` and ``b``, both the variation of information and Binder
 ``sum f(a's sizes) + sum f(b's sizes) - 2 sum f(the sizes of their overlaps)``, each for its own
 ``f``. So the search needs only the overlaps of its clusters with those of the draws.
 
-A *descent* (``partition_descent.py``) improves a partition until it is a local optimum. As in SALSO
+A *descent* (``descent.py``) improves a partition until it is a local optimum. As in SALSO
 (Dahl, Johnson and Müller, 2022), the search makes many descents. Most start from a disturbed copy
 of the best partition so far, which then takes over whichever of their clusters are better.
 
