@@ -7,9 +7,13 @@ import jax
 import numpy as np
 
 from numpyro_bnp.core.table import Table
+from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Model, Program, placeholder
 from numpyro_bnp.families.learned_covariance import LearnedCovariance
-from numpyro_bnp.fitting import ConvergenceWarning, NaturalSVI, fit
+from numpyro_bnp.fitting import ConvergenceWarning, NaturalSVI
+from numpyro_bnp.fitting.progress import Progress
+from numpyro_bnp.fitting.run import ChainLoop
+from numpyro_bnp.fitting.stopping import StoppingRule
 from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.clustering import Clustering
 from numpyro_bnp.posterior.draws import Draws
@@ -69,7 +73,7 @@ def affordable_sweeps(base: Any, table: Table) -> int:
 
 
 def _affordable_draws(model: Model, table: Table) -> int:
-    """The default number of draws, at the model's present truncation."""
+    """The default number of draws from a variational fit, whose model has its last truncation."""
 
     def draw() -> PyTree:
         run = Program(model, (table,)).run(draw=placeholder)
@@ -89,32 +93,20 @@ def draw_by_gibbs(
     verbose: bool,
 ) -> tuple[Samples, bool]:
     """The draws, and whether the chains agreed."""
-    if num_samples is None:
-        size = _affordable_draws(model, table) // _CHAINS
-    else:
-        size = max(math.ceil(num_samples / _CHAINS), FEWEST_DRAWS)
-    result = fit(
-        key,
-        model,
-        padded(table),
-        num_chains=_CHAINS,
-        num_samples=size,
-        ess=min(_ESS, size),
-        r_hat=_R_HAT,
-        max_sweeps=max_sweeps,
-        max_seconds=math.inf if max_seconds is None else max_seconds,
-        count_compiling=False,
-        progress_bar=verbose,
+    length = max(math.ceil((num_samples or _DRAWS) / _CHAINS), FEWEST_DRAWS)
+    loop = ChainLoop(
+        split_key(key, _CHAINS),
+        AutoGibbs(model, verbose=False),
+        Program(model, (padded(table),)),
+        Progress(_CHAINS, length, min(_ESS, length), _R_HAT),
+        StoppingRule.up_to(max_sweeps),
+        max_bytes=_BYTES_OF_DRAWS if num_samples is None else math.inf,
     )
+    seconds = math.inf if max_seconds is None else max_seconds
+    result = loop.run(seconds, count_compiling=False, progress_bar=verbose)
     if result.interrupted:  # a search over many fits must stop too
         raise KeyboardInterrupt
-    samples = result.get_samples()
-    total = len(samples["G_weights"])
-    # A raised truncation makes each draw larger than was allowed for.
-    if num_samples is None and (most := _affordable_draws(result.model, table)) < total:
-        picks = np.linspace(0, total - 1, most).round().astype(int)
-        samples = {name: x[picks] for name, x in samples.items()}
-    return samples, result.converged
+    return result.get_samples(), result.converged
 
 
 def draw_by_variational_fit(
@@ -154,7 +146,7 @@ def clustering(key: Key, model: Model, samples: Samples, table: Table) -> Cluste
     """
     step = math.ceil(len(samples["G_weights"]) / draws_to_label(len(table)))
     some = samples if step == 1 else {name: x[::step] for name, x in samples.items()}
-    drawn = Labelled.draw(Draws(Program(model, (table,)), some), key)
+    drawn = Labelled.draw(Draws(Program(model, (table,)), some, verified=True), key)
     labels = drawn.point_partition("vi")
     while True:
         found = Clustering._of(drawn, labels)

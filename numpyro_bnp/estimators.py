@@ -286,7 +286,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         :return: an array shaped ``(rows,)``.
         """
         table = self._new_rows(X)
-        draws = Draws(Program(self.model_, (padded(table),)), self.samples_)
+        draws = Draws(Program(self.model_, (padded(table),)), self.samples_, verified=True)
         return draws.log_predictive_density("y")[: len(table)]
 
     def score(self, X: Input, y: object = None) -> float:

@@ -7,7 +7,8 @@ makes from the functions, and ``summary.py`` has their table. ``inference_data.p
 
 The loop of ``fit`` is in ``run.py``. It asks ``stopping.py`` how long to go on, ``reservoir.py``
 which draws to keep, and ``diagnosis.py`` whether they agree. ``checkpoints.py`` saves it as it
-goes, in the format of ``storage.py``.
+goes, in the format of ``storage.py``. That of a variational fit is in ``variational_storage.py``,
+and ``starts.py`` starts chains from such a fit.
 """
 
 from numpyro_bnp.fitting.diagnosis import ConvergenceWarning

@@ -5,8 +5,8 @@ each function as a method. Subclasses supply only the draws and the verdict.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -24,24 +24,14 @@ from numpyro_bnp.posterior import assignments, clustering, curves, imputation, l
 from numpyro_bnp.posterior import mean_weights as weights
 from numpyro_bnp.posterior.angles import angles_of_sites
 from numpyro_bnp.posterior.draws import Draws
+from numpyro_bnp.posterior.mixing import evenly_spread
 from numpyro_bnp.posterior.prediction import predict
 from numpyro_bnp.posterior.tokens import MIN_SHARE
 from numpyro_bnp.types import Arrays, Key
 
-T = TypeVar("T")
 Args = tuple[object, ...]
 Kwargs = Mapping[str, object]
 Samples = Mapping[str, np.ndarray]
-
-
-def _by_calling(function: Callable[..., T]) -> Callable[..., T]:
-    """The work of a function that checks the draws itself, as it will replace some of them."""
-
-    def answer(given: tuple[Program, Samples], key: Key, **options: object) -> T:
-        program, samples = given
-        return function(key, program.model, samples, *program.args, **options, **program.kwargs)
-
-    return answer
 
 
 class BaseFit(ABC):
@@ -86,7 +76,7 @@ class BaseFit(ABC):
         total = len(next(iter(samples.values())))
         if num_draws is None or checks.size("num_draws", num_draws) >= total:
             return samples
-        picks = np.linspace(0, total - 1, num_draws).round().astype(int)
+        picks = evenly_spread(total, num_draws)
         return {name: x[picks] for name, x in samples.items()}
 
     def _fitted_counts(self, args: Args, kwargs: Kwargs) -> Arrays:
@@ -102,29 +92,32 @@ class BaseFit(ABC):
         """The start of each site that is an angle."""
         return self._data.unchanged().survey(angles_of_sites)
 
+    def _paired(self, args: Args, kwargs: Kwargs, samples: Samples, **options: Any) -> Draws:
+        """The samples with their model, which needs a check only on new arguments, since it may
+        compute a prior from them."""
+        program, counts = self._program_for(args, kwargs), self._fitted_counts(args, kwargs)
+        verified = not (args or kwargs)
+        return Draws(program, samples, fitted_counts=counts, verified=verified, **options)
+
     def _checked(self, args: Args, kwargs: Kwargs, num_draws: int | None = None) -> Draws:
-        program, samples = self._program_for(args, kwargs), self._thinned_samples(num_draws)
-        return Draws(program, samples, fitted_counts=self._fitted_counts(args, kwargs))
+        return self._paired(args, kwargs, self._thinned_samples(num_draws))
 
     def _to_label(self, args: Args, kwargs: Kwargs, num_draws: int | None) -> Draws:
         num_draws = self._labelling_draws if num_draws is None else num_draws
         if num_draws is None:  # the chains are kept apart, so that they can be compared
-            return Draws(self._program_for(args, kwargs), self.get_samples(group_by_chain=True))
+            return self._paired(args, kwargs, self.get_samples(group_by_chain=True))
         return self._checked(args, kwargs, num_draws)
 
     def _data_optional(self, args: Args, kwargs: Kwargs, num_draws: int | None) -> Draws:
-        program, samples = self._program_for(args, kwargs), self._thinned_samples(num_draws)
-        return Draws(program, samples, needs_data=False)
+        return self._paired(args, kwargs, self._thinned_samples(num_draws), needs_data=False)
 
-    def _for_any_groups(
-        self, args: Args, kwargs: Kwargs, num_draws: int | None
-    ) -> tuple[Program, Samples]:
+    def _for_any_groups(self, args: Args, kwargs: Kwargs, num_draws: int | None) -> local.Globals:
         """The user's own function, on arguments that may name groups which were not fitted."""
         if args or kwargs:
             program = self._data.source().with_arguments(args, kwargs, new_groups=True)
         elif (program := self._fitted_program()).source:
             program = self._data.source()
-        return program, self._thinned_samples(num_draws)
+        return local.Globals(program, self._thinned_samples(num_draws), not (args or kwargs))
 
     # The answers.
 
@@ -137,9 +130,9 @@ class BaseFit(ABC):
     check_truncation = as_method(
         truncation.check_truncation, truncation.check_truncation_from, _checked
     )
-    sample_local = as_method(local.sample_local, _by_calling(local.sample_local), _for_any_groups)
+    sample_local = as_method(local.sample_local, local.sample_local_from, _for_any_groups)
     mean_weights = as_method(weights.mean_weights, weights.mean_weights_from, _checked)
-    perplexity = as_method(scoring.perplexity, _by_calling(scoring.perplexity), _for_any_groups)
+    perplexity = as_method(scoring.perplexity, scoring.perplexity_from, _for_any_groups)
     forecast = as_method(hmm.forecast, hmm.forecast_from, _checked)
     state_marginals = as_method(hmm.state_marginals, hmm.state_marginals_from, _checked)
     best_paths = as_method(hmm.best_paths, hmm.best_paths_from, _checked)

@@ -10,10 +10,8 @@ from jax import random
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.program import Program
-from numpyro_bnp.engines.truncation import with_raised
 from numpyro_bnp.fitting.progress import Progress, now
-from numpyro_bnp.fitting.result import first_draw
-from numpyro_bnp.fitting.storage import Fingerprint, Named, Stored
+from numpyro_bnp.fitting.storage import Named, Stored, fingerprint_of
 from numpyro_bnp.runtime import notices
 from numpyro_bnp.runtime.archives import PathLike
 from numpyro_bnp.types import Key
@@ -47,10 +45,10 @@ class Checkpoint:
         self._title = f"The checkpoint {path}"
         self._next_write = now() + _SECONDS_BETWEEN
         self._last_write_failed = False
-        self._fingerprints: dict[str, Fingerprint] = {}  # by the truncations that were raised
+        self._fingerprints: dict[str, Named] = {}  # by the truncations that were raised
 
-    def read(self, program: Program, asked: Progress) -> Stored | None:
-        """What the file holds, if it exists. It must be from the same run."""
+    def read(self, program: Program, asked: Progress) -> tuple[Stored, Program] | None:
+        """What the file holds, if it exists, and its model. It must be from the same run."""
         if not Path(self.path).exists():
             return None
         stored = Stored.read(self.path)
@@ -61,14 +59,13 @@ class Checkpoint:
         for name in "num_chains", "num_samples":
             if getattr(asked, name) != (size := getattr(stored.progress, name)):
                 raise ValueError(f"{self._title} has {name}={size}. Pass the same.")
-        program = with_raised(stored.program(program), stored.progress.truncations)
-        stored.fingerprint.require(self._title, program)
+        program = stored.matched(self._title, program)
         if stored.origin != self._origin:
             raise ValueError(
                 f"{self._title} is from a run with another key, kernel or precision. Use the same, "
                 "or for a new fit use another file."
             )
-        return stored
+        return stored, program
 
     @property
     def due(self) -> bool:
@@ -78,7 +75,7 @@ class Checkpoint:
         """Replace the file. If that fails the run goes on, with one warning until it works."""
         began, sizes = now(), str(progress.truncations)
         if sizes not in self._fingerprints:
-            self._fingerprints[sizes] = Fingerprint.of(program, first_draw(draws))
+            self._fingerprints[sizes] = fingerprint_of(program, draws)
         stored = Stored(progress, draws, self._fingerprints[sizes], states, self._origin)
         try:
             stored.write(self.path)

@@ -1,9 +1,7 @@
 """``fit``: one call from a model to chains that agree. ``load`` reads its result from a file."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping
-from contextlib import closing
 
 import jax
 import numpy as np
@@ -14,10 +12,9 @@ from numpyro_bnp.data import checks
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.tracing.fitted import FittedModel
-from numpyro_bnp.engines.truncation import raised_in, warn_if_truncated, with_raised
+from numpyro_bnp.engines.truncation import raised_in
 from numpyro_bnp.fitting.checkpoints import Checkpoint
-from numpyro_bnp.fitting.diagnosis import ConvergenceWarning
-from numpyro_bnp.fitting.progress import Bar, Progress
+from numpyro_bnp.fitting.progress import Progress
 from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.result import Fit
 from numpyro_bnp.fitting.run import ChainLoop
@@ -28,7 +25,7 @@ from numpyro_bnp.fitting.variational_result import VariationalFit
 from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
-from numpyro_bnp.runtime import compat, notices
+from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.archives import PathLike
 from numpyro_bnp.types import Arrays, Key
 
@@ -129,8 +126,7 @@ def fit(
         raise ValueError("fit decides on the host how long to run, so it cannot be in jit or vmap.")
     checks.require("ess", ess, lambda x: x > 0, "positive")
     checks.require("r_hat", r_hat, lambda x: x > 1, "above 1")
-    checks.require("max_seconds", max_seconds, lambda x: x > 0, "positive")
-    rule = StoppingRule(math.inf if max_sweeps is None else checks.size("max_sweeps", max_sweeps))
+    rule = StoppingRule.up_to(max_sweeps)
     num_chains = checks.size("num_chains", num_chains)
     num_samples = checks.size("num_samples", num_samples, FEWEST_DRAWS)
     if ess > num_chains * num_samples:
@@ -151,15 +147,8 @@ def fit(
         program = as_fitted_by(init_state, program)
         starts = starting_draws(key, init_state, program, num_chains)
     asked = Progress(num_chains, num_samples, float(ess), float(r_hat), raised_in(program.model))
-    with closing(Bar(progress_bar)) as bar:
-        loop = ChainLoop(keys, kernel, program, starts, asked, rule, file, bar)
-        result = loop.run(max_seconds, count_compiling)
-
-    for problem in result._problems():
-        notices.warn(problem, ConvergenceWarning)
-    warn_if_truncated(result._draws.binding)
-    warn_of_wild_sites(result._data.unchanged(), result.get_samples())
-    return result
+    loop = ChainLoop(keys, kernel, program, asked, rule, starts=starts, checkpoint=file)
+    return loop.run(max_seconds, count_compiling, progress_bar)
 
 
 def load(
@@ -182,11 +171,10 @@ def load(
     :raises ValueError: if the observations, the names of the groups or levels, or any site's
         density at a stored draw differ from those of the fit.
     """
-    progress, draws, fingerprint, chains, _ = stored = Stored.read(path)
-    program = stored.program(Program(model, args, model_kwargs or {}))
-    program = with_raised(program, progress.truncations)
-    fingerprint.require(str(path), program)
-    if chains:
+    stored = Stored.read(path)
+    program = stored.matched(str(path), Program(model, args, model_kwargs or {}))
+    progress, draws = stored.progress, stored.draws
+    if stored.chains:
         size = progress.num_samples
         draws = Reservoir.holding(size, progress.spacing, draws, progress.sweeps).draws(size)
     fit = Fit(FittedModel.of(program), draws, progress)

@@ -32,10 +32,17 @@ class Exported(NamedTuple):
     #: By measure, the numbers of clusters that the chains were judged on, if their data are scored.
     num_clusters: Mapping[str, Input] = {}
     expected_counts: Arrays = {}  #: the ``counts`` of a variational fit, if its own data are scored
+    verified: bool = False  #: as for :class:`Draws`
 
     def gathered(self, key: Key, **options: Any) -> Gathered:
         """ArviZ's groups as plain arrays. The options are those of ``gather``."""
-        draws = Draws(self.program, self.samples, learns=False, fitted_counts=self.expected_counts)
+        draws = Draws(
+            self.program,
+            self.samples,
+            learns=False,
+            fitted_counts=self.expected_counts,
+            verified=self.verified,
+        )
         found = gather(draws, key, **options)
         posterior = found.groups["posterior"]
         for measure, x in self.num_clusters.items():

@@ -9,6 +9,7 @@ from numpyro.infer import HMC, MCMC
 
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.posterior.fingerprint import require_same
 from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays
@@ -42,12 +43,9 @@ def _require_same_energy(mcmc: MCMC, program: Program) -> None:
         parts = *map(run.log_prob, run.sites), *run.log_jacobians.values()
         return -sum(map(jnp.sum, parts), jnp.zeros(()))
 
-    # Rounding in a float32 sum of log densities stays far below this tolerance.
-    if abs((now := float(jit(energy)(position))) - then) > 0.01 + 1e-4 * abs(then):
-        raise ValueError(
-            f"The data or the model have changed since the fit: the last draw's log density was "
-            f"{-then:.6g}, and is now {-now:.6g}. Restore them, and change only copies."
-        )
+    now = jit(energy)(position)
+    cure = "Restore them, and change only copies."
+    require_same("The run of NUTS", {"energy:last": then}, {"energy:last": now}, cure)
 
 
 def program_for(mcmc: MCMC, args: tuple[object, ...], kwargs: dict[str, object]) -> Program:

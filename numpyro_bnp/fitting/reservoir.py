@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from numpyro_bnp.engines.gibbs.chains import Draw
+from numpyro_bnp.posterior.mixing import evenly_spread
 
 # This share of the sweeps so far is dropped as further warm-up, once there are draws to spare. So
 # the warm-up grows with the run, at the cost of a quarter of its effective sample size.
@@ -46,8 +47,8 @@ class Reservoir:
 
     def draws(self, most: int | None = None) -> Draw:
         """All the draws, or this many at nearly even steps, shaped (chains, draws, ...)."""
-        picks = np.linspace(0, len(self) - 1, min(most or len(self), len(self))).round()
-        columns = zip(*(self._leaves[int(i)] for i in picks), strict=True)
+        picks = evenly_spread(len(self), most or len(self))
+        columns = zip(*(self._leaves[i] for i in picks), strict=True)
         return jax.tree.unflatten(self._tree, [np.stack(x, 1) for x in columns])
 
     @classmethod

@@ -9,14 +9,21 @@ import numpy as np
 
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.tracing.fitted import FittedModel
-from numpyro_bnp.engines.truncation import TOLERATED, describe_binding, describe_raised
+from numpyro_bnp.engines.truncation import (
+    TOLERATED,
+    describe_binding,
+    describe_raised,
+    warn_if_truncated,
+)
 from numpyro_bnp.fitting.base import Args, BaseFit, Kwargs
-from numpyro_bnp.fitting.diagnosis import Diagnosis, Mixing, watched
+from numpyro_bnp.fitting.diagnosis import ConvergenceWarning, Diagnosis, Mixing, watched
 from numpyro_bnp.fitting.inference_data import Exported
 from numpyro_bnp.fitting.progress import Progress
-from numpyro_bnp.fitting.storage import Fingerprint, Stored
+from numpyro_bnp.fitting.storage import Stored, fingerprint_of
 from numpyro_bnp.fitting.summary import by_entry, describe
 from numpyro_bnp.posterior.mixing import Series, standard_error
+from numpyro_bnp.posterior.tails import warn_of_wild_sites
+from numpyro_bnp.runtime import notices
 from numpyro_bnp.runtime.archives import PathLike
 from numpyro_bnp.types import Key
 
@@ -30,10 +37,6 @@ _STOPS = {
     "not finite": "a draw was not finite",
     "": "this is a checkpoint of a run that had not ended",
 }
-
-
-def first_draw(draws: Draw) -> dict[str, np.ndarray]:
-    return {name: np.array(x[0, 0]) for name, x in draws.sites.items()}
 
 
 class Fit(BaseFit):
@@ -107,14 +110,15 @@ class Fit(BaseFit):
 
         :param path: where to write the file.
         """
-        fingerprint = Fingerprint.of(self._data.unchanged(), first_draw(self._draws))
+        fingerprint = fingerprint_of(self._data.unchanged(), self._draws)
         Stored(self._progress, self._draws, fingerprint).write(path)
 
     def _export(self, key: Key, num_samples: int | None, args: Args, kwargs: Kwargs) -> Exported:
         draws, calm = self._draws, {"diverging": np.zeros(self._shape, bool)}
         fields = calm | draws.nuts | {"proposed": draws.proposed, "accepted": draws.accepted}
         counted = {} if args or kwargs else draws.num_clusters
-        return Exported(self._program_for(args, kwargs), dict(draws.sites), fields, counted)
+        program, verified = self._program_for(args, kwargs), not (args or kwargs)
+        return Exported(program, dict(draws.sites), fields, counted, verified=verified)
 
     # The verdict in words.
 
@@ -168,10 +172,13 @@ class Fit(BaseFit):
             "kernel=AutoGibbs(model, target_accept_prob=0.95), or tighter priors on scales."
         )
 
-    def _problems(self) -> list[str]:
-        """What ``fit`` warns of."""
-        found = ["" if self.converged else self._verdict(), self._divergences()]
-        return [text for text in found if text]
+    def _warn_of_problems(self) -> None:
+        if not self.converged:
+            notices.warn(self._verdict(), ConvergenceWarning)
+        if divergences := self._divergences():
+            notices.warn(divergences, ConvergenceWarning)
+        warn_if_truncated(self._draws.binding)
+        warn_of_wild_sites(self._data.unchanged(), self.get_samples())
 
     def __str__(self) -> str:
         progress, (chains, size) = self._progress, self._shape

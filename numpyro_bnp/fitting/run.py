@@ -14,6 +14,7 @@ from dataclasses import replace
 import numpy as np
 from jax import Array
 
+from numpyro_bnp.data import checks
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.chains import Chains, Draw
 from numpyro_bnp.engines.program import Program
@@ -26,6 +27,7 @@ from numpyro_bnp.fitting.reservoir import Reservoir
 from numpyro_bnp.fitting.result import Fit
 from numpyro_bnp.fitting.stopping import StoppingRule
 from numpyro_bnp.fitting.storage import Named
+from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
 from numpyro_bnp.runtime import memory
 from numpyro_bnp.types import Arrays
 
@@ -55,8 +57,10 @@ class ChainLoop:
     """One call of ``fit``. It starts new chains whenever it raises a truncation.
 
     :param keys: one for each chain.
-    :param starts: values of latent sites for the chains to start from, if any.
     :param asked: a progress that holds only the sizes and the goals.
+    :param starts: values of latent sites for the chains to start from, if any.
+    :param max_bytes: the most that the result's draws may take. Fewer are kept if need be, and the
+        goal for their effective number is then at most the length of a chain.
     """
 
     def __init__(
@@ -64,28 +68,39 @@ class ChainLoop:
         keys: Array,
         kernel: AutoGibbs,
         program: Program,
-        starts: Arrays,
         asked: Progress,
         rule: StoppingRule,
-        checkpoint: Checkpoint | None,
-        bar: Bar,
+        *,
+        starts: Arrays | None = None,
+        checkpoint: Checkpoint | None = None,
+        max_bytes: float = math.inf,
     ) -> None:
-        self.keys, self.kernel, self.program, self.starts = keys, kernel, program, starts
-        self.rule, self.checkpoint, self.bar = rule, checkpoint, bar
+        self.keys, self.kernel, self.program, self.starts = keys, kernel, program, starts or {}
+        self.rule, self.checkpoint, self.max_bytes = rule, checkpoint, max_bytes
         self.progress, self.reservoir = rule.start(asked), Reservoir(asked.num_samples)
         self.stored_states: Named = {}  #: those of a checkpoint, until the chains have taken them
         self.fitted: FittedModel | None = None  #: none if a checkpoint leaves nothing to run
         #: The draws of an earlier stage, to return if the run stops before it has better ones.
         self.fallback: tuple[FittedModel | None, Draw, Progress] | None = None
-        if checkpoint and (stored := checkpoint.read(program, asked)):
-            self.program, self.stored_states = stored.program(program), stored.chains
+        if checkpoint and (found := checkpoint.read(program, asked)):
+            stored, self.program = found
+            self.stored_states = stored.chains
             self.progress = progress = rule.resume(stored.progress, asked.ess, asked.r_hat)
             self.reservoir = Reservoir.holding(
                 progress.num_samples, progress.spacing, stored.draws, progress.sweeps
             )
 
-    def run(self, max_seconds: float, count_compiling: bool) -> Fit:
-        self.deadline = now() + max_seconds
+    def run(self, max_seconds: float, count_compiling: bool, progress_bar: bool) -> Fit:
+        """Run to an outcome, and warn of any problem. The arguments are those of ``fit``."""
+        checks.require("max_seconds", max_seconds, lambda x: x > 0, "positive")
+        self.deadline, self.bar = now() + max_seconds, Bar(progress_bar)
+        with closing(self.bar):
+            self._run_to_outcome(count_compiling)
+        result = self._result()
+        result._warn_of_problems()
+        return result
+
+    def _run_to_outcome(self, count_compiling: bool) -> None:
         try:
             while not self.progress.outcome:
                 self._run_new_chains(count_compiling)
@@ -97,6 +112,8 @@ class ChainLoop:
             self._stop("interrupted")
         if not self.stored_states:  # else no chain has moved, and the file is as it was
             self._write_checkpoint()
+
+    def _result(self) -> Fit:
         if self.fallback and (self.progress.warming or not self.reservoir):
             fitted, draws, progress = self.fallback
             progress = replace(progress, outcome=self.progress.outcome)
@@ -118,7 +135,7 @@ class ChainLoop:
         self.chains = Chains(self.kernel, self._program_of(self.progress))
         self.fitted = self.chains.problem.fitted
         with closing(self.chains):
-            self.chains.start(self.keys, self.starts, self._require_room)
+            self.chains.start(self.keys, self.starts, self._make_room)
             self._start(seconds := now() - began)
             if not count_compiling:
                 self.deadline += seconds
@@ -134,7 +151,13 @@ class ChainLoop:
                 if self.checkpoint and self.checkpoint.due:
                     self._write_checkpoint()
 
-    def _require_room(self, draw_bytes: int) -> None:
+    def _make_room(self, draw_bytes: int) -> None:
+        """Keep the draws of new chains within ``max_bytes``, and refuse more than memory holds."""
+        progress = self.progress
+        if progress.num_draws * draw_bytes > self.max_bytes:
+            length = max(int(self.max_bytes / (progress.num_chains * draw_bytes)), FEWEST_DRAWS)
+            self.progress = replace(progress, num_samples=length, ess=min(progress.ess, length))
+            self.reservoir = Reservoir(length)
         # The reservoir holds up to twice as many draws as the result, and both exist at once.
         size = self.progress.num_draws
         cure = "Lower num_samples or the truncation."

@@ -3,7 +3,7 @@
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.sharding import Sharded
 from numpyro_bnp.engines.tracing.analysis import analyse
-from numpyro_bnp.engines.variational import storage
+from numpyro_bnp.fitting import variational_storage as storage
 from numpyro_bnp.fitting.variational_result import VariationalFit
 from numpyro_bnp.ops.keys import fold_in
 from numpyro_bnp.types import Arrays, Key

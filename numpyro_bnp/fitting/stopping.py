@@ -10,6 +10,7 @@ gives the same draws on a slow machine as on a fast one.
 import math
 from dataclasses import dataclass, replace
 
+from numpyro_bnp.data import checks
 from numpyro_bnp.fitting.diagnosis import Mixing
 from numpyro_bnp.fitting.progress import Progress
 
@@ -50,6 +51,11 @@ class StoppingRule:
     """The schedule of a run. A stage begins wherever it returns a progress with no ``sweeps``."""
 
     max_sweeps: float = math.inf  #: of each chain, with its warm-ups
+
+    @classmethod
+    def up_to(cls, max_sweeps: int | None) -> "StoppingRule":
+        """The rule for a user's limit, which ``None`` lifts."""
+        return cls() if max_sweeps is None else cls(checks.size("max_sweeps", max_sweeps))
 
     def start(self, progress: Progress) -> Progress:
         """The beginning of the first warm-up, with all of ``max_sweeps`` still to come."""

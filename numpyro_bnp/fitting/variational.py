@@ -1,8 +1,8 @@
 """``NaturalSVI``: one call from a model to a variational fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import optax
@@ -11,15 +11,13 @@ from numpyro_bnp.core.protocols.proposals import Proposer
 from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.truncation import warn_if_truncated
-from numpyro_bnp.engines.variational import storage
 from numpyro_bnp.engines.variational.ascent import NonFiniteStep, host_seed
-from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.loop import Loop, Trajectory
-from numpyro_bnp.engines.variational.objective import Objective
-from numpyro_bnp.engines.variational.state import Layout, State, param_constraints
+from numpyro_bnp.engines.variational.state import Layout, param_constraints
 from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.engines.variational.streams import make_source
 from numpyro_bnp.engines.variational.verdict import Verdict
+from numpyro_bnp.fitting import variational_storage as storage
 from numpyro_bnp.fitting.variational_result import VariationalFit
 from numpyro_bnp.ops.keys import fold_in
 from numpyro_bnp.runtime import notices
@@ -35,14 +33,10 @@ def _result(stepper: Stepper, run: Trajectory, verdict: Verdict, num_rows: int) 
     )
 
 
-def _restored(what: str, arrays: Mapping[str, Any], stepper: Stepper) -> State:
-    objective = Objective(stepper.layout, stepper.source.problem.small.program)
-    return storage.from_arrays(what, arrays, objective, stepper.blank(Batch()))
-
-
 def _resume(loop: Loop, key: Key, fit: VariationalFit) -> Trajectory:
     """Go on from an earlier fit, which may have had other rows."""
-    source, state = loop.source, _restored("init_state", fit._arrays, loop.stepper)
+    source = loop.source
+    state = storage.restored("init_state", fit._arrays | fit._fingerprint, loop.stepper)
     then, now = fit._data.fingerprint, source.fitted_model().fingerprint
     same_rows = source.size == fit._num_rows and all(then.get(n) == now[n] for n in source.observed)
     state = loop.stepper.rescale(state, source.size / max(fit._num_rows, 1))
@@ -237,5 +231,5 @@ class NaturalSVI:
         """
         arrays = storage.FORMAT.read(path)
         stepper = self._prepare(storage.as_stored(Program(self.model, args, kwargs), arrays))
-        run = Trajectory(_restored(str(path), arrays, stepper), list(arrays["losses"]))
+        run = Trajectory(storage.restored(str(path), arrays, stepper), list(arrays["losses"]))
         return _result(stepper, run, Verdict.stored(arrays), int(arrays["num_rows"]))

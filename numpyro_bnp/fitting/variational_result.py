@@ -16,12 +16,12 @@ from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.program import Program, flat_params
 from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.truncation import raised_in
-from numpyro_bnp.engines.variational import storage
 from numpyro_bnp.engines.variational.draws import draw_posterior, mean_law
 from numpyro_bnp.engines.variational.guide import Guide, NaturalELBO, natural_params, to_params
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Layout, State
 from numpyro_bnp.engines.variational.verdict import Restart, Verdict
+from numpyro_bnp.fitting import variational_storage as storage
 from numpyro_bnp.fitting.base import Args, BaseFit, Kwargs
 from numpyro_bnp.fitting.inference_data import Exported
 from numpyro_bnp.fitting.summary import by_entry, describe
@@ -185,8 +185,8 @@ class VariationalFit(BaseFit):
 
         :param path: where to write the file.
         """
-        extras = {"losses": self.losses, "num_rows": self._num_rows}
-        storage.FORMAT.write(path, self._arrays | extras | self._verdict.arrays())
+        extras = {"losses": self.losses, "num_rows": self._num_rows} | self._verdict.arrays()
+        storage.FORMAT.write(path, self._arrays | self._fingerprint | extras)
 
     @property
     def _objective(self) -> Objective:
@@ -196,9 +196,13 @@ class VariationalFit(BaseFit):
     def _raised(self) -> dict[str, int]:
         return raised_in(self._data.program.model)
 
-    @cached_property
+    @property
     def _arrays(self) -> dict[str, Any]:
-        return storage.to_arrays(self._objective, self._state, self._raised)
+        return storage.to_arrays(self._state, self._raised)
+
+    @cached_property
+    def _fingerprint(self) -> dict[str, np.ndarray]:
+        return storage.fingerprint_of(self._objective, self._state)
 
     @property
     def _default_draws(self) -> int:
@@ -256,7 +260,8 @@ class VariationalFit(BaseFit):
         program = self._program_for(args, kwargs) if args or kwargs else self._data.unchanged()
         size = self._default_draws if num_samples is None else num_samples
         chain = {name: x[None] for name, x in self.sample_posterior(key, size).items()}
-        return Exported(program, chain, expected_counts=self._fitted_counts(args, kwargs))
+        counts = self._fitted_counts(args, kwargs)
+        return Exported(program, chain, expected_counts=counts, verified=not (args or kwargs))
 
     def _topics(self, name: str, min_share: float) -> Topics:
         if name not in self.counts:

@@ -4,15 +4,15 @@ What an answer needs of a model, it asks of the model's terms. An answer that su
 lies in that model's folder. A function ``X_from`` does the work of the public ``X`` and of a fit's
 method of that name.
 
-- ``draws`` runs a model at each draw, and ``agreement`` checks that the draws can be trusted.
+- ``draws`` runs a model at each draw. ``fingerprint`` checks that it is the model that made them,
+  and ``agreement`` that their chains agree.
 - ``mixing`` has R-hat and intervals, ``angles`` averages on the circle, and ``tails`` warns of
   draws that have no mean.
 - ``assignments`` draws the rows' labels, and ``tokens`` finds the sizes of clusters that have none.
 - ``local`` draws the measures of new groups and documents. ``mean_weights`` averages over the
   weights of the groups that were fitted.
-- ``partitions`` summarises drawn labels, by the optimiser in ``partition_search`` and
-  ``partition_descent``. ``clustering`` then follows each cluster through the draws that
-  ``labelling`` makes, and ``matching`` says which atoms stand for it.
+- ``partitions/`` summarises drawn labels. ``clustering`` then follows each cluster of that summary
+  through the draws that ``labelling`` makes.
 - ``profiles`` describes the clusters by the user's ``columns``, and ``imputation`` fills gaps.
 - ``prediction`` draws new observations, and ``curves`` gives the law of one.
 - ``truncation`` checks the number of atoms.

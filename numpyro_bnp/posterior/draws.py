@@ -28,7 +28,8 @@ from numpyro_bnp.engines.program import Program, flat_params, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing.refusals import check_observations
 from numpyro_bnp.engines.truncation import warn_if_truncated
-from numpyro_bnp.posterior.agreement import require_reproduced, warn_if_frozen, warn_if_unmixed
+from numpyro_bnp.posterior.agreement import warn_if_frozen, warn_if_unmixed
+from numpyro_bnp.posterior.fingerprint import require_reproduced
 from numpyro_bnp.runtime import compat, notices
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
 
@@ -142,12 +143,15 @@ class Draws:
         learns: bool = True,
         needs_data: bool = True,
         fitted_counts: Mapping[str, ArrayLike] = {},
+        verified: bool = False,
     ) -> None:
         """
         :param learns: as for :func:`as_fitted`.
         :param needs_data: if false, the last sites may lack both draws and data.
         :param fitted_counts: by measure, any expected counts of these data that a variational fit
             has found already.
+        :param verified: whether the caller knows that this program made the draws. If it does not,
+            and the program is not a fit's recording, that is checked.
         """
         self.given_program, self.samples = program, samples
         self.program, self.fitted_counts = as_fitted(program, samples, learns), fitted_counts
@@ -172,7 +176,7 @@ class Draws:
             name: x.reshape(self.size, *shapes[name]) for name, x in draws.items()
         }
         if not compat.is_tracing():
-            if program.source is None:  # a fit's recording of its model cannot have changed
+            if not verified and program.source is None:
                 require_reproduced(self.program, self.values, samples, lead)
             of_bases = self._sites_of("base")  # a variational fit holds these at point estimates
             warn_if_frozen({n: x for n, x in self.values.items() if n not in of_bases}, lead)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +25,18 @@ from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.runner import Steps, Stretch, iterate
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.tracing.refusals import check_observations
-from numpyro_bnp.posterior.agreement import require_reproduced
 from numpyro_bnp.posterior.draws import as_fitted
+from numpyro_bnp.posterior.fingerprint import require_reproduced
 from numpyro_bnp.runtime.compat import eval_provenance
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
+
+
+class Globals(NamedTuple):
+    """A model and its draws. Unlike in ``Draws``, those of its groups may be missing or stale."""
+
+    program: Program
+    samples: Mapping[str, Input]
+    verified: bool = False  #: whether the caller knows that the program made the draws
 
 
 class _Hide(Messenger):
@@ -132,13 +141,8 @@ class LocalSampler:
     law of the fresh sites. The new data do not update the other sites.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        samples: Mapping[str, Input],
-        measures: Iterable[str] | None,
-        num_sweeps: int,
-    ) -> None:
+    def __init__(self, given: Globals, measures: Iterable[str] | None, num_sweeps: int) -> None:
+        program, samples, verified = given
         self.num_sweeps = checks.size("num_sweeps", num_sweeps, least=2)
         fitted_names = names.among(samples)
         unnamed = as_fitted(program, {n: x for n, x in samples.items() if n not in fitted_names})
@@ -171,7 +175,8 @@ class LocalSampler:
             for name, x in run.latents.items()
             if name not in self.fresh
         }
-        require_reproduced(self.program, self.draws, self.samples, self.lead)
+        if not verified:
+            require_reproduced(self.program, self.draws, self.samples, self.lead)
 
     def _model(self, draw: Arrays) -> None:
         model = _Hide(handlers.condition(self.program.model, draw), self.hidden)
@@ -230,14 +235,22 @@ def sample_local(
     :return: a copy of ``samples`` with the new sites in place, ready for NumPyro's ``Predictive``.
         The weights of a measure ``G`` are ``G_weights``, shaped ``(draws, groups, atoms)``.
     """
-    sampler = LocalSampler(Program(model, args, kwargs), samples, measures, num_sweeps)
+    given = Globals(Program(model, args, kwargs), samples)
+    return sample_local_from(given, rng_key, measures=measures, num_sweeps=num_sweeps)
+
+
+def sample_local_from(
+    given: Globals, key: Key, *, measures: Iterable[str] | None, num_sweeps: int
+) -> Arrays:
+    """The work of :func:`sample_local`."""
+    sampler = LocalSampler(given, measures, num_sweeps)
 
     def one(key: Key, draw: Arrays) -> Arrays:
         return sampler.chain(key, draw)[0]
 
     what, cure = f"Drawing the groups {sampler.size:,} times", "Pass fewer draws or groups."
     drawn = jax.tree.map(
-        jnp.asarray, map_in_pieces(one, rng_key, sampler.size, sampler.draws, what, cure)
+        jnp.asarray, map_in_pieces(one, key, sampler.size, sampler.draws, what, cure)
     )
     for name in sampler.fresh & drawn.keys():
         cure = "Check the draws and the data for NaN."

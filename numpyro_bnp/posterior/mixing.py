@@ -20,6 +20,11 @@ Series: TypeAlias = Annotated[np.ndarray, "chains draws *entries"]
 FEWEST_DRAWS = 4
 
 
+def evenly_spread(total: int, most: int) -> np.ndarray:
+    """The numbers of up to ``most`` of ``total`` draws, from the first to the last."""
+    return np.linspace(0, total - 1, min(most, total)).round().astype(int)
+
+
 def _halves(x: Series) -> Series:
     """Each chain cut in two, so that a drift shows as a disagreement between chains."""
     x, half = np.asarray(x, float), x.shape[1] // 2

@@ -13,6 +13,17 @@ import numpy as np
 PathLike = str | os.PathLike
 
 
+def flattened(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Groups of named arrays as one dict, whose keys are ``<group>:<name>``."""
+    return {f"{prefix}:{name}": x for prefix, named in groups.items() for name, x in named.items()}
+
+
+def group(arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """One of the groups that were :func:`flattened`. It is empty if there is no such key."""
+    start = f"{prefix}:"
+    return {key.removeprefix(start): x for key, x in arrays.items() if key.startswith(start)}
+
+
 class Format(NamedTuple):
     writer: str  #: the public name of what writes such files
     version: int

@@ -67,9 +67,17 @@ def test_data_that_have_changed_are_refused_where_there_is_no_copy():
 
 def test_a_rebound_base_is_refused_or_the_fitted_one_is_used(fits, monkeypatch):
     samples, natural = fits["gibbs"].get_samples(), fits["natural"]
-    fitted = bnp.to_arviz(fits["gibbs"]).posterior["y_log_likelihood"]
+
+    def answers():
+        scores = [
+            bnp.to_arviz(x, num_samples=5).posterior["y_log_likelihood"] for x in fits.values()
+        ]
+        return *scores, jax.jit(lambda: handlers.seed(natural.guide, 0)(Y))()["G_raw_scale"]
+
+    fitted = answers()
     monkeypatch.setitem(PRIORS, "base", families.Normal(0.0, 0.1, 2.0, 1.1))
-    assert_allclose(bnp.to_arviz(fits["gibbs"]).posterior["y_log_likelihood"], fitted)
+    for now, then in zip(answers(), fitted, strict=True):
+        assert_allclose(now, then)
     for call in (
         lambda: bnp.clusters(KEY, model, samples, Y),
         lambda: bnp.sample_assignments(KEY, model, samples, Y),
@@ -78,13 +86,8 @@ def test_a_rebound_base_is_refused_or_the_fitted_one_is_used(fits, monkeypatch):
     ):
         with pytest.raises(ValueError, match=ANOTHER):
             call()
-    for call in (
-        lambda: bnp.to_arviz(natural),
-        lambda: natural.guide,
-        lambda: bnp.NaturalSVI(model).run(KEY, 1, Y, init_state=natural),
-    ):
-        with pytest.raises(ValueError, match="Normal:rate' differs"):
-            call()
+    with pytest.raises(ValueError, match="Normal:rate' differs"):
+        bnp.NaturalSVI(model).run(KEY, 1, Y, init_state=natural)
 
 
 def test_new_groups_are_not_drawn_under_another_base():
@@ -108,6 +111,24 @@ def test_a_prior_from_the_data_inside_the_model_does_not_follow_new_rows():
     found = bnp.clusters(KEY, inside, prior_draws(inside, Y), Y)
     with pytest.raises(ValueError, match=f"{ANOTHER}.*from_data"):
         found.memberships([7, 8, 9])
+
+
+def test_a_fit_checks_its_draws_only_on_new_arguments(monkeypatch):
+    def grouped(y):
+        G = bnp.measure("G", bnp.DirichletProcess(1.0, NORMAL), 3)
+        with numpyro.plate("groups", 2):
+            H = bnp.measure("H", bnp.DirichletProcess(1.0, G))
+        with numpyro.plate("data", len(y)):
+            numpyro.sample("y", bnp.Mixture(H[np.arange(len(y)) % 2]), obs=y)
+
+    result, checked = vi(grouped, Y, steps=0, moves=False), []
+    for module in "draws", "local":
+        check = f"numpyro_bnp.posterior.{module}.require_reproduced"
+        monkeypatch.setattr(check, lambda *_, module=module: checked.append(module))
+    for args, expected in ((), []), ((Y + 1,), ["draws", "local"]):
+        result.predictive(*args, num_draws=2)
+        result.sample_local(*args, num_draws=2, num_sweeps=2)
+        assert checked == expected
 
 
 def test_a_saved_fit_keeps_its_priors_and_its_files_mode(fits, tmp_path, monkeypatch):

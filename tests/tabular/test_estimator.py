@@ -26,6 +26,8 @@ from numpyro_bnp import estimator_fitting, estimators
 from numpyro_bnp.engines.gibbs.chains import Chains
 from numpyro_bnp.engines.variational.loop import Loop
 from numpyro_bnp.estimators import DirichletProcessMixture
+from numpyro_bnp.fitting.reservoir import Reservoir
+from numpyro_bnp.runtime import memory
 
 TRUTH = np.arange(90) % 3 == 0
 X = np.random.default_rng(0).normal(10.0 * TRUTH, 1.0)
@@ -138,8 +140,16 @@ def test_skewed_columns_give_one_partition_whatever_the_clock(monkeypatch):
 @pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning", "ignore:The early and late")
 def test_the_default_draws_keep_within_their_bytes_when_the_truncation_is_raised(monkeypatch):
     monkeypatch.setattr(estimator_fitting, "_BYTES_OF_DRAWS", budget := 200_000)
-    mixture = DirichletProcessMixture(concentration=20.0, max_sweeps=100, random_state=0)
+    add, held = Reservoir.add, []
+
+    def measured(self, block, last):
+        add(self, block, last)
+        held.append(memory.num_bytes(self.draws()))
+
+    monkeypatch.setattr(Reservoir, "add", measured)
+    mixture = DirichletProcessMixture(concentration=20.0, max_sweeps=300, random_state=0)
     samples = mixture.fit(X[:, None]).samples_
+    assert max(held) <= 2 * budget  # a reservoir holds up to twice the draws of its result
     assert samples["G_weights"].shape[1] > 50
     assert 0.9 * budget < sum(x.nbytes for x in samples.values()) <= budget
 

@@ -16,7 +16,7 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.ops.keys import split_key
-from numpyro_bnp.posterior.local import LocalSampler
+from numpyro_bnp.posterior.local import Globals, LocalSampler
 from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Input, Key
 
@@ -85,9 +85,18 @@ def perplexity(
     :param kwargs: keyword arguments of the model.
     :return: the perplexity. A uniform guess would score the size of the vocabulary.
     """
-    halves = _halves(rng_key, Program(model, args, kwargs))
-    seen = handlers.condition(model, {name: pair[0] for name, pair in halves.items()})
-    sampler = LocalSampler(Program(seen, args, kwargs), samples, measures, num_sweeps)
+    given = Globals(Program(model, args, kwargs), samples)
+    return perplexity_from(given, rng_key, measures=measures, num_sweeps=num_sweeps)
+
+
+def perplexity_from(
+    given: Globals, key: Key, *, measures: Sequence[str] | None, num_sweeps: int
+) -> float:
+    """The work of :func:`perplexity`."""
+    halves, program = _halves(key, given.program), given.program
+    seen = handlers.condition(program.model, {name: pair[0] for name, pair in halves.items()})
+    given = given._replace(program=Program(seen, program.args, program.kwargs))
+    sampler = LocalSampler(given, measures, num_sweeps)
 
     def predict(run: Run) -> _Predictions:
         entries = {}
@@ -107,7 +116,7 @@ def perplexity(
         counts, probs = (jnp.concatenate(parts) for parts in zip(*by_site, strict=True))
         return (counts * jnp.log(jnp.where(counts > 0, probs, 1.0))).sum(), counts.sum()
 
-    total, tokens = jit(score)(split_key(rng_key, sampler.size), sampler.draws)
+    total, tokens = jit(score)(split_key(key, sampler.size), sampler.draws)
     if not tokens > 0:
         raise ValueError("perplexity has no tokens to score. Pass documents that are not empty.")
     return float(np.exp(-float(total) / float(tokens)))
