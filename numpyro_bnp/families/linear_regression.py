@@ -96,12 +96,12 @@ class LinearRegression(RegressionFamily):
 
     def atoms(self, sample: Sample, law: Self) -> Atoms:
         typical_scale, multiple = draw_scale(sample, self, law)
-        upper = linalg.transpose(self.precision_tril)
+        upper = self.precision_tril.mT
         spread = multiple[..., None, None] * self._reversed_spread(law)
         mean = linalg.matvec(upper, law.loc - self.loc) / typical_scale[..., None]
         standard = dist.MultivariateNormal(mean[..., ::-1], scale_tril=spread, validate_args=False)
         raw = sample("raw_coefficients", standard)[..., ::-1]
-        step = linalg.matvec(linalg.transpose(linalg.inverse_tril(self.precision_tril)), raw)
+        step = linalg.matvec(linalg.inverse_tril(self.precision_tril).mT, raw)
         return {
             "coefficients": self.loc + typical_scale[..., None] * step,
             "scale": typical_scale * multiple,
@@ -135,12 +135,12 @@ class LinearRegression(RegressionFamily):
 
     def posterior(self, statistics: dict[str, Array]) -> Self:
         """Write the prior as extra rows of ``[x, y]``, and read the posterior off a QR factor."""
-        upper = linalg.transpose(self.precision_tril)
+        upper = self.precision_tril.mT
         prior = jnp.concatenate([upper, linalg.matvec(upper, self.loc)[..., None]], -1)
         factor = stack(prior, statistics["factor"])
-        tril = linalg.transpose(factor[:, :-1, :-1])
+        tril = factor[:, :-1, :-1].mT
         return self.replace(
-            loc=linalg.matvec(linalg.transpose(linalg.inverse_tril(tril)), factor[:, :-1, -1]),
+            loc=linalg.matvec(linalg.inverse_tril(tril).mT, factor[:, :-1, -1]),
             precision_tril=tril,
             concentration=self.concentration + statistics["size"] / 2,
             rate=self.rate + factor[:, -1, -1] ** 2 / 2,

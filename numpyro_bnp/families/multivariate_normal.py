@@ -159,7 +159,7 @@ class MultivariateNormal(InverseWishartFamily):
         size, mean, scatter = statistics
         precision = self.mean_precision[:, None] + size
         gap, shrink = mean - self.loc, self.mean_precision[:, None] / precision
-        within = linalg.matmul(self.scale_tril, linalg.transpose(self.scale_tril)) + scatter
+        within = linalg.matmul(self.scale_tril, self.scale_tril.mT) + scatter
         # The scale matrix gains ``outer(pull, pull)``. For a cluster far from the prior mean,
         # adding that directly would round away the scatter, so the Cholesky factor is updated
         # instead.

@@ -18,7 +18,7 @@ from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.families.regression import RegressionFamily, design, fit_line, stack
 from numpyro_bnp.ops.gaussian import log_peak
-from numpyro_bnp.ops.linalg import einsum, inverse_tril, matmul, transpose
+from numpyro_bnp.ops.linalg import einsum, inverse_tril, matmul
 from numpyro_bnp.types import AtomsByRows, Input, PerAtom
 
 
@@ -103,10 +103,10 @@ class MultivariateRegression(RegressionFamily, InverseWishartFamily):
 
     def posterior(self, statistics: dict[str, Array]) -> Self:
         """Write the prior as extra rows of ``[x, y]``, and read the posterior off a QR factor."""
-        size, upper = self.loc.shape[-1], transpose(self.precision_tril)
-        top = jnp.concatenate([upper, matmul(upper, transpose(self.loc))], -1)
-        bottom = jnp.concatenate([jnp.zeros_like(self.loc), transpose(self.scale_tril)], -1)
-        lower = transpose(stack(jnp.concatenate([top, bottom], -2), statistics["factor"]))
+        size, upper = self.loc.shape[-1], self.precision_tril.mT
+        top = jnp.concatenate([upper, matmul(upper, self.loc.mT)], -1)
+        bottom = jnp.concatenate([jnp.zeros_like(self.loc), self.scale_tril.mT], -1)
+        lower = stack(jnp.concatenate([top, bottom], -2), statistics["factor"]).mT
         return self.replace(
             loc=matmul(lower[:, size:, :size], inverse_tril(lower[:, :size, :size])),
             precision_tril=lower[:, :size, :size],

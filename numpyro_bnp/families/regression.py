@@ -30,7 +30,7 @@ def design(rows: Rows) -> Annotated[Array, "rows covariates"]:
 
 def stack(upper: Array, other: Array) -> Array:
     """The triangular factor R in the QR decomposition of one matrix stacked on another."""
-    return linalg.triangularize(linalg.transpose(jnp.concatenate([upper, other], -2)))
+    return linalg.triangularize(jnp.concatenate([upper, other], -2).mT)
 
 
 class Line(NamedTuple):
@@ -112,7 +112,7 @@ class RegressionFamily(Family):
         reverse order makes it so.
         """
         relative = linalg.matmul(linalg.inverse_tril(law.precision_tril), self.precision_tril)
-        return jnp.flip(linalg.transpose(relative), (-1, -2))
+        return jnp.flip(relative.mT, (-1, -2))
 
     def _leverage(self, x: Annotated[Array, "rows covariates"]) -> AtomsByRows:
         """The variance of ``x @ coefficients``, as a multiple of the noise's variance."""

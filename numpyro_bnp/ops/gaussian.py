@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_bnp.ops.gaps import Gaps
-from numpyro_bnp.ops.linalg import inverse_tril, log_det, matmul, matvec, transpose
+from numpyro_bnp.ops.linalg import inverse_tril, log_det, matmul, matvec
 from numpyro_bnp.ops.special import LOG_2PI
 
 
@@ -58,12 +58,12 @@ def condition(whiten: Array, loc: Array, x: Annotated[Array, "rows D"], gaps: Ga
     filled with ``loc``. One Newton step then takes it to its conditional mean, since the log
     density is quadratic.
     """
-    precision, (places, pattern) = matmul(transpose(whiten), whiten), gaps.distinct()
+    precision, (places, pattern) = matmul(whiten.mT, whiten), gaps.distinct()
     inverse, log_spread = (part[..., pattern] for part in _factorise(precision, places))
     chosen = gaps.places.T[:, None] == jnp.arange(x.shape[1])[:, None]  # (M, D, rows)
     missing = chosen.any(0)
     residual = jnp.where(missing, 0.0, x.T - loc[..., None])
-    gradient = (chosen[:, None] * matmul(transpose(whiten), matmul(whiten, residual))).sum(2)
+    gradient = (chosen[:, None] * matmul(whiten.mT, matmul(whiten, residual))).sum(2)
     shift = (inverse * (inverse * gradient).sum(1, keepdims=True)).sum(0)
     residual -= (shift[:, :, None] * chosen[:, None]).sum(0)
     squares = jnp.square(matmul(whiten, residual)).sum(1)

@@ -29,10 +29,6 @@ _JITTER_ERRORS = 1000
 _LEAST_SQUARE_POWER = 0.65
 
 
-def transpose(matrix: Array) -> Array:
-    return jnp.swapaxes(matrix, -1, -2)
-
-
 def diagonal(matrix: Array) -> Array:
     return jnp.diagonal(matrix, axis1=-2, axis2=-1)
 
@@ -106,7 +102,7 @@ def triangularize(columns: Array) -> Array:
     """The factor R of a QR decomposition, from the matrix's transpose (..., columns, rows)."""
     if not policy.current().has_fast_qr or columns.shape[-1] < columns.shape[-2]:
         return _gram_schmidt(columns)
-    upper = lapack.qr_upper(transpose(columns))
+    upper = lapack.qr_upper(columns.mT)
     return jnp.where(diagonal(upper)[..., None] < 0, -upper, upper)
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_bnp.ops.linalg import MAX_UNROLLED, einsum, matmul, matvec, monomials, transpose
+from numpyro_bnp.ops.linalg import MAX_UNROLLED, einsum, matmul, matvec, monomials
 
 # Squares are expanded only if the rounding error in a squared distance stays below about this. It
 # bears on exactness: a label's probability is then off by under 0.1%.
@@ -52,7 +52,7 @@ def whitened_squares(whiten: Array, loc: Array, x: Array) -> Array:
     affine = jnp.concatenate([matvec(whiten, centre - loc)[..., None], whiten], -1)
     first, second = np.tril_indices(dim + 1)
     occurrences = np.where(first == second, 1, 2)  # of each entry in the symmetric matrix
-    form = matmul(transpose(affine), affine)[:, first, second] * occurrences
+    form = matmul(affine.mT, affine)[:, first, second] * occurrences
     offsets = matvec(jnp.abs(whiten), jnp.abs(loc - centre))
     return _unless_rounded(matmul(form, monomials(x - centre)), offsets, direct)
 

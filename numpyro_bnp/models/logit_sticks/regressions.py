@@ -31,10 +31,10 @@ class Modes(NamedTuple):
     tril: Annotated[Array, "atoms features features"]  #: the Cholesky factor of the precision
 
     def shifted(self, standard: Coefficients) -> Coefficients:
-        return self.mean + linalg.matvec(linalg.transpose(linalg.inverse_tril(self.tril)), standard)
+        return self.mean + linalg.matvec(linalg.inverse_tril(self.tril).mT, standard)
 
     def standardized(self, coefficients: Coefficients) -> Coefficients:
-        return linalg.matvec(linalg.transpose(self.tril), coefficients - self.mean)
+        return linalg.matvec(self.tril.mT, coefficients - self.mean)
 
 
 class Regressions(NamedTuple):
@@ -111,7 +111,7 @@ class Regressions(NamedTuple):
             tril = linalg.cholesky(precision)
             inverse = linalg.inverse_tril(tril)
             standard = linalg.matvec(inverse, slope)
-            mean += linalg.matvec(linalg.transpose(inverse), standard)
+            mean += linalg.matvec(inverse.mT, standard)
             return count + 1, Modes(mean, tril), jnp.square(standard).sum(1).max() / 2
 
         def unsettled(carry: tuple[Array, Modes, Array]) -> Array:

@@ -15,7 +15,6 @@ from jax import Array
 from numpyro_bnp.core.protocols.proposals import Fitted, Newborn, Proposal, is_cluster
 from numpyro_bnp.core.summaries import Summaries, Summary
 from numpyro_bnp.ops.chunks import take_rows
-from numpyro_bnp.ops.linalg import transpose
 from numpyro_bnp.types import Arrays, PyTree
 
 # Sorting leaves atoms with fewer expected rows than this in their order, since a trial that only
@@ -117,7 +116,7 @@ def apply_edit(fitted: Fitted, edit: Edit, halves: PyTree) -> Summaries:
         if edit.group_shares is not None:
             counts *= edit.group_shares[hierarchy.root_groups()[name]].reshape(counts.shape)
         if name in hierarchy.transitions:  # these also have a row for each atom
-            counts = transpose(edited(transpose(counts)))
+            counts = edited(counts.mT).mT
         summaries[name] = Summary(counts, None)
     if fitted.clusters.conjugate:
         options = jax.tree.map(
