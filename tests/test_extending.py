@@ -140,7 +140,7 @@ class Coins(protocols.SplitMerge):
 
     def propose(self, keys, clusters, partition, pair):
         drawn = partition.labels["y"]
-        inside = jnp.isin(drawn.labels, pair.labels)
+        inside = jnp.isin(clusters.terms["y"].labels_in_pool(drawn.labels, pair.pool), pair.labels)
         leaves = pair.split & jax.random.bernoulli(keys(), shape=inside.shape)
         new = jnp.where(inside, jnp.where(leaves, pair.second, pair.first), drawn.labels)
         labels, log_odds = {"y": drawn._replace(labels=new)}, inside.sum() * jnp.log(2.0)
@@ -149,7 +149,7 @@ class Coins(protocols.SplitMerge):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
-@pytest.mark.parametrize("kind", ["one measure", "hierarchy"])
+@pytest.mark.parametrize("kind", ["one measure", "masked rows", "hierarchy"])
 def test_a_new_split_merge_alone(kind):
     y = hierarchies.Y
     if kind == "hierarchy":
@@ -157,7 +157,14 @@ def test_a_new_split_merge_alone(kind):
     else:
         model = mixture_model(NORMAL, 4, 1.0)
         exact = exact_partitions(5, 4, stick_prior(4, 1.0), lambda b: student_marginal(y[b]))[0]
-    assert_partitions(moves.chain_of(Coins(4.0), model, (y,), 20_000), exact)
+    if kind == "masked rows":
+        y = np.r_[y, np.zeros(4)]
+
+        def model(y):
+            G = bnp.measure("G", bnp.DirichletProcess(1.0, NORMAL), 4)
+            numpyro.sample("y", bnp.Mixture(G).expand([9]).mask(np.arange(9) < 5), obs=y)
+
+    assert_partitions(moves.chain_of(Coins(4.0), model, (y,), 20_000)[:, :5], exact)
 
 
 def test_a_new_split_merge_has_its_own_counters_and_says_why_it_cannot_run():
@@ -168,6 +175,8 @@ def test_a_new_split_merge_has_its_own_counters_and_says_why_it_cannot_run():
     model = mixture_model(dist.Normal(), 4, 1.0, dist.Normal)
     with pytest.raises(ValueError, match=r"'coins', which can run on no.*not a conjugate family"):
         bnp.AutoGibbs(model, moves=[Coins()]).init(KEY, 1, None, (hierarchies.Y,))
+    with pytest.raises(ValueError, match="Nameless needs a name"):
+        bnp.AutoGibbs(model, moves=[type("Nameless", (protocols.SplitMerge,), {"propose": 0})()])
 
 
 def test_a_malformed_split_merge_is_refused():

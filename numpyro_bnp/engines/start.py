@@ -61,7 +61,7 @@ def first_failures(run: Run, skip: Collection[str] = ()) -> Arrays:
         for name in run.sites
         if name not in skip
     }
-    return {name: jnp.where(b.any(), jnp.argmax(b), -1) for name, b in bad.items() if b.size}
+    return {name: jnp.argmax(jnp.append(False, b)) - 1 for name, b in bad.items()}
 
 
 def initial_values(

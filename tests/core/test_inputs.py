@@ -190,8 +190,9 @@ def test_a_flat_prior_on_a_concentration():
         G = bnp.measure("G", bnp.DirichletProcess(alpha, NORMAL), 10)
         numpyro.sample("y", bnp.Mixture(G), obs=y)
 
-    alpha = vi(model, Y, steps=50, moves=False).sample_posterior(KEY)["alpha"]
-    assert 0.1 < np.median(alpha) < 2
+    for seed in range(3):  # without reordering, alpha would depend on where the clusters began
+        alpha = vi(model, Y, steps=50, seed=seed).sample_posterior(KEY)["alpha"]
+        assert 0.1 < np.median(alpha) < 2
 
 
 @pytest.mark.parametrize(

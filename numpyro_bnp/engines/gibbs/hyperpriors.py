@@ -19,15 +19,13 @@ class RedrawBase(Move):
     """Lets a base that is a ``Hyperprior`` update its own sites, in place of NUTS."""
 
     name, stage, site = "drawn with the atoms integrated out", Stage.LAST, "the base"
+    counter_suffixes = ()
 
     def obstacle(self, structure: Structure, root: str) -> str:
         return "" if structure.learned_base_sites(root) else "its base learns nothing by itself"
 
     def claims(self, structure: Structure, root: str) -> tuple[str, ...]:
         return structure.learned_base_sites(root)
-
-    def counters(self, structure: Structure, root: str) -> tuple[str, ...]:
-        return ()
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
