@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 from jax.typing import ArrayLike
-from numpyro.distributions import biject_to
+from numpyro.distributions import Gamma, biject_to
 
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
@@ -18,6 +18,7 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.draws import log_gamma
 from numpyro_bnp.ops.keys import Keys, fold_in, sampler_key
 from numpyro_bnp.types import Arrays, Key, Message
 
@@ -41,7 +42,11 @@ def _typical(key: Key, site: Message, num_draws: int) -> Array:
         return fn.sample(key).astype(int)
     transform = biject_to(fn.support)
     try:
-        draws = transform.inv(fn.sample(key, (num_draws,)))
+        if type(fn) is Gamma:  # a concentration's usual prior. JAX's sampler compiles slowly
+            shapes = jnp.broadcast_to(fn.concentration, (num_draws, *fn.shape()))
+            draws = log_gamma(key, shapes) - jnp.log(fn.rate)
+        else:
+            draws = transform.inv(fn.sample(key, (num_draws,)))
     except NotImplementedError:  # an improper prior
         draws = random.uniform(
             sampler_key(key), (num_draws, *transform.inverse_shape(fn.shape())), minval=-1
@@ -61,7 +66,7 @@ def first_failures(run: Run, skip: Collection[str] = ()) -> Arrays:
         for name in run.sites
         if name not in skip
     }
-    return {name: jnp.argmax(jnp.append(False, b)) - 1 for name, b in bad.items()}
+    return {name: jnp.where(b.any(), jnp.argmax(b), -1) for name, b in bad.items() if b.size}
 
 
 def initial_values(
