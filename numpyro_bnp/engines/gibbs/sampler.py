@@ -58,7 +58,8 @@ class AutoGibbs(MCMCKernel):
     ``MCMC.get_extra_fields`` has the counts of each move in ``proposed`` and ``accepted``, and the
     NUTS step's ``accept_prob``, ``num_steps`` and ``diverging``. For a measure ``G`` and a site
     ``y``, ``extra_fields=`` can add ``"num_clusters.G"`` and ``"labels.y"``. A chain resumes only
-    on data of the same shape. For other data, pass its last draw as ``init_params``.
+    on data of the same shape. For other data, pass its last draw as ``init_params``. The data are
+    copied when a chain starts, so it does not see a later change that is made to them in place.
 
     :param model: a NumPyro model.
     :param updates: a dict of your own updates, by latent site, which any discrete latent site of
@@ -140,6 +141,8 @@ class AutoGibbs(MCMCKernel):
             raise ValueError(f"init_regions must be one of {STARTS}, but is {init_regions!r}.")
         if not isinstance(moves, Sequence) or not all(isinstance(move, Move) for move in moves):
             raise ValueError(f"moves must be a list of protocols.Move instances, but is {moves!r}.")
+        if nameless := [type(move).__name__ for move in moves if not hasattr(move, "name")]:
+            raise ValueError(f"The move {nameless[0]} needs a name. Set name = ... in its class.")
         options = {"region_moves": wanted, "init_regions": init_regions}
         self._settings = Settings(
             dict(updates or {}),
