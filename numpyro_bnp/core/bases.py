@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from numpyro import handlers
 from numpyro.distributions import (
     BernoulliLogits,
     BernoulliProbs,
@@ -109,6 +110,25 @@ def draw_atoms(
             for field in sorted(base)
         }
     return _map_function(name, base, sample_pool, shape)
+
+
+def laws_of_function(base: Callable[[], PyTree]) -> dict[str, Distribution]:
+    """By field, the law of each part of an atom that a base function returns just as it drew it.
+
+    An atom that is a bare array has the one field ``atom``.
+    """
+
+    def blank(site: Message) -> Array | None:
+        if site["type"] != "sample":
+            return None
+        shape = site["fn"].shape(site["kwargs"]["sample_shape"])
+        return jnp.zeros(shape, int if site["fn"].support.is_discrete else float)
+
+    with compat.blocked(), handlers.seed(rng_seed=0), handlers.trace() as sites:
+        atom = handlers.substitute(base, substitute_fn=blank)()
+    laws = {id(site["value"]): site["fn"] for site in sites.values() if site["type"] == "sample"}
+    fields = atom if isinstance(atom, dict) else {"atom": atom}
+    return {name: laws[id(x)] for name, x in fields.items() if id(x) in laws}
 
 
 def is_masked(law: Distribution) -> bool:

@@ -132,7 +132,9 @@ class Program:
         return replace(self, args=args, kwargs=kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "outline"}
+        """A recording cannot be pickled, so the user's own program takes its place."""
+        program = self if self.source is None else self.source()
+        return {name: x for name, x in vars(program).items() if name != "outline"}
 
     def survey(self, fn: Callable[[Run], T]) -> T:
         """``fn`` of a run in which nothing is computed, and latent sites have placeholders.
@@ -144,7 +146,11 @@ class Program:
         def shape_of(x: Any, _: bool) -> Any:
             return jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, compat.Tracer) else x
 
-        jax.eval_shape(lambda: found.append(map_arrays(shape_of, fn(self.run(draw=placeholder)))))
+        def trace() -> None:
+            found.append(map_arrays(shape_of, fn(self.run(draw=placeholder))))
+
+        with jax.check_tracer_leaks(False):  # a function in the result may close over tracers
+            jax.eval_shape(trace)
         return found[0]
 
     @cached_property

@@ -11,18 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpyro import handlers
 from numpyro.distributions.constraints import Constraint
 
 from numpyro_bnp.core import kernels
+from numpyro_bnp.core.bases import laws_of_function
 from numpyro_bnp.core.censoring import by_feature
 from numpyro_bnp.data import checks
-from numpyro_bnp.engines.program import placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.posterior.draws import root_of
-from numpyro_bnp.runtime import compat
-from numpyro_bnp.types import Message, PyTree
+from numpyro_bnp.types import PyTree
 
 TURN = 2 * np.pi
 
@@ -47,16 +45,7 @@ def _laws_of_fields(base: Any) -> dict[str, dist.Distribution]:
     """The law of each of an atom's parameters that the base draws directly."""
     if isinstance(base, dist.Distribution | dict):
         return fields_of(base)
-    if not isinstance(base, jax.tree_util.Partial):
-        return {}
-
-    def blank(site: Message) -> Array | None:
-        return placeholder(site) if site["type"] == "sample" else None
-
-    with compat.blocked(), handlers.trace() as sites, handlers.substitute(substitute_fn=blank):
-        fields = fields_of(base())
-    laws = {id(site["value"]): site["fn"] for site in sites.values() if site["type"] == "sample"}
-    return {name: laws[id(x)] for name, x in fields.items() if id(x) in laws}
+    return laws_of_function(base) if isinstance(base, jax.tree_util.Partial) else {}
 
 
 def angles_of_atoms(run: Run, site: str) -> dict[str, float]:

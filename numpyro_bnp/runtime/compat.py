@@ -92,6 +92,10 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
+# Any fixed options will do, but the user may change NumPy's own at any time.
+_PRINT_OPTIONS = np.get_printoptions()
+
+
 @dataclass(frozen=True, eq=False)
 class Instruction:
     """One operation of a traced program, with numbers in the place of its variables."""
@@ -115,7 +119,12 @@ class Instruction:
     def describe(self) -> str:
         """What it computes, in words that two traces of one function agree on."""
         params = {n: x for n, x in self.params.items() if not isinstance(x, WrappedFun)}
-        return re.sub(r"0x[0-9a-f]+", "", f"{self.primitive}{params}")
+        with np.printoptions(**_PRINT_OPTIONS):
+            return re.sub(r"0x[0-9a-f]+", "", f"{self.primitive}{params}")
+
+    def constants(self) -> list[Any]:
+        """The arrays that it holds itself, as a jitted function does those that it closes over."""
+        return [array for x in self.params.values() for array in getattr(x, "consts", ())]
 
 
 def eval_provenance(fn: Callable[..., PyTree], /, **inputs: PyTree) -> PyTree:
@@ -230,6 +239,22 @@ def from_control_flow(msg: Message) -> bool:
 def substitute_in_control_flow(msg: Message, choose: Callable[[Message], PyTree]) -> None:
     """Give values to the sites inside the ``scan`` or ``cond`` that sent ``msg``."""
     msg["kwargs"]["substitute_stack"].append(("substitute", choose))
+
+
+def validates() -> bool:
+    """Whether distributions check their arguments and values by default."""
+    return Distribution._validate_args
+
+
+@contextmanager
+def validation(is_on: bool) -> Iterator[None]:
+    """Like ``validation_enabled``, which in NumPyro 0.21 can leave the default changed."""
+    before = validates()
+    Distribution.set_default_validate_args(is_on)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
 
 
 def mask_of(distribution: MaskedDistribution) -> Any:

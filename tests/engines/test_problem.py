@@ -1,7 +1,10 @@
 """A bound problem is the model that was written, and stays so whatever the user changes later."""
 
+import copy
+import dataclasses
 import pickle
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +22,8 @@ import numpyro_bnp as bnp
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.posterior.angles import angles_of_atoms
+from numpyro_bnp.runtime import compat
 
 Y = two_bumps(12)
 X = np.linspace(-1, 1, 12)
@@ -170,6 +175,9 @@ CHANGES = {
     "other data": lambda variables: variables.update(y=Y[:5]),
     "kernel": lambda variables: variables.update(noise=2.5),
     "base": lambda variables: variables.update(base=bnp.families.Normal(3.0, 0.1, 2.0, 1.0)),
+    "base of other features": lambda variables: variables.update(
+        base=bnp.families.DiagonalNormal(np.zeros(2), 0.1, 2.0, 1.0)
+    ),
     "prior": lambda variables: variables.update(rate=4.0),
 }
 
@@ -181,7 +189,7 @@ def test_later_changes_do_not_reach_a_fit(variables, change):
     on_fitted, on_new = everything(program, {}), everything(Program(program.model, (X,)), {})
     CHANGES[change](variables)
     assert_same(everything(fitted.unchanged(), {}), on_fitted)
-    if change in ("base", "prior"):
+    if change in ("base", "base of other features", "prior"):
         assert_same(everything(fitted.unchanged().with_arguments((X,), {}), {}), on_new)
     else:
         with pytest.raises(ValueError, match=r"\['y'\] have changed since the fit"):
@@ -198,6 +206,111 @@ def test_a_change_to_an_array_that_was_too_large_to_copy_is_refused(variables, m
         fitted.unchanged()
 
 
-def test_a_fitted_model_can_be_pickled():
+def test_a_copy_of_a_fit_keeps_its_priors(variables):
+    fitted = Problem.of(Program(reading(variables))).fitted
+    before = everything(fitted.unchanged(), {})
+    CHANGES["prior"](variables)
+    for again in copy.deepcopy(fitted), pickle.loads(cloudpickle.dumps(fitted)):
+        assert_same(everything(again.unchanged(), {}), before)
+
+
+def test_a_change_within_a_jitted_helper_is_refused():
+    def helper(x):
+        return jax.jit(lambda slope: slope * x)
+
+    def model():
+        numpyro.sample("y", dist.Normal(mean(numpyro.sample("slope", dist.Normal()))), obs=Y)
+
+    mean = helper(X)
+    fitted = Problem.of(Program(model)).fitted
+    mean = helper(X.copy())
+    fitted.source()
+    mean = helper(-X)
+    with pytest.raises(ValueError, match=r"\['y'\] have changed"):
+        fitted.source()
+
+
+SETTINGS = {
+    "validation": lambda: compat.validation(not compat.validates()),
+    "printing": lambda: np.printoptions(precision=2, legacy="1.13"),
+    "no jit": jax.disable_jit,
+    "precision": lambda: jax.enable_x64(not jax.enable_x64.value),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_setting_is_no_change_to_the_model(setting):
+    fitted = Problem.of(Program(kernel_with_a_latent, (Y,))).fitted
+    assert fitted.fingerprint
+    with SETTINGS[setting]():
+        assert fitted.source().model is kernel_with_a_latent
+
+
+def test_a_handler_around_the_fit_is_no_change_to_the_model():
+    with handlers.condition(data={"alpha": 1.5}):
+        problem = Problem.of(Program(conjugate, (Y,)))
+        assert "alpha" not in problem.structure.latents
+        assert problem.fitted.unchanged().model is conjugate
+    with handlers.seed(rng_seed=1):
+        assert Problem.of(Program(conjugate, (Y,))).fitted.recording is not None
+
+
+def test_a_pickled_fit_is_read_without_running_its_model(monkeypatch):
     fitted = Problem.of(Program(conjugate, (Y,))).fitted
-    assert pickle.loads(pickle.dumps(fitted)).fingerprint == fitted.fingerprint
+    stored = pickle.dumps((fitted, fitted.unchanged()))
+    monkeypatch.delitem(globals(), "process")
+    read, program = pickle.loads(stored)
+    assert read.fingerprint == fitted.fingerprint
+    for x in read.unchanged(), program:  # with no source, its draws are checked by their numbers
+        assert x.model is conjugate and x.source is None
+
+
+def test_a_users_distribution_keeps_its_constants():
+    @dataclasses.dataclass(slots=True)
+    class Options:
+        power: int = 2
+
+    class Own(dist.Distribution):
+        arg_constraints = {"loc": dist.constraints.real, "rate": dist.constraints.positive}
+        support = dist.constraints.real
+
+        def __init__(self, loc, rate):
+            self.loc, self.rate, self.options = loc, rate, Options()
+            super().__init__()
+
+        def log_prob(self, value):
+            return np.log(self.rate) - self.rate * (value - self.loc) ** self.options.power
+
+    def model(y):
+        observe(bnp.measure("G", process(dist.Normal()), 3), y, lambda atom: Own(atom, 1.7))
+
+    program = Program(model, (Y,))
+    played = jax.jit(lambda problem: everything(problem.program, {}))(Problem.of(program))
+    assert_same(played, jax.jit(lambda: everything(program, {}))())
+
+
+def test_a_recording_knows_the_angles_of_a_function_base():
+    def model(y):
+        centre = numpyro.sample("centre", dist.Normal())
+        G = bnp.measure("G", process(lambda: numpyro.sample("z", dist.VonMises(centre, 1.0))), 3)
+        observe(G, y, lambda atom: dist.Normal(jnp.cos(atom)))
+
+    program = Problem.of(Program(model, (Y,))).fitted.unchanged()
+    assert program.survey(lambda run: angles_of_atoms(run, "y")) == pytest.approx({"atom": -np.pi})
+
+
+def test_binding_within_a_trace_keeps_none_of_its_tracers():
+    found = []
+    with jax.checking_leaks():
+        jax.eval_shape(lambda: found.append(Problem.of(Program(function_base, (Y,)))))
+    assert_allclose(found[0].fitted.unchanged().initial_params()["shift"], 0.3)
+
+
+def test_many_rows_are_kept_once_in_each_precision():
+    def model(y):
+        observe(bnp.measure("G", process(), 3), y)
+
+    problem = Problem.of(Program(model, (np.linspace(0, 1, 5000),)), copies=True)
+    large = [x for x in jax.tree.leaves(problem) if np.size(x) == 5000]
+    assert sorted(x.dtype.name for x in large) == ["float32", "float64"]
+    assert any(np.shares_memory(x, problem.fitted.program.args[0]) for x in large)

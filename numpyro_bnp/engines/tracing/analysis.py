@@ -146,8 +146,10 @@ def _survey(run: Run, reserved: Collection[str]) -> Structure:
     bound = {site: run.term(site) for site in terms}
     others = {site: tuple(m.name for m in run.fn(site).measures[1:]) for site in terms}
     for site, term in bound.items():
-        for name in terms.keys() & {site + suffix for suffix in term.reported if suffix}:
-            raise ValueError(f"Site {name!r} has the name of some labels of {site!r}. Rename it.")
+        if clashes := terms.keys() & {site + suffix for suffix in term.reported if suffix}:
+            raise ValueError(
+                f"Site {min(clashes)!r} has the name of some labels of {site!r}. Rename it."
+            )
     nodes = {}
     for name, msg in run.messages.items():
         mine = {site: term for site, term in bound.items() if roots[terms[site]] == name}
@@ -281,10 +283,10 @@ def _check_reads(found: Structure, reads: Mapping[Factor, frozenset[str]]) -> No
                 "noise would be the same at every step. Draw it at a site, with numpyro.sample."
             )
     read = frozenset().union(*(sources for key, sources in reads.items() if key[0] != "record"))
-    for name in found.latents.keys() - read - {*found.label_sites.values()}:
+    if unread := found.latents.keys() - read - {*found.label_sites.values()}:
         raise ValueError(
-            f"Site {name!r} has a masked or flat prior, and no other site reads it, so it has no "
-            "posterior. Give it a proper prior."
+            f"Site {min(unread)!r} has a masked or flat prior, and no other site reads it, so it "
+            "has no posterior. Give it a proper prior."
         )
 
 
@@ -324,10 +326,8 @@ def analyse(program: Program, reserved: Collection[str] = ()) -> Structure:
 
     # The priors of label sites and of conjugate sites are not factors of their own, as the terms
     # and the closed forms account for them.
-    settled, noise = (
-        set(found.label_sites.values()),
-        {_PRNG_KEY_INPUT: random.key_data(random.key(0))},
-    )
+    settled = set(found.label_sites.values())
+    noise = {_PRNG_KEY_INPUT: random.key_data(random.key(0))}
     reads = {
         key: frozenset().union(*jax.tree.leaves(tree))
         for key, tree in eval_provenance(marked, **latents, **params, **marks, **noise).items()
@@ -337,7 +337,10 @@ def analyse(program: Program, reserved: Collection[str] = ()) -> Structure:
     nodes = _add_reader_obstacles(found, _Readers(reads, remarks), ancestors)
     parents = dict[Factor, frozenset[str]]()
     for name, node in nodes.items():
-        settled.update(node.weight_sites * node.collapsed + node.atom_sites * node.conjugate)
+        if node.collapsed:
+            settled.update(node.weight_sites)
+        if node.conjugate:
+            settled.update(node.atom_sites)
         parents["weights", name] = reads["process" if node.collapsed else "log_weights", name]
         if node.levels:
             inputs = [reads.get((kind, t), ()) for t in node.terms for kind in ("rows", "kernel")]

@@ -39,13 +39,15 @@ def _is_array(x: object) -> bool:
 def _declared_attributes(x: object) -> Collection[str] | None:
     """The attributes of ``x`` that JAX may trace, or ``None`` if ``x`` is not copied by them."""
     if isinstance(x, Distribution):
-        return x.gather_pytree_data_fields()
+        # A user's class inherits its declarations, and may yet read a constant with NumPy.
+        is_stock = type(x).__module__.partition(".")[0] in ("numpyro", "numpyro_bnp")
+        return x.gather_pytree_data_fields() if is_stock else ()
     if isinstance(x, Parametric):
         return x._children()
     if isinstance(x, Transform | Constraint):
         return ()
     is_plain = isinstance(x, Term) or (dataclasses.is_dataclass(x) and not isinstance(x, type))
-    return () if is_plain and jax.tree_util.all_leaves([x]) else None
+    return () if is_plain and hasattr(x, "__dict__") and jax.tree_util.all_leaves([x]) else None
 
 
 def map_arrays(
@@ -65,9 +67,10 @@ def map_arrays(
         if type(x) is dict:  # JAX would sort the keys
             return {name: visit(value, declared) for name, value in x.items()}
         if (names := _declared_attributes(x)) is not None:
-            old = x.__getstate__() or {}
+            # A transform's own state leaves out the inverse that it has cached.
+            old: Any = (x.__getstate__() or {}) if isinstance(x, Transform) else vars(x)
             new = {name: visit(value, declared and name in names) for name, value in old.items()}
-            if all(new[name] is old[name] for name in old):
+            if all(new[name] is value for name, value in old.items()):
                 return x  # some constraints are compared by identity
             vars(copied := object.__new__(type(x))).update(new)
             return copied

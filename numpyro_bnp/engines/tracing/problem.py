@@ -48,8 +48,8 @@ class Problem:
         """Check a model and its data, find its structure, and record it.
 
         Three kinds of model are not played from a recording, but called whenever a step is traced:
-        one on sharded or traced arguments, one that runs under handlers other than its own, and
-        one whose recording is not complete.
+        one on sharded or traced arguments, one that runs under handlers other than its own and
+        ``seed``, and one whose recording is not complete.
 
         :param reserved: latent sites that the engine must leave alone.
         :param copies: whether the engine gives a label to each copy of a weighted row.

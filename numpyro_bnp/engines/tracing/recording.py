@@ -7,6 +7,7 @@ those messages again, in order, and to feed what the handlers answer back in as 
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -16,14 +17,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro import handlers
 from numpyro.distributions import Distribution
 
-from numpyro_bnp.core.kernels import OfOneAtom
+from numpyro_bnp.core.bases import laws_of_function
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.primitives import Part
+from numpyro_bnp.core.probes import OfOneAtom
 from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.data import checks
-from numpyro_bnp.data.copies import own_copy
+from numpyro_bnp.data.copies import is_too_large_to_copy, own_copy
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import CONVERTED, PREPARED, Run
 from numpyro_bnp.engines.tracing.objects import holds_tracer
@@ -78,8 +81,13 @@ def _without_functions(x: Any) -> Any:
     if isinstance(x, OfOneAtom):
         return x.with_function(Staged.of(x.function, *x.arguments))
     if isinstance(x, Process) and isinstance(x.base, jax.tree_util.Partial):
-        return x.replace(base=None)  # it has made its sites, and is not called again
+        return x.replace(base=laws_of_function(x.base))  # it has made its sites already
     return x
+
+
+def has_outer_handlers() -> bool:
+    """Whether handlers around the whole fit may change the model's sites, as ``seed`` does not."""
+    return not all(isinstance(handler, handlers.seed) for handler in compat.active_handlers())
 
 
 @jax.tree_util.register_dataclass
@@ -92,7 +100,7 @@ class Recording:
 
     @classmethod
     def of(cls, program: Program, prepare: Mapping[str, tuple[str, ...]] = {}) -> Self:
-        """Record a program.
+        """Record a program. Its arguments must be its own, as ``with_own_arguments`` makes them.
 
         :param prepare: by site, the methods of ``Run`` to record besides ``log_prob``. They then
             see the data once, on the host, and a step reads only their results.
@@ -132,8 +140,12 @@ class Recording:
             run = program.run(inputs.latents, params=inputs.params, edit=cut)
             return statements(run, iter(run.order), None)
 
-        staged = Staged.of(record, like, replace=_without_functions)
-        return cls(staged, program.initial_params() if like.params else {})
+        leaves = jax.tree.leaves((program.args, dict(program.kwargs)))
+        own = [x for x in leaves if isinstance(x, np.ndarray) and not is_too_large_to_copy(x)]
+        staged = Staged.of(record, like, replace=_without_functions, safe=own)
+        # Parallel chains bind their model within a trace, which the recording outlives.
+        with nullcontext() if checks.is_traced(staged) else compat.eval_context():
+            return cls(staged, program.initial_params() if like.params else {})
 
     @property
     def is_complete(self) -> bool:

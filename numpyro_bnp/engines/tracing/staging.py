@@ -5,8 +5,9 @@ distribution. All its numbers are leaves, even those that JAX would write into t
 results can be computed one at a time, as its arguments become known.
 """
 
+import hashlib
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -25,6 +26,9 @@ from numpyro_bnp.types import PyTree
 # These stay in the program as they are written, since the compiler has shortcuts for multiplying by
 # them and for their powers. Changing one gives another program, and so costs only a compilation.
 _PLAIN_NUMBERS = 0.0, 0.5, 1.0, 2.0, np.inf
+# Equal arrays of more than this many entries are kept once. It bears only on memory. Smaller ones
+# may be equal by chance, and the program would then depend on their numbers.
+_SHARED_SIZE = 2**12
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +42,19 @@ class Code:
     result: Any  #: with slots in the place of its arrays
 
 
+def _contents(value: Any) -> Hashable:
+    """What identifies a large host array, which each use of the data may have converted anew."""
+    if isinstance(value, jax.Array) or np.size(value) <= _SHARED_SIZE:
+        return None
+    array = np.ascontiguousarray(value)
+    return array.dtype, array.shape, hashlib.sha256(array.view(np.uint8).data).digest()
+
+
 class _Slots:
     """Numbers the arrays of a function as it is staged, and collects the constant ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, safe: Sequence[np.ndarray]) -> None:
+        self.safe = safe
         self.numbers: dict[Hashable, int] = {}
         self.constants: dict[int, Any] = {}
         self.originals: list[object] = []  # kept alive, so that no other object gets their ids
@@ -50,11 +63,19 @@ class _Slots:
         return self.numbers.setdefault(key, len(self.numbers))
 
     def constant(self, value: Any) -> int:
-        if (number := self.number(("constant", id(value)))) not in self.constants:
+        if (key := ("constant", id(value))) not in self.numbers:
             self.originals.append(value)
-            is_kept = isinstance(value, jax.Array | float)
-            self.constants[number] = value if is_kept else own_copy(np.asanyarray(value))
-        return number
+            self.numbers[key] = number = self.number(_contents(value) or key)
+            if number not in self.constants:
+                self.constants[number] = self._kept(value)
+        return self.numbers[key]
+
+    def _kept(self, value: Any) -> Any:
+        """The value, or a copy of it if its owner may change it."""
+        if isinstance(value, jax.Array | float):
+            return value
+        array = np.asanyarray(value)
+        return array if any(np.may_share_memory(array, x) for x in self.safe) else own_copy(array)
 
     def operand(self, x: Any) -> int | Literal:
         """The slot of an operand of the traced program, or the operand itself if it stays."""
@@ -81,13 +102,18 @@ class Staged:
 
     @classmethod
     def of(
-        cls, fn: Callable[..., Any], *like: PyTree, replace: Callable[[Any], Any] = lambda x: x
+        cls,
+        fn: Callable[..., Any],
+        *like: PyTree,
+        replace: Callable[[Any], Any] = lambda x: x,
+        safe: Sequence[np.ndarray] = (),
     ) -> Self:
         """Trace ``fn`` for arguments like these.
 
         :param replace: as for ``map_arrays``, for the parts of the result.
+        :param safe: arrays that nobody will change, and so need not be copied.
         """
-        slots, outputs, result = _Slots(), dict[int, Any](), None
+        slots, outputs, result = _Slots(safe), dict[int, Any](), None
 
         def take_out(x: Any, declared: bool) -> Any:
             if isinstance(x, compat.Tracer):
@@ -100,7 +126,8 @@ class Staged:
             result = map_arrays(take_out, fn(*args), replace)
             return list(outputs.values())
 
-        traced = jax.make_jaxpr(precise(flat))(*like)
+        with jax.check_tracer_leaks(False):  # ``outputs`` keeps tracers, only for their identity
+            traced = jax.make_jaxpr(precise(flat))(*like)
         jaxpr = traced.jaxpr
         for variable, value in zip(jaxpr.constvars, traced.consts, strict=True):
             slots.numbers[variable] = slots.constant(value)
@@ -143,11 +170,10 @@ class Staged:
         code = self.code
         sums = {slot.number: i for i, slot in enumerate(jax.tree.leaves(code.arguments))}
         for slot, value in zip(code.constant_slots, self.constants, strict=True):
-            value = jax.random.key_data(value) if is_prng_key(value) else value
-            sums[slot] = zlib.crc32(np.ascontiguousarray(value), _checksum(np.shape(value)))
+            sums[slot] = _array_checksum(value)
         for x in code.instructions:
-            operands = [sums[i] if isinstance(i, int) else str(i.val) for i in x.inputs]
-            own = _checksum((x.describe(), operands))
+            operands = [sums[i] if isinstance(i, int) else _array_checksum(i.val) for i in x.inputs]
+            own = _checksum((x.describe(), operands, list(map(_array_checksum, x.constants()))))
             sums |= {slot: own + i for i, slot in enumerate(x.outputs)}
         return {
             name: _checksum([sums[slot] for slot in _slots_in(part)])
@@ -157,6 +183,11 @@ class Staged:
 
 def _checksum(x: object) -> int:
     return zlib.crc32(repr(x).encode())
+
+
+def _array_checksum(x: Any) -> int:
+    x = jax.random.key_data(x) if is_prng_key(x) else x
+    return zlib.crc32(np.ascontiguousarray(x), _checksum(np.shape(x)))
 
 
 def _slots_in(tree: Any) -> list[int]:
