@@ -141,7 +141,8 @@ def densities(
         "density needs a Mixture site, or a relative", site, row_sites(fitted.program.outline)
     )
     are_discrete = fitted.program.survey(lambda run: _are_discrete(run.term(site)))
-    schema = getattr(fitted.terms[site].measure.family, "schema", None)
+    family = fitted.terms[site].measure.family
+    schema = None if family is None else family.schema
 
     def read(values: Arrays) -> tuple[Rows, Array]:
         term = fitted.program.run(values, draw=placeholder).term(site)

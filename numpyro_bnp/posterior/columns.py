@@ -37,8 +37,9 @@ def as_any_table(run: Run, site: str) -> Table:
         return table
     fn, value = run.fn(site), run.sites[site]["value"]
     shape = run.term(site).rows.value.shape[1:]
-    schema = getattr(fn.measure.family, "schema", None)
-    names = getattr(fn.measure.family, "names", entry_names(site, shape))
+    family = fn.measure.family
+    schema = None if family is None else family.schema
+    names = getattr(family, "names", entry_names(site, shape))
     value = value if checks.is_traced(value) else np.asarray(value)
     values = value.reshape(*value.shape[: value.ndim - len(shape)], len(names))
     return Table(values, schema or tuple(map(Column, names)))
