@@ -21,11 +21,11 @@ from numpyro_bnp.core.primitives import Part
 from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
 from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.structure import Factor, Node, ReadBy, Structure
-from numpyro_bnp.engines.program import Model, Program, placeholder
+from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing.refusals import check_for_engine
 from numpyro_bnp.runtime.compat import eval_provenance
-from numpyro_bnp.types import Arrays, Message, PyTree
+from numpyro_bnp.types import Message, PyTree
 
 # In the second trace, the input of this name stands for noise that is drawn outside any site.
 _PRNG_KEY_INPUT = "the key of numpyro.prng_key"
@@ -295,19 +295,16 @@ def analyse(program: Program, reserved: Collection[str] = ()) -> Structure:
 
     :param reserved: latent sites that the engine must leave alone.
     """
-    surveys, remarks, ancestors = [], {}, {}
 
-    def survey() -> tuple[Arrays, dict[str, PyTree]]:
-        run = program.run(draw=placeholder)
+    def first_look(run: Run) -> tuple:
         check_for_engine(run)
         roots = _find_roots(run)
-        remarks.update({n: _label_obstacle(run, n, roots) for n in run.sites_of(Likelihood)})
-        ancestors.update({name: _ancestors(run, name) for name in run.messages})
-        surveys.append(_survey(run, reserved))
-        return run.latents, {name: site["value"] for name, site in run.params.items()}
+        remarks = {name: _label_obstacle(run, name, roots) for name in run.sites_of(Likelihood)}
+        ancestors = {name: _ancestors(run, name) for name in run.messages}
+        params = {name: site["value"] for name, site in run.params.items()}
+        return _survey(run, reserved), remarks, ancestors, run.latents, params
 
-    latents, params = jax.eval_shape(survey)
-    (found,) = surveys
+    found, remarks, ancestors, latents, params = program.survey(first_look)
     # Weights and atoms are computed, so they are not inputs of the trace. Each measure's are made
     # to depend on a dummy input, a "mark", which shows up in whatever reads them.
     marks = {f"{part} of {name}": 0.0 for name in found.nodes for part in ("weights", "atoms")}
