@@ -20,6 +20,7 @@ from scipy import special
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.angles import angles_of_atoms
@@ -47,6 +48,11 @@ def hierarchy(y):
     with numpyro.plate("groups", 2):
         G = bnp.measure("G", bnp.DirichletProcess(1.3, G0))
     observe(G[np.array(["a", "b"] * 6)], y, weights=np.arange(12) % 3)
+
+
+def three_levels(y):
+    top = bnp.measure("top", bnp.DirichletProcess(1.5, bnp.measure("G0", process(), 3)))
+    observe(bnp.measure("G", bnp.PitmanYorProcess(1.3, 0.2, top)), y)
 
 
 def function_base(y):
@@ -90,6 +96,7 @@ def ordinary_sites(y):
 MODELS = {
     "conjugate": conjugate,
     "hierarchy": hierarchy,
+    "three levels": three_levels,
     "function base": function_base,
     "kernel": kernel_with_a_latent,
     "ordinary": ordinary_sites,
@@ -116,6 +123,7 @@ def test_a_recording_gives_what_the_model_gives(name):
     program = Program(MODELS[name], (Y,))
     problem = Problem.of(program, copies=True)
     assert problem.fitted.recording is not None
+    assert analyse(problem.fitted.unchanged()) == problem.structure
     nodes = problem.structure.nodes.items()
     roots = {n: x for n, x in nodes if x.collapsed and len(x.levels) == 1}
     evidence = {n: (jnp.array([4.0, 0.0, 8.0]), None) for n in roots}

@@ -200,6 +200,9 @@ class Evaluation:
 
     code: Code
     values: dict[int, Any]  #: by slot
+    #: The constants that were asked for as JAX arrays. Each is converted once, since the analysis
+    #: of a model knows a measure by the identity of its arrays.
+    converted: dict[Slot, jax.Array] = field(default_factory=dict)
 
     def give(self, slots: PyTree, values: PyTree) -> None:
         """Supply some of the arguments."""
@@ -221,15 +224,17 @@ class Evaluation:
         def fill(x: Any, _: bool) -> Any:
             if not isinstance(x, Slot):
                 return x
-            if x.like is not None and x.number in constants:  # its owner expects a JAX array
-                return jnp.asarray(self.values[x.number], x.like.dtype)
-            return self.values[x.number]
+            if x.like is None or x.number not in constants:
+                return self.values[x.number]
+            if x not in self.converted:
+                self.converted[x] = jnp.asarray(self.values[x.number], x.like.dtype)
+            return self.converted[x]
 
         return map_arrays(fill, part)
 
     def branch(self) -> "Evaluation":
         """A copy for use within a loop or another trace, whose arrays must not outlive that."""
-        return Evaluation(self.code, dict(self.values))
+        return Evaluation(self.code, dict(self.values), dict(self.converted))
 
     def run_effects(self) -> None:
         """Run the instructions that matter even if nothing reads them, as ``debug.print`` does."""
