@@ -16,7 +16,7 @@ from numpyro_bnp.core.protocols.augmented import Augmented
 from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.reseat import reseat
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.types import Arrays, AtomCounts, Key, Order, PyTree, Scalar
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.core.hierarchy import Hierarchy
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import floored, log_split_ways
 from numpyro_bnp.types import Arrays, Key

@@ -18,7 +18,7 @@ from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.protocols.family import Atoms, Family
 from numpyro_bnp.core.protocols.hyperprior import Hyperprior
 from numpyro_bnp.families.summaries import WIDTH, Scales
-from numpyro_bnp.ops.chunks import compact, take_rows
+from numpyro_bnp.ops.indexing import compact, take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.slice import slice_step
 from numpyro_bnp.runtime import policy

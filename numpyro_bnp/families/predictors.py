@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from numpyro_bnp.core.protocols.predictor import MOST_STRETCH, Predictor
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.ops import linalg
-from numpyro_bnp.ops.chunks import at, put
+from numpyro_bnp.ops.indexing import at, put
 from numpyro_bnp.ops.special import floored, gammaln, log_half_rising, log_rising
 from numpyro_bnp.types import Scalar
 

@@ -6,12 +6,11 @@ many numbers the work on one row needs, and sets the length of a chunk.
 
 import math
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import PyTree, Scalar
@@ -78,39 +77,3 @@ def fold_rows(
         return fn(carry, chunk, (numbers >= i * length) & (numbers < end))
 
     return lax.fori_loop(0, -(-end // length), jax.checkpoint(step, prevent_cse=False), start)
-
-
-def take_rows(rows: PyTree, index: ArrayLike | slice) -> PyTree:
-    return jax.tree.map(lambda x: jnp.asarray(x)[index], rows)
-
-
-def at(tree: PyTree, i: Scalar | int, axis: int = 0) -> PyTree:
-    """Entry ``i`` of each array. Unlike indexing, it lets a CPU compile its loop as one kernel."""
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, axis % x.ndim, False), tree)
-
-
-def put(tree: T, i: Scalar | int, new: PyTree, axis: int = -1) -> T:
-    """The arrays with ``new`` as their entry ``i``. It is the counterpart of :func:`at`."""
-    return jax.tree.map(
-        lambda x, y: lax.dynamic_update_index_in_dim(x, y, i, axis % x.ndim), tree, new
-    )
-
-
-def pick(u: Scalar, member: Annotated[Array, "rows"]) -> Scalar:
-    """The number of a row where ``member`` is true, chosen evenly by the uniform draw ``u``."""
-    ranks = jnp.cumsum(member, dtype=jnp.int32)
-    return (ranks < u * ranks[-1]).sum(dtype=jnp.int32)
-
-
-def select(condition: Array, a: T, b: T) -> T:
-    """``jnp.where`` for two pytrees of the same structure."""
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
-
-
-def compact(member: Annotated[Array, "rows"]) -> tuple[Array, Scalar]:
-    """The row numbers where ``member`` is true, followed by zeros, and how many there are."""
-    size = member.shape[0]
-    rank = jnp.cumsum(member, dtype=jnp.int32)
-    numbers = jnp.arange(size, dtype=jnp.int32)
-    target = jnp.where(member, rank - 1, size)
-    return jnp.zeros_like(numbers).at[target].set(numbers, mode="drop"), rank[-1]

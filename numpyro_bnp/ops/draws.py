@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax, random
 from jax.typing import ArrayLike
 
-from numpyro_bnp.ops.chunks import compact
+from numpyro_bnp.ops.indexing import compact
 from numpyro_bnp.ops.keys import fold_in, sampler_key, split_key
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.runtime import policy

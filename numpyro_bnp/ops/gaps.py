@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_bnp.ops.chunks import compact, take_rows
+from numpyro_bnp.ops.indexing import compact, take_rows
 from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import PyTree
 

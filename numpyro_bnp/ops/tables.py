@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 from jax.typing import ArrayLike
 
-from numpyro_bnp.ops.chunks import compact, fold_rows
+from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import compact
 from numpyro_bnp.ops.keys import fold_in, sampler_key
 from numpyro_bnp.ops.special import digamma
 from numpyro_bnp.types import Key

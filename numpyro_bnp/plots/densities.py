@@ -20,7 +20,7 @@ from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.models.mixture.term import MixtureTerm
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import fold_in, split_key
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.plots import grids

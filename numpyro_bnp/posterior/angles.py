@@ -18,7 +18,7 @@ from numpyro_bnp.core.bases import laws_of_function
 from numpyro_bnp.core.censoring import by_feature
 from numpyro_bnp.data import checks
 from numpyro_bnp.engines.run import Run
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.posterior.draws import root_of
 from numpyro_bnp.types import PyTree
 

@@ -18,7 +18,7 @@ from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.table import CATEGORY, Column, Table
 from numpyro_bnp.engines.run import Run
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.posterior import angles
 from numpyro_bnp.posterior.columns import as_any_table
 from numpyro_bnp.posterior.draws import Draws, choose_site

@@ -12,7 +12,7 @@ from numpyro_bnp.core.clusters import AtomSpace
 from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.types import Arrays, PyTree, Scalar, Shape
 
 

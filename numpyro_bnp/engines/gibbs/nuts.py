@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, random
 from jax.flatten_util import ravel_pytree
 
-from numpyro_bnp.ops.chunks import select
+from numpyro_bnp.ops.indexing import select
 from numpyro_bnp.ops.keys import sampler_key, split_key
 from numpyro_bnp.runtime.compat import hmc_util
 from numpyro_bnp.types import Arrays, Key, Scalar, Shape

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.engines.variational.state import Normals
-from numpyro_bnp.ops.chunks import select
+from numpyro_bnp.ops.indexing import select
 from numpyro_bnp.types import Arrays, Scalar
 
 # By the number of concentrations, the quadrature nodes along each axis of their grid. The

@@ -14,7 +14,7 @@ from numpyro.distributions import Distribution, biject_to
 from numpyro_bnp.core.protocols.hyperprior import Hyperprior
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import rprop
-from numpyro_bnp.ops.chunks import select
+from numpyro_bnp.ops.indexing import select
 from numpyro_bnp.types import Arrays, PyTree, Scalar
 
 # Each step of the fit takes this many of Rprop's, with these first and largest sizes. The sites are

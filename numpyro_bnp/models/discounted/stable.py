@@ -12,8 +12,9 @@ from jax import Array, lax
 from jax.scipy.special import logit, logsumexp, xlogy
 from scipy.special import zetac
 
-from numpyro_bnp.ops.chunks import compact, fold_rows, map_rows
+from numpyro_bnp.ops.chunks import fold_rows, map_rows
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
+from numpyro_bnp.ops.indexing import compact
 from numpyro_bnp.ops.keys import fold_in, split_key
 from numpyro_bnp.types import Key
 

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_bnp.models.discounted import saddle
-from numpyro_bnp.ops.chunks import compact
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import compact
 from numpyro_bnp.ops.keys import fold_in
 from numpyro_bnp.ops.special import log_multichoose
 from numpyro_bnp.types import Key

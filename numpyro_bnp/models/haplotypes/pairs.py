@@ -25,8 +25,8 @@ from numpyro_bnp.models.haplotypes.alleles import (
     floored_log,
     pick_alleles,
 )
-from numpyro_bnp.ops.chunks import at, put
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import at, put
 from numpyro_bnp.ops.special import IMPOSSIBLE
 from numpyro_bnp.types import Key, Scalar
 

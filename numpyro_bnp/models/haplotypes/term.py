@@ -25,8 +25,9 @@ from numpyro_bnp.models.mixture.gibbs.choice import choose_moves
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.term import ExpectingRows, MixtureTerm
 from numpyro_bnp.models.mixture.variational.expectation import no_survey
-from numpyro_bnp.ops.chunks import at, map_rows, take_rows
+from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import at, take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import IMPOSSIBLE, safe_log
 from numpyro_bnp.types import Arrays, Key, LogWeights, Options, PerAtom, PerRow, Scalar

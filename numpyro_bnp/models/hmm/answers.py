@@ -17,7 +17,7 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hmm.rows import SequenceRows
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import Keys, split_key
 from numpyro_bnp.posterior.draws import Draws, Health
 from numpyro_bnp.posterior.truncation import warn_of_overruns

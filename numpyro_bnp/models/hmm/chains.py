@@ -22,8 +22,8 @@ from jax import Array, lax
 from numpyro_bnp.models.hmm import log_chains
 from numpyro_bnp.models.hmm.log_chains import Chain, Smoothed
 from numpyro_bnp.models.hmm.scans import scan_live
-from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import categorical, invert, open_uniform
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.linalg import loop_matmul, matmul
 from numpyro_bnp.runtime import policy

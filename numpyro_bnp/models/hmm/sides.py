@@ -30,8 +30,8 @@ from numpyro_bnp.models.hmm import chains
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.mixture.rows import Launch, Sides
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.chunks import select
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import select
 from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.special import betaln
 from numpyro_bnp.types import Key, PerRow, Scalar

@@ -15,8 +15,8 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import no_statistics
 from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.mixture.gibbs.turns import redraw_in_turn
-from numpyro_bnp.ops.chunks import compact, take_rows
 from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
+from numpyro_bnp.ops.indexing import compact, take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.special import log_rising
 from numpyro_bnp.types import Key, PerAtom, PerRow, PyTree, Scalar

@@ -12,7 +12,7 @@ from numpyro_bnp.data import checks
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
 from numpyro_bnp.models.hsmm.durations import LearnedDurations
 from numpyro_bnp.models.hsmm.term import SegmentTerm
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.types import Input, Shape
 
 # An open max_duration starts from these. Under ``fit``, which raises a limit that binds, they bear

@@ -17,8 +17,8 @@ from jax import Array, lax
 from numpyro_bnp.models.hmm.chains import for_each
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hsmm.tables import DurationTable
-from numpyro_bnp.ops.chunks import at, put
 from numpyro_bnp.ops.draws import invert, open_uniform
+from numpyro_bnp.ops.indexing import at, put
 from numpyro_bnp.ops.special import IMPOSSIBLE
 from numpyro_bnp.types import Key, PerAtom, Scalar
 

@@ -27,8 +27,8 @@ from numpyro_bnp.models.hsmm.tables import Spells, ages_of
 from numpyro_bnp.models.mixture.gibbs import attempts
 from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair, RowAttempts
 from numpyro_bnp.models.mixture.rows import Assignment
-from numpyro_bnp.ops.chunks import pick, take_rows
 from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
+from numpyro_bnp.ops.indexing import pick, take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.special import IMPOSSIBLE, log_rising, weighted_logs
 from numpyro_bnp.types import Key, PerRow, Scalar

@@ -26,8 +26,8 @@ from numpyro_bnp.models.mixture.gibbs.allocation import Queue, deal
 from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, only_labels, with_labels
 from numpyro_bnp.ops import linalg, sticks
-from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import log_gamma, open_uniform, round_at_random
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import Keys, sampler_key
 from numpyro_bnp.types import Key, PerAtom, PerRow, Scalar
 

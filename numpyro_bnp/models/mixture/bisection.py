@@ -14,7 +14,7 @@ from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import no_statistics
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.chunks import put, select, take_rows
+from numpyro_bnp.ops.indexing import put, select, take_rows
 from numpyro_bnp.types import PerAtom, PyTree, Scalar
 
 

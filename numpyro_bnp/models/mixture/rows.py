@@ -18,9 +18,10 @@ from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.summaries import Summary, no_statistics
-from numpyro_bnp.ops.chunks import fold_rows, map_rows, take_rows
+from numpyro_bnp.ops.chunks import fold_rows, map_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform, tour
 from numpyro_bnp.ops.gaps import fold_incomplete
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in, sampler_key
 from numpyro_bnp.ops.linalg import MAX_UNROLLED
 from numpyro_bnp.runtime import policy

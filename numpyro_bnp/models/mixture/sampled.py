@@ -21,7 +21,8 @@ from numpyro_bnp.data import checks
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows, keep_held
 from numpyro_bnp.models.mixture.seeds import all_first_labels, seed_labels
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.chunks import map_rows, take_rows
+from numpyro_bnp.ops.chunks import map_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.runtime import memory

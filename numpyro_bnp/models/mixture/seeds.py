@@ -11,8 +11,9 @@ from jax import Array, lax
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.models.mixture.rows import MixtureRows, keep_held
 from numpyro_bnp.ops import devices, linalg
-from numpyro_bnp.ops.chunks import map_rows, take_rows
+from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import Keys, split_key
 from numpyro_bnp.types import Arrays, Key, PerAtom, PerRow
 

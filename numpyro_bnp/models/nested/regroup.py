@@ -16,8 +16,8 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.models.mixture.gibbs.order import reorder
 from numpyro_bnp.models.mixture.gibbs.turns import redraw_in_turn
 from numpyro_bnp.models.nested.rows import NestedRows, PerOwner
-from numpyro_bnp.ops.chunks import take_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import Keys, sampler_key, split_key
 from numpyro_bnp.ops.special import log_split_ways
 from numpyro_bnp.types import Key, PerRow, PyTree

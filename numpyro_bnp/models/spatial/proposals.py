@@ -13,7 +13,7 @@ from numpyro_bnp.core.summaries import Summaries
 from numpyro_bnp.models.mixture.variational.edits import Edit, apply_edit, plan_edit
 from numpyro_bnp.models.mixture.variational.proposals import ClusterEdits
 from numpyro_bnp.models.spatial.relaxation import Relaxation
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.types import AtomCounts, Scalar
 
 # A search proposes births for at most this many atoms: those with the most stray rows. Each

@@ -25,8 +25,9 @@ from numpyro_bnp.core.summaries import no_statistics
 from numpyro_bnp.models.mixture.gibbs.attempts import Pair, favour_near
 from numpyro_bnp.models.mixture.gibbs.sides import Division
 from numpyro_bnp.models.mixture.rows import MixtureRows
-from numpyro_bnp.ops.chunks import at, compact, fold_rows, pick, put, take_rows
+from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import at, compact, pick, put, take_rows
 from numpyro_bnp.types import Arrays, Key, PerAtom, PerRow, PyTree, Scalar
 
 # This share of merges picks its partner uniformly. It is large because a single row is a noisy

@@ -31,8 +31,8 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.data import checks
 from numpyro_bnp.models.mixture.gibbs.order import fresh_order
 from numpyro_bnp.models.mixture.rows import only_labels, with_labels
-from numpyro_bnp.ops.chunks import at, pick, select
 from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
+from numpyro_bnp.ops.indexing import at, pick, select
 from numpyro_bnp.ops.keys import Keys, fold_in, split_key
 from numpyro_bnp.types import Key, PerAtom, PoolsByAtoms, PyTree, Scalar
 

@@ -20,8 +20,8 @@ from numpyro_bnp.models.mixture.gibbs.order import draw_orders, log_ratios, swap
 from numpyro_bnp.models.mixture.gibbs.seating import Restaurant, Seating
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.sticks.urn import GibbsTypeUrn
-from numpyro_bnp.ops.chunks import select, take_rows
 from numpyro_bnp.ops.draws import open_uniform, round_at_random
+from numpyro_bnp.ops.indexing import select, take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in, split_key
 from numpyro_bnp.ops.special import gammaln, log_rising
 from numpyro_bnp.types import AtomCounts, Key, Order, Scalar

@@ -32,8 +32,9 @@ from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair, RowAttemp
 from numpyro_bnp.models.mixture.gibbs.laplace import Laplace, expand
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows
 from numpyro_bnp.models.mixture.seeds import features
-from numpyro_bnp.ops.chunks import fold_rows, select, take_rows
+from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import select, take_rows
 from numpyro_bnp.ops.keys import Keys, sampler_key
 from numpyro_bnp.ops.special import betaln
 from numpyro_bnp.types import Arrays, Key, PerAtom, PerRow, Scalar

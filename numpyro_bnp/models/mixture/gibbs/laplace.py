@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_bnp.ops.chunks import select, take_rows
+from numpyro_bnp.ops.indexing import select, take_rows
 from numpyro_bnp.ops.linalg import matvec
 from numpyro_bnp.types import PyTree
 

@@ -23,8 +23,8 @@ from numpyro_bnp.models.mixture.gibbs.allocation import (
     partners_of_anchor,
 )
 from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair
-from numpyro_bnp.ops.chunks import at, put, select
 from numpyro_bnp.ops.draws import invert, open_uniform, tour
+from numpyro_bnp.ops.indexing import at, put, select
 from numpyro_bnp.ops.linalg import loop_matmul
 from numpyro_bnp.types import Key, PerAtom, PerRow, PyTree, Scalar
 

@@ -22,7 +22,7 @@ from numpyro_bnp.core.protocols.moves import Clock, Move, Tally
 from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.models.mixture.sampled import SampledRows
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.types import Arrays, AtomCounts, Scalar
 

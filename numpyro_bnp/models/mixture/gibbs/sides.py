@@ -30,8 +30,9 @@ from numpyro_bnp.models.mixture.bisection import bisect
 from numpyro_bnp.models.mixture.gibbs.attempts import Pair
 from numpyro_bnp.models.mixture.rows import Launch, MixtureRows
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.chunks import compact, fold_rows, map_rows, select, take_rows
+from numpyro_bnp.ops.chunks import fold_rows, map_rows
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import compact, select, take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.special import betaln
 from numpyro_bnp.types import Arrays, Key, PerRow, PyTree, Scalar

@@ -28,8 +28,8 @@ from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair, RowAttemp
 from numpyro_bnp.models.mixture.gibbs.order import fresh_order
 from numpyro_bnp.models.mixture.gibbs.sides import Present, divide_by_launch
 from numpyro_bnp.models.mixture.rows import Assignment, MixtureRows
-from numpyro_bnp.ops.chunks import select, take_rows
 from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import select, take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import log_split_ways
 from numpyro_bnp.types import Arrays, Key, Order, PerAtom, PyTree, Scalar

@@ -12,7 +12,7 @@ from scipy.special import betaln
 from numpyro_bnp.core.protocols.proposals import Fitted, Workbench, is_cluster
 from numpyro_bnp.data.shards import blocks_of, from_blocks
 from numpyro_bnp.models.mixture.bisection import Anchor, bisect, merge_gains, split_gain
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.types import Arrays, PyTree
 
 # These numbers trade the cost of a search against its chance of finding a good split. The engine

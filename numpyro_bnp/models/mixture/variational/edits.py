@@ -14,7 +14,7 @@ from jax import Array
 
 from numpyro_bnp.core.protocols.proposals import Fitted, Newborn, Proposal, is_cluster
 from numpyro_bnp.core.summaries import Summaries, Summary
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.types import Arrays, PyTree
 
 # Sorting leaves atoms with fewer expected rows than this in their order, since a trial that only

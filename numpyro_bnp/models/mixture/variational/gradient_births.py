@@ -21,7 +21,7 @@ from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.mixture.seeds import features
 from numpyro_bnp.models.mixture.variational.births import Splits, own_generator, pick_rows
 from numpyro_bnp.ops import devices, rprop
-from numpyro_bnp.ops.chunks import take_rows
+from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import sampler_key
 from numpyro_bnp.ops.special import floored
 from numpyro_bnp.types import Arrays, Key, PerRow, Scalar
