@@ -25,7 +25,7 @@ from jax.extend.core import (
 )
 from jax.extend.linear_util import WrappedFun
 
-from numpyro_bnp.runtime import notices, policy
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Message, PyTree, Shape
 
 #: Releases of jaxlib that must not run on a CPU, each with its fault. JAX's own bug reports are
@@ -61,6 +61,8 @@ from numpyro.infer import MCMC, hmc_util  # noqa: E402
 from numpyro.infer.reparam import Reparam  # noqa: E402
 from numpyro.ops.provenance import track_deps_jaxpr  # noqa: E402
 from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack, plate  # noqa: E402
+
+from numpyro_bnp.runtime import notices  # noqa: E402
 
 __all__ = ["Tracer", "apply_stack", "eval_context", "eval_jaxpr", "hmc_util"]
 

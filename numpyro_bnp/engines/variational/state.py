@@ -40,7 +40,7 @@ _GRADIENT_MEMORY = 0.99
 def _default_step_size(step: ArrayLike) -> ArrayLike:
     """Large steps for the first few hundred, and then a decay that lets their noise average out.
 
-    An exponent between 1/2 and 1 meets the conditions of Robbins and Monro (1951) for convergence.
+    With an exponent between 1/2 and 1, the steps have an infinite sum and their squares do not.
     """
     return 0.05 * (1 + step / 200) ** -0.75
 
