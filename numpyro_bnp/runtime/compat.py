@@ -174,7 +174,7 @@ def compiler_options(level: int | None, one_core: bool = False) -> dict[str, Any
 
 def substituted(name: str) -> Any:
     """The value that the outermost of the active handlers gives to a site, or ``None``."""
-    for handler in _PYRO_STACK:
+    for handler in active_handlers():
         if isinstance(handler, handlers.substitute | handlers.condition | handlers.do):
             value, fn = (handler.data or {}).get(name), getattr(handler, "substitute_fn", None)
             # Predictive hides its draws in a function, which withholds the recorded sites.
@@ -205,8 +205,9 @@ def blocked() -> Iterator[None]:
 
 
 def active_handlers() -> list[Messenger]:
-    """NumPyro's handlers, outermost first."""
-    return list(_PYRO_STACK)
+    """NumPyro's handlers, outermost first. It waits for those of other threads to leave."""
+    with HANDLERS_LOCK:
+        return list(_PYRO_STACK)
 
 
 @contextmanager

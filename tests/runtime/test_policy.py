@@ -1,5 +1,6 @@
 """The policy follows the default device, keys JAX's traces, and reaches worker threads."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -7,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from numpyro_bnp.runtime import policy
+from numpyro_bnp.engines.program import Program
+from numpyro_bnp.runtime import compat, policy
 from numpyro_bnp.runtime.compiled import jit
 
 
@@ -46,3 +48,17 @@ def test_an_imposed_policy_with_no_device_follows_the_default_one():
         for device in jax.devices("cpu")[:2]:
             with jax.default_device(device):
                 assert double(1.0).devices() == {device}
+
+
+def test_the_handlers_of_a_model_in_another_thread_are_not_seen():
+    inside, leave = threading.Event(), threading.Event()
+
+    def model():
+        inside.set()
+        leave.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(Program(model).run)
+        inside.wait()
+        threading.Timer(0.1, leave.set).start()
+        assert compat.active_handlers() == []
