@@ -106,7 +106,8 @@ class Plan:
         """The moves on a site's labels, and the obstacles of any that are missed."""
         node, names = self.structure.nodes[root], plans.names(self.moves[root], site)
         if not names:
-            return f" (no moves: {node.renumbering_obstacle})" if node.pinned else ""
+            is_fixed = node.pinned or not node.collapsed
+            return f" (no moves: {node.renumbering_obstacle})" if is_fixed else ""
         return names + "".join(f" (no {name}: {why})" for name, why in self.missed[root].items())
 
     def _updates(self) -> dict[str, str]:

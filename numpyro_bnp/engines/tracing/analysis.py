@@ -258,7 +258,7 @@ def _add_reader_obstacles(
         obstacle = node.atoms_obstacle or readers.obstacle(sources, harmless)
         if node.has_auxiliary and (obstacle or node.pinned):
             node = replace(node, weights_obstacle="its atoms keep their numbers")
-        pinned = node.pinned or not all(nodes[level].collapsed for level in node.levels)
+        pinned = node.pinned or not all(nodes[level].collapsed for level in node.levels[1:])
         nodes[name] = replace(node, atoms_obstacle=obstacle, pinned=pinned)
     return nodes
 
