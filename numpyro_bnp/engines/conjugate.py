@@ -8,14 +8,13 @@ draws from those.
 from collections.abc import Callable, Collection, Mapping
 
 from jax import Array
-from numpyro.distributions import Normal
 
-from numpyro_bnp.core.protocols.likelihood import unwrap
+from numpyro_bnp.core.sampling import draw_from
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.keys import Keys, sampler_key
+from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.types import Arrays, Key, Message, PyTree
 
 #: By measure, the counts behind its weights and the statistics behind its atoms. Either may be
@@ -27,8 +26,7 @@ Evidence = dict[str, tuple[PyTree, PyTree]]
 def draw_site(key: Key, site: Message, structure: Structure) -> Array:
     """Draw a site. Each device draws its own local sites, and the same value of any other."""
     key = devices.own(key) if site["name"] in structure.local_sites else key
-    is_normal = type(unwrap(site["fn"])[0]) is Normal  # whose sampler takes any kind of key
-    return site["fn"].sample(sampler_key(key) if is_normal else key)
+    return draw_from(key, site["fn"])
 
 
 def redraw(

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 from jax.typing import ArrayLike
-from numpyro.distributions import Gamma, biject_to
+from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
 from numpyro_bnp.core.protocols.terms import Known, Start, Term
+from numpyro_bnp.core.sampling import draw_from
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.draws import log_gamma
 from numpyro_bnp.ops.keys import Keys, fold_in, sampler_key
 from numpyro_bnp.types import Arrays, Key, Message
 
@@ -39,14 +39,10 @@ def _typical(key: Key, site: Message, num_draws: int) -> Array:
     """
     fn = site["fn"]
     if fn.support.is_discrete:
-        return fn.sample(key).astype(int)
+        return draw_from(key, fn).astype(int)
     transform = biject_to(fn.support)
     try:
-        if type(fn) is Gamma:  # a concentration's usual prior. JAX's sampler compiles slowly
-            shapes = jnp.broadcast_to(fn.concentration, (num_draws, *fn.shape()))
-            draws = log_gamma(key, shapes) - jnp.log(fn.rate)
-        else:
-            draws = transform.inv(fn.sample(key, (num_draws,)))
+        draws = transform.inv(draw_from(key, fn, (num_draws,)))
     except NotImplementedError:  # an improper prior
         draws = random.uniform(
             sampler_key(key), (num_draws, *transform.inverse_shape(fn.shape())), minval=-1
