@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,9 @@ from numpyro_bnp.core.protocols.moves import Move
 from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.data.shards import is_leaf
 from numpyro_bnp.engines.gibbs.plan import Plan, Settings
-from numpyro_bnp.engines.gibbs.state import LAYOUT, GibbsState, warn_if_draws_are_large
+from numpyro_bnp.engines.gibbs.state import LAYOUT, Edition, GibbsState, warn_if_draws_are_large
 from numpyro_bnp.engines.gibbs.steps import Gibbs
+from numpyro_bnp.engines.gibbs.sweep import sites_redrawn_by_moves
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.start import initial_values, require_finite
 from numpyro_bnp.engines.tracing.fitted import FittedModel
@@ -33,8 +34,33 @@ from numpyro_bnp.types import Arrays, Input, Key, Shape
 MOVES, STARTS = ("within", "region", "across"), ("likeliest", "narrowest", "widest")
 
 
-def _arguments(program: Program) -> list[object]:
-    return jax.tree.leaves((program.args, dict(program.kwargs)), is_leaf)
+def _arguments(program: Program) -> dict[tuple, object]:
+    return dict(jax.tree.leaves_with_path((program.args, dict(program.kwargs)), is_leaf))
+
+
+class _LastRun(NamedTuple):
+    """What ``init`` bound. A pickle keeps only the first two fields."""
+
+    fitted: FittedModel | None = None
+    edition: Edition = Edition()
+    problem: Problem | None = None
+    arguments: dict[tuple, object] = {}  #: the very objects that were passed, by their places
+
+    def took(self, program: Program) -> bool:
+        """Whether the problem was bound to the very objects that ``program`` has."""
+        old, new = self.arguments, _arguments(program)
+        is_same = old.keys() == new.keys() and all(old[place] is new[place] for place in old)
+        return is_same and self.problem is not None
+
+    def followed_by(self, program: Program, problem: Problem) -> "_LastRun":
+        """The next run, which has a new edition if the data or the model were changed in place."""
+        edition, old, new = self.edition, self.fitted, problem.fitted
+        is_traced = compat.is_tracing() or checks.is_traced(self.problem)
+        if old and new and self.took(program) and not is_traced:
+            # The chains of one run must share an edition, even if the model is random in itself.
+            if old.fingerprint != new.fingerprint == FittedModel.of(program).fingerprint:
+                edition = Edition(edition.number + 1)
+        return _LastRun(new, edition, problem, _arguments(program))
 
 
 class AutoGibbs(MCMCKernel):
@@ -59,7 +85,7 @@ class AutoGibbs(MCMCKernel):
     NUTS step's ``accept_prob``, ``num_steps`` and ``diverging``. For a measure ``G`` and a site
     ``y``, ``extra_fields=`` can add ``"num_clusters.G"`` and ``"labels.y"``. A chain resumes only
     on data of the same shape. For other data, pass its last draw as ``init_params``. The data are
-    copied when a chain starts, so it does not see a later change that is made to them in place.
+    copied when a chain starts, so a later change that is made to them in place needs a new chain.
 
     :param model: a NumPyro model.
     :param updates: a dict of your own updates, by latent site, which any discrete latent site of
@@ -153,14 +179,10 @@ class AutoGibbs(MCMCKernel):
         )
         #: The update of each site, once a run has begun.
         self.plan: Plan | None = None
-        # The arguments of the last run, as the very objects that were passed, and its problem.
-        self._last: tuple[list[object], Problem] | None = None
-        self._fitted: FittedModel | None = None
-        self._is_block = False  # whether this is one block of a larger Gibbs sampler
-        self._collected = False  # whether a run of MCMC is collecting this sampler's own draws
+        self._last = _LastRun()
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_last": None}
+        return vars(self) | {"_last": _LastRun(self._last.fitted, self._last.edition)}
 
     def _bind(self, program: Program) -> Problem:
         problem = Problem.of(program, self._settings.updates, copies=True)
@@ -187,8 +209,7 @@ class AutoGibbs(MCMCKernel):
         program = Program(self.model, tuple(model_args), model_kwargs or {})
         problem = self._bind(program)
         gibbs = self._steps(problem, num_warmup)
-        self._last, self._fitted = (_arguments(program), problem), problem.fitted
-        self._collected = False
+        self._last = self._last.followed_by(program, problem)
         batch = () if is_prng_key(rng_key) else rng_key.shape[:1]
         if problem.sharded and (batch or checks.is_traced(rng_key)):
             raise ValueError("With sharded data, several chains need chain_method='sequential'.")
@@ -205,7 +226,12 @@ class AutoGibbs(MCMCKernel):
                 failures = jit(lambda: check(random.key(0), problem.program)[1])()
         if not checks.is_traced(failures):
             require_finite(failures, problem.structure)
-        return state._replace(data=problem.arrays) if problem.sharded else state
+        if problem.sharded:
+            state = state._replace(data=problem.arrays)
+        elif sites_redrawn_by_moves(gibbs.plan):  # zeros, since no sweep has left this state
+            swept = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.position)
+            state = state._replace(swept=jax.device_put(swept))
+        return state._replace(edition=self._last.edition)
 
     @staticmethod
     def _given(plan: Plan, init_params: Mapping[str, Input], batch: Shape) -> Arrays:
@@ -234,25 +260,24 @@ class AutoGibbs(MCMCKernel):
                 )
         return given
 
-    def postprocess_fn(
-        self, model_args: tuple, model_kwargs: Mapping[str, object] | None
-    ) -> Callable[[Arrays], Arrays]:
-        """The draws need no change. ``MCMC`` asks for this, and then passes states on untouched."""
-        self._collected = True
-        return lambda sites: sites
-
     def sample(
         self, state: GibbsState, model_args: tuple, model_kwargs: Mapping[str, object] | None
     ) -> GibbsState:
         if self.plan is None:
             raise RuntimeError("Call AutoGibbs.init before sample.")
         program = Program(self.model, tuple(model_args), model_kwargs or {})
-        problem, undisturbed = self._problem_of(program), self._collected
-        if problem is None:
+        problem, undisturbed = self._last.problem, state.swept is not None
+        if problem and problem.sharded:
+            if not self._last.took(program):
+                raise ValueError(
+                    "A chain on sharded data keeps its rows in its state, so it takes neither new "
+                    "data nor jit_model_args=True. Start a new run, with the last draw as "
+                    "init_params."
+                )
+            problem = problem.with_arrays(state.data)
+        elif not (problem and self._last.took(program)) or compat.active_handlers():
             problem = Problem.calling(lambda _: program.uncached(), None, self.plan.structure)
             undisturbed = False
-        elif problem.sharded:
-            problem = problem.with_arrays(state.data)
         gibbs = Gibbs(self.plan, self._settings, self._keep_local, 0, undisturbed)
         step = problem.spread(precise(gibbs.step), (LAYOUT, BY_ROW), (LAYOUT, SHARED))
         return (jax.vmap(step, (0, None)) if jnp.ndim(state.i) else step)(state, problem)[0]
@@ -264,24 +289,11 @@ class AutoGibbs(MCMCKernel):
             parts.append(f"NUTS accepts {np.mean(np.asarray(state.accept_prob)):.2f}")
         return ", ".join(parts)
 
-    def _problem_of(self, program: Program) -> Problem | None:
-        """The problem that ``init`` bound, if it had these very objects as its arguments."""
-        if self._last is None:
-            return None
-        (old, problem), new = self._last, _arguments(program)
-        is_same = len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
-        if problem.sharded and not is_same:
-            raise ValueError(
-                "A chain on sharded data keeps its rows in its state, so it takes neither new data "
-                "nor jit_model_args=True. Start a new run, with the last draw as init_params."
-            )
-        may_differ = not is_same or self._is_block or compat.active_handlers()
-        return None if may_differ and not problem.sharded else problem
-
     def _as_fitted(self, program: Program) -> Program:
         """The model with its data as they were in this kernel's last run, which ``program`` has."""
-        is_other = self._last is not None and self._problem_of(program) is None
-        return program if is_other or self._fitted is None else self._fitted.unchanged()
+        last = self._last
+        is_other = last.problem is not None and not last.took(program)
+        return program if is_other or last.fitted is None else last.fitted.unchanged()
 
     # NumPyro calls the next two methods when this is one block of a larger Gibbs sampler.
 
@@ -293,6 +305,6 @@ class AutoGibbs(MCMCKernel):
 
     def wrap_model(self, wrapper: Callable[[Model], Model]) -> Self:
         wrapped = copy.copy(self)
-        wrapped.model, wrapped.plan, wrapped._is_block = wrapper(self.model), None, True
+        wrapped.model, wrapped.plan, wrapped._last = wrapper(self.model), None, _LastRun()
         wrapped._keep_local = True  # the other blocks are conditioned on all of this one's sites
         return wrapped

@@ -1,7 +1,9 @@
 """The state of a chain between sweeps."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 from jax import Array
 
 from numpyro_bnp.engines.gibbs.nuts import Adaptation
@@ -11,6 +13,18 @@ from numpyro_bnp.types import Arrays, Key, PyTree, Scalar, Shape
 
 # Four chains of a thousand, which is what most runs keep.
 _USUAL_DRAWS = 4000
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Edition:
+    """How often the model has changed while its arguments stayed the same objects.
+
+    ``MCMC`` keeps the loop that it compiled for those objects, with the old data in it. An edition
+    is part of a state's type, so a new one makes JAX trace that loop again.
+    """
+
+    number: int = 0
 
 
 class GibbsState(NamedTuple):
@@ -35,6 +49,14 @@ class GibbsState(NamedTuple):
     data: PyTree = None
     #: By counter, the moves proposed and accepted in the second half of the warm-up.
     seen: Arrays = {}
+    #: The :attr:`position` that the last sweep reached, if the next must know of any edit to it.
+    swept: PyTree = None
+    edition: Edition = Edition()
+
+    @property
+    def position(self) -> tuple[Arrays, ...]:
+        """The sites and the labels, in dicts that an edit of this state's does not reach."""
+        return dict(self.z), dict(self.local), dict(self.labels)
 
 
 #: How the fields of a state lie on the devices, if the rows are sharded.

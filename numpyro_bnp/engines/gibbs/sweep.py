@@ -16,7 +16,7 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.clusters import Clusters, Partition
@@ -25,6 +25,7 @@ from numpyro_bnp.core.protocols.augmented import Augmented
 from numpyro_bnp.core.protocols.child import Seated
 from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.core.protocols.moves import Clock, Stage
+from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.structure import Factor
 from numpyro_bnp.engines.conjugate import Evidence, redraw
 from numpyro_bnp.engines.gibbs.atoms import atom_space, log_priors
@@ -41,11 +42,19 @@ from numpyro_bnp.ops.special import weighted_logs
 from numpyro_bnp.types import Arrays, AtomCounts, Key, Message, PyTree, Scalar
 
 
+def sites_redrawn_by_moves(plan: Plan) -> set[str | None]:
+    """The sites whose labels a move redraws from the last sweep's, so that they can skip step 1."""
+    if plan.custom:  # a user's update may have summed the labels out
+        return set()
+    return {move.site for moves in plan.moves.values() for move in moves if move.redraws_labels}
+
+
 class Sweep:
     """The working state of one sweep, which lives for one trace.
 
-    :param undisturbed: whether only sweeps change the state and the data. The last sweep's labels
-        are then still a draw given the other sites, so a move that redraws them can start there.
+    :param undisturbed: whether the data are those of the last sweep, and the state is either as
+        that sweep left it or has ``swept`` to show otherwise. Its labels are then still a draw
+        given the other sites, so a move that redraws them can start there.
     """
 
     def __init__(
@@ -57,10 +66,7 @@ class Sweep:
         undisturbed: bool = False,
     ) -> None:
         #: The sites that skip step 1.
-        self.kept: set[str | None] = set()
-        if undisturbed and not settings.updates:  # a user's update may have summed the labels out
-            moves = (move for moves in plan.moves.values() for move in moves)
-            self.kept = {move.site for move in moves if move.redraws_labels}
+        self.kept = sites_redrawn_by_moves(plan) if undisturbed else set()
         self.program, self.plan, self.settings, self.state = program, plan, settings, state
         self.structure = plan.structure
         self.keys = Keys(state.rng_key)
@@ -99,7 +105,7 @@ class Sweep:
         for name, update in self.settings.updates.items():
             run = self._apply(name, update, run)
         values = run.latents | run.records
-        return state._replace(
+        state = state._replace(
             i=state.i + 1,
             z={name: jnp.asarray(values[name], old.dtype) for name, old in state.z.items()},
             local={name: jnp.asarray(values[name], old.dtype) for name, old in state.local.items()},
@@ -110,6 +116,9 @@ class Sweep:
             rng_key=self.next_key,
             seen=self._seen(),
         )
+        if self.kept and state.swept is not None:
+            return state._replace(swept=state.position)
+        return state
 
     # The partitions.
 
@@ -136,15 +145,30 @@ class Sweep:
             old = self.structure.labels_of(site, self.state.labels)
             for suffix, shape in term.label_shapes.items():
                 require_resumable(site, old[suffix].shape, shape)
+            held = {suffix: jnp.where(holding, x, -1) for suffix, x in old.items()}
             if site in self.kept:
-                last = term.from_report(old)
+                last = term.from_report(self._unless_edited(term, old, held))
                 labels[site] = term.redraw_imputed(self.keys, last, clusters.conjugate)
             else:
-                held = {suffix: jnp.where(holding, x, -1) for suffix, x in old.items()}
                 labels[site] = term.draw(self.keys, held, clusters.conjugate)
         drawn = self._move(Stage.GIVEN_WEIGHTS, clusters, Partition(labels, {}, {}, None))
         partition = self._complete(clusters, drawn.labels)
         self._keep(clusters, self._move(Stage.COLLAPSED, clusters, partition))
+
+    def _unless_edited(self, term: Term, old: Arrays, held: Arrays) -> Arrays:
+        """The last sweep's labels, or a fresh draw if the state has been edited since."""
+        state = self.state
+        if state.swept is None:
+            return old
+        key, unchanged = self.keys(), jax.tree.map(jnp.array_equal, state.position, state.swept)
+
+        def draw(_: Scalar, labels: Arrays) -> Arrays:
+            new = term.report(term.draw(Keys(key), held, False))
+            return {n: new[n].reshape(x.shape).astype(x.dtype) for n, x in labels.items()}
+
+        # A loop of one turn or none. In a batch of chains, a ``cond`` would always draw.
+        turns = jnp.where(jnp.array(jax.tree.leaves(unchanged)).all(), 0, 1)
+        return lax.fori_loop(0, turns, draw, old)
 
     def _clock(self, root: str) -> Clock:
         state = self.state

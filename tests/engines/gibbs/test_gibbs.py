@@ -122,6 +122,30 @@ def test_traced_arguments_are_not_stale():
     assert_allclose(np.median((samples["G_weights"] * samples["G_loc"]).sum(-1)), 3, atol=0.4)
 
 
+def test_a_new_run_sees_what_has_changed_in_place():
+    y, shift = np.zeros(1), np.zeros(1)
+
+    def located(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal()) + shift), obs=y)
+
+    def update(key, sites):
+        return sites["y"][0] - shift[0]
+
+    options = {"num_chains": 2, "chain_method": "sequential", "progress_bar": False}
+    mcmc = MCMC(quick(located, updates={"x": update}), num_warmup=0, num_samples=1, **options)
+    for value, offset, edition in (0, 0, 0), (0, 0, 0), (3, 0, 1), (3, 1, 2):
+        y[0], shift[0] = value, offset
+        mcmc.run(KEY, y)
+        assert_allclose(mcmc.get_samples()["x"], value - offset)
+        assert mcmc.last_state.edition.number == edition
+
+
+def test_the_chains_of_a_model_that_is_random_in_itself_share_an_edition():
+    rng = np.random.default_rng(0)
+    kernel = quick(lambda: numpyro.sample("x", dist.Normal(rng.random())))
+    assert kernel.init(KEY, 0).edition == kernel.init(KEY, 0).edition
+
+
 def test_a_single_cluster_of_999_gets_its_weight_from_pandas_input():
     y = pd.Series(np.zeros(999, int))
     known = bnp.handlers.instantiate(mixture_model(concentration=1.0))

@@ -14,9 +14,10 @@ from numpyro.infer import NUTS
 from scipy.special import betaln
 
 import numpyro_bnp as bnp
-from numpyro_bnp.models.haplotypes import pairs
+from numpyro_bnp.models.haplotypes import alleles, pairs
 from numpyro_bnp.models.haplotypes.answers.blocks import sample_blocks
 from numpyro_bnp.models.haplotypes.answers.phasing import _join, _summarize
+from numpyro_bnp.models.haplotypes.term import GenotypeTerm
 
 slow = pytest.mark.slow
 PEOPLE = np.array([[1, 1, 0], [1, 1, np.nan], [2, 1, 1]])
@@ -204,17 +205,28 @@ def test_a_short_block_has_the_posterior_of_its_own_markers():
 
 def test_only_a_chain_that_nothing_disturbs_skips_the_table_of_all_pairs(monkeypatch):
     kernel, args = bnp.AutoGibbs(model_of(), split_merge=0), (PEOPLE, np.isnan(PEOPLE))
-    state = kernel.init(KEY, 10, None, args, {})
-    monkeypatch.setattr("numpyro_bnp.models.haplotypes.alleles.draw_pairs", None)
+    state, tables = kernel.init(KEY, 10, None, args, {}), []
 
-    def sweep(driven, args):
-        kernel._collected = driven
-        jax.eval_shape(lambda state: kernel.sample(state, args, {}), state)
+    def draw_pairs(*inputs, draw=alleles.draw_pairs):
+        jax.debug.callback(lambda: tables.append(1))
+        return draw(*inputs)
 
-    sweep(True, args)
-    for case in (False, args), (True, (PEOPLE.copy(), args[1])):
-        with pytest.raises(TypeError, match="not callable"):
-            sweep(*case)
+    def uses_the_table(state, sweep):
+        tables.clear()
+        state = jax.block_until_ready(sweep(state))
+        jax.effects_barrier()
+        return state, bool(tables)
+
+    monkeypatch.setattr(alleles, "draw_pairs", draw_pairs)
+    sweep = jax.jit(lambda state: kernel.sample(state, args, {}))
+    state, at_first = uses_the_table(state, sweep)
+    state, later = uses_the_table(state, sweep)
+    state.z["G0_sticks"] += 1
+    state, after_an_edit = uses_the_table(state, sweep)
+    assert at_first and not later and after_an_edit and not uses_the_table(state, sweep)[1]
+    # On other data it is used whatever the state, so no label of the last sweep is kept.
+    monkeypatch.setattr(GenotypeTerm, "from_report", None)
+    jax.eval_shape(lambda state: kernel.sample(state, (PEOPLE.copy(), args[1]), {}), state)
 
 
 def test_blocks_that_are_right_in_any_order_join_to_the_truth():
