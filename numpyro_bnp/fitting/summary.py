@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from numpyro_bnp.posterior.angles import centred
+from numpyro_bnp.posterior.columns import entry_names
 from numpyro_bnp.posterior.mixing import Series, named_interval
 
 if TYPE_CHECKING:
@@ -18,10 +19,10 @@ _MOST_ENTRIES = 50
 def by_entry(draws: Mapping[str, np.ndarray]) -> dict[str, Series]:
     """The draws of each entry of the smaller sites. They lead with axes of chains and draws."""
     return {
-        f"{name}{list(i) or ''}": x[:, :, *i]
+        entry: x[:, :, *i]
         for name, x in draws.items()
         if x[0, 0].size <= _MOST_ENTRIES
-        for i in np.ndindex(x.shape[2:])
+        for entry, i in zip(entry_names(name, x.shape[2:]), np.ndindex(x.shape[2:]), strict=True)
     }
 
 
