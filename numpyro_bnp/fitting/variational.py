@@ -179,6 +179,11 @@ class NaturalSVI:
         num_steps = checks.size("num_steps", num_steps, least=0)
         program = Program(self.model, args, kwargs)
         if init_state is not None:
+            if not isinstance(init_state, VariationalFit):
+                raise ValueError(
+                    f"init_state must be a NaturalSVI fit, not {type(init_state).__name__}. For "
+                    "one in a file, call load first."
+                )
             matched = init_state._data.program.with_arguments(args, kwargs)
             program = storage.as_stored(replace(matched, model=self.model), init_state._arrays)
         steps_before = 0 if init_state is None else len(init_state.losses)

@@ -1,7 +1,7 @@
 """New observations, one set for each draw."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import as_fitted
+from numpyro_bnp.posterior.fingerprint import require_reproduced
 from numpyro_bnp.posterior.imputation import complete, imputable_sites
 from numpyro_bnp.types import Arrays, Input, Key, Message
 
@@ -66,7 +67,11 @@ def predict(
         partly observed rows are then drawn given their other cells, and the rows of an urn given
         the fitted ones. ``None`` asks for replicates.
     """
-    program = as_fitted(program, samples, learns=False)
+    program, size = as_fitted(program, samples, learns=False), len(next(iter(samples.values())))
+    if fitted is not None:  # the model may compute a prior from its new arguments
+        shapes = {name: (size, *x.shape) for name, x in program.outline.latents.items()}
+        latents = {name: x for name, x in samples.items() if x.shape == shapes.get(name)}
+        require_reproduced(program, cast(Arrays, latents), samples, (size,))
 
     def one(key: Key, values: Arrays) -> Arrays:
         keys = Keys(key)
@@ -97,6 +102,5 @@ def predict(
 
         return {name: draw(name) for name in sites if name in run.sites}
 
-    size = len(next(iter(samples.values())))
     what, cure = f"Predicting for {size} draws", "Pass fewer rows at a time."
     return jax.device_get(map_in_pieces(one, key, size, dict(samples), what, cure))

@@ -69,6 +69,22 @@ def test_restarts_that_end_in_different_optima_say_so():
     assert fit.restarts_agree is False and "The restarts disagree" in str(fit)
 
 
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+def test_predict_refuses_a_base_that_the_model_makes_from_new_rows():
+    def model(y):
+        mixture_model(bnp.families.Normal(y.mean(), 0.01, 2.0, 1.0), 6, 1.0)(y)
+
+    fit = vi(model, Y, steps=2, moves=False)
+    assert fit.predict(Y.copy())["y"].shape == (1000, len(Y))
+    with pytest.raises(ValueError, match="does not reproduce.*'G_loc'"):
+        fit.predict(Y + 100)
+
+
+def test_a_run_continues_only_a_variational_fit():
+    with pytest.raises(ValueError, match="init_state must be a NaturalSVI fit, not str"):
+        bnp.NaturalSVI(MODEL).run(KEY, 5, Y, init_state="fit.npz")
+
+
 def test_chains_start_from_it(fit):
     with pytest.warns(bnp.ConvergenceWarning):
         chains = bnp.fit(KEY, MODEL, Y, init_state=fit, max_seconds=1e-3, progress_bar=False)
