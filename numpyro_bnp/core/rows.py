@@ -4,6 +4,7 @@ import math
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -57,6 +58,18 @@ class Rows(NamedTuple):
     def weighted(self, x: Array) -> Array:
         """``x``, whose last axis is the rows', times their weights."""
         return x if self.weight is None else x * self.weight
+
+    def padded(self, length: int, size: int) -> "Rows":
+        """Lengthen each run of ``length`` rows to ``size``, by inactive copies of its last row."""
+        steps = np.arange(size)
+        numbers = (np.arange(0, self.size, length)[:, None] + np.minimum(steps, length - 1)).ravel()
+        real = np.resize(steps < length, len(numbers))
+        rows = jax.tree.map(lambda x: x[numbers], self)
+        return rows._replace(
+            active=real if rows.active is None else real & rows.active,
+            known=None if rows.known is None else np.where(real, rows.known, -1),
+            live=None if rows.live is None else real & rows.live,
+        )
 
     def columns(self, index: int | slice | np.ndarray) -> "Rows":
         """The same rows with some of their features."""

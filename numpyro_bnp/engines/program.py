@@ -122,7 +122,7 @@ class Program:
     args: tuple = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     #: If the model is a recording, which takes no arguments, this gives the user's own program.
-    source: Callable[[], "Program"] | None = None
+    source: Callable[[], "Program"] | None = field(default=None, compare=False)
 
     def uncached(self) -> "Program":
         """The same program, in which JAX cannot mistake an argument for its earlier contents."""

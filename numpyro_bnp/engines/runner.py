@@ -4,6 +4,7 @@ The policy says whether chains are threads that share a compiled program, which 
 lock, or one batch. With sharded rows they take turns, each on all the devices.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +87,10 @@ def iterate(
     return lax.fori_loop(0, stretch.draws, take_draw, (state, kept, blank))
 
 
+def _draws_in_a_block(draw: PyTree) -> int:
+    return int(np.clip(_BLOCK_BYTES // memory.num_bytes(draw), 1, _BLOCK_DRAWS))
+
+
 class Runner:
     """Compiled programs that start chains and advance them. Close it to let its threads go.
 
@@ -93,7 +98,7 @@ class Runner:
 
     :param keys: one for each chain, like those that :meth:`start` will get. So is ``given``.
     :param block_size: the most draws that one call of :meth:`advance` will be asked for.
-    :param check: takes the bytes of one draw before anything is compiled, and may refuse the run.
+    :param check: takes the bytes of one draw before the steps are compiled, and may refuse the run.
     """
 
     def __init__(
@@ -107,12 +112,13 @@ class Runner:
     ) -> None:
         self.problem = problem = problem.on_device()
         self.batched = policy.current().batches_chains and not problem.sharded
-        self.block_size, self._draw_bytes = block_size or 0, 0
         cores = os.cpu_count() or 1
         self._pool = ThreadPoolExecutor(1 if problem.sharded else cores)
 
         def advance(state: PyTree, problem: Problem, stretch: Stretch) -> PyTree:
-            return iterate(steps, state, problem, stretch, self._choose_block_size)
+            return iterate(
+                steps, state, problem, stretch, lambda x: block_size or _draws_in_a_block(x)
+            )
 
         init = problem.spread(steps.init, (SHARED, BY_ROW, SHARED), (steps.layout, SHARED))
         advance = problem.spread(
@@ -124,21 +130,18 @@ class Runner:
         # The start is compiled while the steps are traced.
         key, given = self._by_member(keys, given)[0]
         starting = jit(init, level=0, data=problem)
-        self._init = self._pool.submit(policy.carried(starting.prepare(key, problem, given)))
+        self._init = starting.compile_ahead(key, problem, given)
         like = starting.eval_shape(key, problem, given)[0]
         if problem.sharded:  # only a real state shows how it lies on the devices
-            like = self._init.result()(key, problem, given)[0]
+            like = starting(key, problem, given)[0]
         all_cores_busy = not problem.sharded and len(keys) >= cores
         advancing = jit(advance, level=1, data=problem, one_core=all_cores_busy)
-        compile_steps = advancing.prepare(like, problem, Stretch(*np.ones(3, np.int32)))
-        check(self._draw_bytes)
-        self._advance = self._pool.submit(policy.carried(compile_steps))
-
-    def _choose_block_size(self, draw: PyTree) -> int:
-        self._draw_bytes = memory.num_bytes(draw)
-        most = int(np.clip(_BLOCK_BYTES // self._draw_bytes, 1, _BLOCK_DRAWS))
-        self.block_size = self.block_size or most
-        return self.block_size
+        arguments = like, problem, Stretch(*np.ones(3, np.int32))
+        block = advancing.eval_shape(*arguments)[1]
+        lead = jax.tree.leaves(block)[0].shape[: 2 if self.batched else 1]
+        self.block_size = lead[-1]
+        check(memory.num_bytes(block) // math.prod(lead))
+        self._advance = advancing.compile_ahead(*arguments)
 
     def _by_member(self, keys: Key, given: PyTree) -> list[tuple[Key, PyTree]]:
         if self.batched:

@@ -32,6 +32,7 @@ class Gaps:
     places: Annotated[Array, "rows gaps"]
     #: Rows that lack the same features have the same pattern, if the patterns could be counted.
     pattern: Annotated[Array, "rows"] | None = None
+    #: It is rounded up to a power of two, so that similar data share a compiled program.
     num_patterns: int = field(default=0, metadata={"static": True})
     #: If it is not 0, there are many incomplete rows, and most lack at most this many features.
     usual: int = field(default=0, metadata={"static": True})
@@ -50,7 +51,8 @@ class Gaps:
         counts = patterns.sum(1)[pattern]
         counts = counts[counts > 0]
         usual = int(np.quantile(counts, _USUAL_SHARE)) if len(counts) >= _MANY_ROWS else 0
-        return cls(jnp.asarray(places[pattern]), jnp.asarray(pattern), len(patterns), usual)
+        room = 1 << (len(patterns) - 1).bit_length()
+        return cls(jnp.asarray(places[pattern]), jnp.asarray(pattern), room, usual)
 
     @property
     def incomplete(self) -> Annotated[Array, "rows"]:

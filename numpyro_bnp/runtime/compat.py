@@ -5,17 +5,22 @@ When a new release of NumPyro or JAX breaks something, the repair belongs here.
 
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.core import Tracer, eval_context, eval_jaxpr
+from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
+from jax.experimental import serialize_executable
 from jax.extend.core import (
+    ClosedJaxpr,
     Jaxpr,
     JaxprEqn,
     Literal,
@@ -24,6 +29,8 @@ from jax.extend.core import (
     jaxprs_in_params,
 )
 from jax.extend.linear_util import WrappedFun
+from jax.stages import Compiled
+from jaxlib import lapack, xla_client
 
 from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Message, PyTree, Shape
@@ -127,6 +134,82 @@ class Instruction:
     def constants(self) -> list[Any]:
         """The arrays that it holds itself, as a jitted function does those that it closes over."""
         return [array for x in self.params.values() for array in getattr(x, "consts", ())]
+
+
+@cache
+def _own_primitives() -> frozenset[Primitive]:
+    modules = [x for name, x in list(sys.modules.items()) if name.startswith("jax._src.")]
+    return frozenset(x for m in modules for x in list(vars(m).values()) if isinstance(x, Primitive))
+
+
+def _operation(primitive: Primitive, params: dict[str, Any], folders: Iterable[Path]) -> tuple:
+    """An operation without its rules of differentiation, which must have been written in
+    ``folders``. The function that they belong to is enough to identify them then."""
+    rules = {name: x for name, x in params.items() if isinstance(x, WrappedFun)}
+    is_known = primitive in _own_primitives()
+    written: list[Any] = [*rules.values(), *jaxprs_in_params(params)] if rules else []
+    for x in written:
+        file = Path(x.debug_info.func_filename or "")
+        is_known &= any(map(file.is_relative_to, folders))
+    if not is_known:
+        raise TypeError(f"The operation {primitive} has rules of the user's.")
+    return primitive.name, {name: params[name] for name in sorted(params.keys() - rules)}
+
+
+def _jaxpr_parts(jaxpr: Jaxpr, folders: Iterable[Path]) -> list[object]:
+    numbers: dict[object, int] = {}
+
+    def made(variables: Iterable[Any]) -> list[str]:
+        return [f"{numbers.setdefault(x, len(numbers))}: {x.aval!r}" for x in variables]
+
+    def read(operands: Iterable[Any]) -> list[object]:
+        return [x if isinstance(x, Literal) else numbers[x] for x in operands]
+
+    parts: list[object] = [made(jaxpr.constvars), made(jaxpr.invars)]
+    for x in jaxpr.eqns:
+        parts += _operation(x.primitive, x.params, folders), x.ctx, read(x.invars), made(x.outvars)
+    return [*parts, read(jaxpr.outvars)]
+
+
+def parts_of(x: Any, folders: Iterable[Path]) -> Iterable[object] | None:
+    """Plain objects that describe one of JAX's own, or ``None`` if it needs no special treatment.
+
+    :param folders: those whose code cannot have changed.
+    :raises TypeError: if ``x`` depends on other code.
+    """
+    if isinstance(x, Jaxpr | ClosedJaxpr):
+        return getattr(x, "consts", ()), *_jaxpr_parts(getattr(x, "jaxpr", x), folders)
+    if isinstance(x, Instruction):
+        return _operation(x.primitive, x.params, folders), x.context, x.inputs, x.outputs
+    if isinstance(x, Literal):
+        return np.asarray(x.val), x.aval
+    printed = ShapedArray | jax.ShapeDtypeStruct | jax.Device | jax.sharding.Sharding | np.dtype
+    meshes = jax.sharding.Mesh | jax.sharding.AbstractMesh | jax.sharding.PartitionSpec
+    if isinstance(x, printed | meshes) or type(x).__name__ == "JaxprEqnContext":
+        return [repr(x)]
+    return None
+
+
+def machine() -> str:
+    """What a compiled program needs of the devices, down to a CPU's instructions and a driver."""
+    devices = jax.local_devices(backend=policy.platform())
+    layout = xla_client.get_topology_for_devices(devices).fingerprint()
+    return f"{JAXLIB} {devices[0].client.platform_version} {devices[0].device_kind} {layout}"
+
+
+def serialized(program: Compiled) -> tuple:
+    devices = program.runtime_executable().local_devices()  # type: ignore[union-attr]
+    return serialize_executable.serialize(program), devices[0].platform, [x.id for x in devices]
+
+
+def deserialized(stored: tuple) -> Compiled:
+    (code, inputs, outputs), platform, ids = stored
+    by_id = {device.id: device for device in jax.local_devices(backend=platform)}
+    # JAX links LAPACK when it lowers a call of it, and a program that finds it unlinked crashes.
+    if b"lapack_" in code:
+        lapack._lapack.initialize()
+    devices = [by_id[i] for i in ids]
+    return serialize_executable.deserialize_and_load(code, inputs, outputs, platform, devices)
 
 
 def eval_provenance(fn: Callable[..., PyTree], /, **inputs: PyTree) -> PyTree:

@@ -1,44 +1,105 @@
-"""A ``jit`` whose programs outlive the function that was traced."""
+"""A ``jit`` whose programs outlive the function that was traced, and the process too.
+
+There are two shortcuts. A call of a known *form* (see ``forms.py``) is not traced again. Any other
+call is traced, but is not compiled again if the text of its program is known.
+"""
 
 import hashlib
+import os
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
 from jax.stages import Compiled, Lowered
 
-from numpyro_bnp.runtime import compat, policy
+from numpyro_bnp.runtime import compat, disk_cache, forms, policy
 from numpyro_bnp.runtime.policy import precise
 from numpyro_bnp.types import PyTree
 
-# These bear only on speed. The cache holds the programs of a few fits and of their answers.
-_MAX_CACHED_PROGRAMS = 32
-# Data are few if no array has more entries than this. Compiling then takes longer than running.
+# Data are few if no array has more entries than this. Compiling then takes longer than running. It
+# bears only on speed.
 _FEW_DATA = 2**12
-_programs: OrderedDict[Hashable, Compiled] = OrderedDict()
+
+Function: TypeAlias = Callable[..., PyTree]
 
 
-def _compile(lowered: Lowered, placement: tuple[Hashable, ...], options: dict) -> Compiled:
-    """Compile, or reuse a recent program with the same text, types and devices."""
+class _Recent(OrderedDict[str, Any]):
+    """The values that were used last. They are those of a few fits and of their answers."""
+
+    size, lock = 32, threading.Lock()
+
+    def find(self, key: str) -> Any:
+        with self.lock:
+            if key in self:
+                self.move_to_end(key)
+            return self.get(key)
+
+    def keep(self, key: str, value: Any) -> None:
+        with self.lock:
+            self[key] = value
+            if len(self) > self.size:
+                self.popitem(last=False)
+
+
+class _Trace(NamedTuple):
+    """What tracing a call gave, which any call of the same form would give too."""
+
+    program: str  #: the key of its compiled program
+    constants: list[np.ndarray]
+    shapes: PyTree  #: of its result
+    #: The form of the result's pytree, which another process may lay out differently.
+    layout: str | None
+
+
+_programs, _traces = _Recent(), _Recent()
+
+
+def _layout(shapes: PyTree) -> str | None:
+    return forms.digest(jax.tree.structure(shapes))
+
+
+def _known_program(key: str) -> Compiled | None:
+    program = _programs.find(key)
+    if program is None and (stored := disk_cache.read(key)) is not None:
+        with suppress(jax.errors.JaxRuntimeError):  # as when a driver refuses it
+            _programs.keep(key, program := compat.deserialized(stored))
+    return program
+
+
+def _known_trace(form: str) -> _Trace | None:
+    trace = _traces.find(form)
+    if trace is None and (stored := disk_cache.read(form)) is not None:
+        if stored.layout == _layout(stored.shapes):
+            _traces.keep(form, trace := stored)
+    return trace
+
+
+def _keep_trace(form: str, trace: _Trace) -> None:
+    _traces.keep(form, trace)
+    if trace.layout:
+        disk_cache.write(form, trace)
+
+
+def _compile(lowered: Lowered, context: str, options: dict) -> tuple[str | None, Compiled]:
+    """Compile, or find the program that has the same text. It also gives the key, if any."""
     text = lowered.as_text()
     # The text omits the body of a callback or an outside array, so it cannot identify the program.
     if "callback" in text or "jax.const" in text:
-        return lowered.compile(options)
+        return None, lowered.compile(options)
     types, tree = jax.tree.flatten((lowered.args_info, lowered.out_info))
-    key = (
-        hashlib.sha256(text.encode()).digest(),
-        tree,
-        *((x.shape, x.dtype) for x in types),
-        placement,
-        *options.items(),
-    )
-    _programs[key] = program = _programs.pop(key, None) or lowered.compile(options)
-    if len(_programs) > _MAX_CACHED_PROGRAMS:
-        _programs.popitem(last=False)
-    return program
+    described = text, tree, [(x.shape, x.dtype) for x in types], context, options
+    key = hashlib.sha256(repr(described).encode()).hexdigest()
+    if (program := _known_program(key)) is None:
+        _programs.keep(key, program := lowered.compile(options))
+        if jax.process_count() == 1:
+            disk_cache.write(key, compat.serialized(program))
+    return key, program
 
 
 def _placement(leaves: list[Array]) -> tuple[Hashable, ...]:
@@ -51,12 +112,59 @@ def _signature(args: tuple) -> Hashable:
     return tree, *map(jax.typeof, leaves), _placement(leaves)
 
 
-class jit:
-    """Like ``jax.jit``, but functions that trace to the same program share one compilation.
+def _callable(program: Compiled, constants: list, shapes: PyTree) -> Function:
+    result = jax.tree.structure(shapes)
+    return lambda *args: jax.tree.unflatten(result, program(constants, jax.tree.leaves(args)))
 
-    Each fit traces its own functions, and so sees the model as it now is. The arrays that they
-    close over become arguments. A second fit of the same shapes thus has the same program text,
-    which is compiled only once.
+
+class _Call:
+    """A function with arguments of some types, which is traced only if its form is new."""
+
+    def __init__(self, owner: "jit", args: tuple) -> None:
+        self.jitted, self.level, self.one_core = owner.jitted, owner.level, owner.one_core
+        self.data_size, leaves = owner.data_size, jax.tree.leaves(args)
+        #: All but the program's text that decides what the compiler makes of it.
+        self.context = repr((compat.machine(), os.environ.get("XLA_FLAGS"), _placement(leaves)))
+        options = self.level, self.one_core, self.data_size <= _FEW_DATA
+        settings = repr(sorted(jax.config.values.items())), compat.validates()
+        types = jax.tree.structure(args), [*map(jax.typeof, leaves)]
+        described = owner.fn, types, options, self.context, settings, forms.SOFTWARE
+        self.form = None if compat.active_handlers() else forms.digest(*described)
+        self.known = _known_trace(self.form) if self.form else None
+        #: The compiled function, once it has been asked for.
+        self.result: Future[Function] | None = None
+        self.traced: Any = None if self.known else self.jitted.trace(*args)
+        self.shapes = self.known.shapes if self.known else self.traced.out_info
+
+    def lower(self, args: tuple) -> Callable[[], Function]:
+        """Do the part that runs Python, and return the rest, which any thread may do."""
+        if self.known and (program := _known_program(self.known.program)) is not None:
+            found = _callable(program, jax.device_put(self.known.constants), self.shapes)
+            return lambda: found
+        closed, leaves = (self.traced or self.jitted.trace(*args)).jaxpr, jax.tree.leaves(args)
+        # If unused arguments were dropped, the text would not say which ones the program reads.
+        flat = jax.jit(lambda c, x: compat.eval_jaxpr(closed.jaxpr, c, *x), keep_unused=True)
+        constants = jax.device_put(list(closed.consts))
+        lowered = flat.lower(constants, leaves)
+        data, level = (constants + leaves, 1) if self.level is None else (constants, self.level)
+        few = max([self.data_size, *map(np.size, data)]) <= _FEW_DATA
+
+        def finish() -> Function:
+            options = compat.compiler_options(level if few else None, self.one_core)
+            key, program = _compile(lowered, self.context, options)
+            if self.form and key:
+                trace = _Trace(key, jax.device_get(constants), self.shapes, _layout(self.shapes))
+                _keep_trace(self.form, trace)
+            return _callable(program, constants, self.shapes)
+
+        return finish
+
+
+class jit:
+    """Like ``jax.jit``, but a later function can use the trace or the program of an earlier one.
+
+    For a trace to serve other data, pass the data as arguments, and close over nothing that holds
+    them. Any arrays that ``fn`` does close over become arguments of the compiled program.
 
     :param level: how hard to optimise a program on few data: 0 if it runs once, and 1 for a loop.
         The data are then whatever it closes over, and ``data``. By default it is 1, and all the
@@ -66,52 +174,40 @@ class jit:
     """
 
     def __init__(
-        self,
-        fn: Callable[..., PyTree],
-        level: int | None = None,
-        data: PyTree = None,
-        one_core: bool = False,
+        self, fn: Function, level: int | None = None, data: PyTree = None, one_core: bool = False
     ) -> None:
-        self._jitted, self._level, self._one_core = jax.jit(precise(fn)), level, one_core
-        self._data_size = max(map(np.size, jax.tree.leaves(data)), default=0)
-        self.eval_shape, self.lower = self._jitted.eval_shape, self._jitted.lower
-        self._compiled: dict[Hashable, Callable[..., PyTree]] = {}
+        self.fn, self.level, self.one_core = fn, level, one_core
+        self.data_size = max(map(np.size, jax.tree.leaves(data)), default=0)
+        self.jitted = jax.jit(precise(fn))
+        self.lower = self.jitted.lower
+        self._calls: dict[Hashable, _Call] = {}
 
-    def prepare(self, *args: PyTree) -> Callable[[], Callable[..., PyTree]]:
-        """Trace for arguments like these, and return a function that compiles.
+    def _call(self, args: tuple) -> _Call:
+        signature = _signature(args)
+        if (call := self._calls.get(signature)) is None:
+            call = self._calls[signature] = _Call(self, args)
+        return call
 
-        Any thread may call that function, and the program that it returns.
+    def eval_shape(self, *args: PyTree) -> PyTree:
+        """The shapes and types of the result."""
+        return self.jitted.eval_shape(*args) if compat.is_tracing() else self._call(args).shapes
+
+    def compile_ahead(self, *args: PyTree) -> Future[Function]:
+        """Trace for arguments like these, and compile in the background.
+
+        Any thread may call the function that results.
         """
-        traced, leaves = self._jitted.trace(*args), jax.tree.leaves(args)
-        closed, result = traced.jaxpr, jax.tree.structure(traced.out_info)
-        # If unused arguments were dropped, the text would not say which ones the program reads.
-        flat = jax.jit(lambda c, x: compat.eval_jaxpr(closed.jaxpr, c, *x), keep_unused=True)
-        constants = jax.device_put(list(closed.consts))
-        lowered, placement = flat.lower(constants, leaves), _placement(leaves)
-
-        data, level = (constants + leaves, 1) if self._level is None else (constants, self._level)
-        few = max([self._data_size, *map(np.size, data)]) <= _FEW_DATA
-
-        def finish() -> Callable[..., PyTree]:
-            options = compat.compiler_options(level if few else None, self._one_core)
-            program = _compile(lowered, placement, options)
-            return lambda *args: jax.tree.unflatten(
-                result, program(constants, jax.tree.leaves(args))
-            )
-
-        return finish
-
-    def compile_ahead(self, *args: PyTree) -> None:
-        """Trace for arguments like these, and compile in the background until the first call."""
-        if (signature := _signature(args)) not in self._compiled:
+        if (call := self._call(args)).result is None:
             pool = ThreadPoolExecutor(1)
-            job = pool.submit(policy.carried(self.prepare(*args)))
+            call.result = pool.submit(policy.carried(call.lower(args)))
             pool.shutdown(wait=False)
-            self._compiled[signature] = lambda *args: job.result()(*args)
+        return call.result
 
     def __call__(self, *args: PyTree) -> PyTree:
         if compat.is_tracing():
-            return self._jitted(*args)
-        if (signature := _signature(args)) not in self._compiled:
-            self._compiled[signature] = self.prepare(*args)()
-        return self._compiled[signature](*args)
+            return self.jitted(*args)
+        if (call := self._call(args)).result is None:
+            function = call.lower(args)()
+            call.result = Future()
+            call.result.set_result(function)
+        return call.result.result()(*args)

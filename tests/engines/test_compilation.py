@@ -6,7 +6,7 @@ import pytest
 from helpers import GALAXIES, KEY, compilations, fit, mixture_model, vi
 
 import numpyro_bnp as bnp
-from numpyro_bnp.runtime import compiled
+from numpyro_bnp.runtime import compiled, disk_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning")
 model = mixture_model(bnp.families.Normal(20.0, 0.01, 2.0, 1.0), 40)
@@ -24,7 +24,8 @@ def by_fit():
 )
 def test_a_first_fit_stays_small(run, most_programs, most_kernels, monkeypatch):
     """The bounds are about a tenth above what jax 0.12 makes."""
-    monkeypatch.setattr(compiled, "_programs", programs := compiled.OrderedDict())
+    monkeypatch.setattr(compiled, "_programs", programs := compiled._Recent())
+    monkeypatch.setenv(disk_cache.VARIABLE, "off")
     jax.clear_caches()
     with compilations() as names:
         run()

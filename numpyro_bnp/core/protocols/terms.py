@@ -120,6 +120,10 @@ class Term(ABC, Generic[L]):
         """How many rows get a label, or 0 if that is not known. It guides the choice of moves."""
         return math.prod(self.label_shapes.get("", (0,)))
 
+    def as_planned(self, num_labels: int) -> Self:
+        """The term for a sweep whose plan found ``num_labels``, which traced data may now hide."""
+        return self
+
     @property
     @abstractmethod
     def label_shapes(self) -> dict[str, Shape]:
@@ -145,6 +149,14 @@ class Term(ABC, Generic[L]):
         :param name: how errors name the site.
         """
         return self
+
+    def padded(self) -> Self | None:
+        """The term with more rows, which count for nothing, so that other data can share its shape.
+
+        The :attr:`rows` are NumPy's arrays here, and no other array may be read. The result needs a
+        ``log_prob()``, whose parts sum to the site's log density. ``None`` means no padding.
+        """
+        return None
 
     @abstractmethod
     def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> L:
@@ -271,6 +283,7 @@ class Means(NamedTuple):
     :param surveying: whether this step should fill in ``Expectation.survey``. It is ``None`` if no
         step does.
     :param forming: whether some schedule says that the clusters are still taking shape.
+    :param counts: by measure, the expected counts from which ``log_weights`` follow.
     """
 
     hierarchy: Hierarchy
@@ -279,6 +292,7 @@ class Means(NamedTuple):
     statistics: PyTree
     surveying: Scalar | None
     forming: ArrayLike
+    counts: Arrays = {}
 
 
 class Expectation(NamedTuple):

@@ -49,7 +49,9 @@ class Chains:
     """Making one binds the model and plans the sweep. :meth:`start` comes before all else."""
 
     def __init__(self, kernel: AutoGibbs, program: Program) -> None:
-        self.problem = kernel._bind(program)
+        self.problem, settings = kernel._bind(program), kernel._settings
+        if not (settings.updates or settings.moves):  # which would see the labels of the padding
+            self.problem = self.problem.padded()
         self._gibbs = kernel._steps(self.problem, _ENDLESS_WARM_UP)
         self.plan = self._gibbs.plan
         #: One state for each chain, or one for the whole batch.
@@ -107,7 +109,11 @@ class Chains:
         """The inverse of :meth:`arrays`."""
 
         def restored(state: GibbsState, chain: int | slice) -> GibbsState:
-            leaves = [_like(x, arrays[name][chain]) for name, x in _named(state).items()]
+            # The labels may have been padded to another size. The next sweep draws them afresh.
+            stored = {
+                name: np.resize(arrays[name][chain], x.shape) for name, x in _named(state).items()
+            }
+            leaves = [_like(x, stored[name]) for name, x in _named(state).items()]
             new = jax.tree.unflatten(jax.tree.structure(state), leaves)
             key = random.wrap_key_data(new.rng_key, impl=random.key_impl(state.rng_key))
             return new._replace(rng_key=key)

@@ -5,6 +5,7 @@ rows and its priors' numbers are arguments of the compiled step. A fit keeps its
 not altered if the user later changes the variables that the model read.
 """
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -18,9 +19,10 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.sharding import Sharded
 from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.tracing.fitted import FittedModel
+from numpyro_bnp.engines.tracing.padding import padded
 from numpyro_bnp.engines.tracing.recording import Recording
 from numpyro_bnp.ops import devices
-from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime import compat, forms
 from numpyro_bnp.types import PyTree
 
 
@@ -31,7 +33,7 @@ class _Form:
     structure: Structure
     program_of: Callable[[PyTree], Program]  #: from the problem's ``arrays``
     sharded: Sharded | None = None
-    fitted: FittedModel | None = None
+    fitted: FittedModel | None = field(default=None, compare=False)
 
 
 @jax.tree_util.register_dataclass
@@ -61,8 +63,7 @@ class Problem:
             fitted = FittedModel(own, sample=sharded.small)
             return cls(sharded.data, _Form(sharded.structure, sharded.program, sharded, fitted))
         structure = analyse(own, reserved)
-        methods = ("term", "sampled_term") if copies else ("term",)
-        recording = Recording.of(own, dict.fromkeys(structure.terms, methods))
+        recording = Recording.of(own, structure.terms, copies)
         fitted = FittedModel(own, recording)
         if fitted.recording is None:
             return cls(None, _Form(structure, lambda _: own, fitted=fitted))
@@ -77,6 +78,21 @@ class Problem:
     ) -> Self:
         """The problem whose model is ``program_of(arrays)``, for any arrays of the same kind."""
         return cls(arrays, _Form(structure or analyse(program_of(arrays)), program_of))
+
+    def padded(self) -> Self:
+        """The same posterior with rows that count for nothing added, up to one of a few sizes.
+
+        Its labels have the padded shapes, so it is for a caller who shows them to nobody. A model
+        with a term, process or family of the user's is left alone, as those may count every row.
+        """
+        structure = self.structure
+        if not isinstance(self.arrays, Recording) or forms.digest(structure) is None:
+            return self
+        sites = structure.terms.keys() - structure.label_sites.keys() - structure.latents.keys()
+        recording, terms = padded(self.arrays, sites)
+        sizes = {site: math.prod(term.label_shapes[""]) for site, term in terms.items()}
+        structure = replace(structure, num_rows=structure.num_rows | sizes)
+        return replace(self, arrays=recording, _form=replace(self._form, structure=structure))
 
     def with_arrays(self, arrays: PyTree) -> Self:
         return replace(self, arrays=arrays)

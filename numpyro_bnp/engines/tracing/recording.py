@@ -6,9 +6,9 @@ those messages again, in order, and to feed what the handlers answer back in as 
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple, Self
@@ -43,22 +43,27 @@ class _Inputs(NamedTuple):
     measures: dict[str, tuple[Array, PyTree]]  #: the log weights and the atoms
 
 
-class _Statement(NamedTuple):
+class Statement(NamedTuple):
     """One message of the model."""
 
     name: str
     message: Message
     #: For a sample site, the results of ``Run``'s methods by their names, such as ``log_prob``.
     prepared: dict[str, Any]
-    inner: list["_Statement"]  #: for a measure, the sites that it makes
+    inner: list["Statement"]  #: for a measure, the sites that it makes
 
 
-class _AsGiven:
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class AsGiven:
     """Holds the data of a site as the user gave them, if that says more than their numbers do."""
 
-    def __init__(self, value: object) -> None:
+    value: object = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, value: object) -> Self:
         is_bare = type(value) is np.ndarray and value.dtype.kind in "biuf"
-        self.value = None if is_bare or checks.is_traced(value) else own_copy(value)
+        return cls(None if is_bare or checks.is_traced(value) else own_copy(value))
 
 
 def _message(run: Run, msg: Message) -> Message:
@@ -67,7 +72,7 @@ def _message(run: Run, msg: Message) -> Message:
     if msg["type"] == "sample":
         return msg | {
             "value": None if name in run.latents else msg["value"],
-            "given": _AsGiven(run.given.get(name)),
+            "given": AsGiven.of(run.given.get(name)),
             "kwargs": {"rng_key": None, "sample_shape": ()},
             "intermediates": [],
         }
@@ -99,11 +104,12 @@ class Recording:
     initial_params: dict[str, PyTree]
 
     @classmethod
-    def of(cls, program: Program, prepare: Mapping[str, tuple[str, ...]] = {}) -> Self:
+    def of(cls, program: Program, terms: Collection[str] = (), copies: bool = False) -> Self:
         """Record a program. Its arguments must be its own, as ``with_own_arguments`` makes them.
 
-        :param prepare: by site, the methods of ``Run`` to record besides ``log_prob``. They then
-            see the data once, on the host, and a step reads only their results.
+        :param terms: the sites whose terms to record too. They then see the data once, on the
+            host, and a step reads only the results.
+        :param copies: whether also to record those terms as a sampler runs them.
         """
         outline, made = program.outline, dict[str, Measure]()
         measures = map(outline.measure, outline.messages)
@@ -115,23 +121,26 @@ class Recording:
 
         def statements(
             run: Run, messages: Iterator[Message], until: Message | None
-        ) -> list[_Statement]:
+        ) -> list[Statement]:
             found = []
             for msg in takewhile(lambda msg: msg is not until, messages):
                 if msg["type"] == "measure":  # it is listed before its sites, and again after them
                     name, inner = msg["value"].name, statements(run, messages, msg)
                     parts = {part: vars(msg[part]) for part in _PARTS}
                     message = msg | parts | {"fn": None, "value": made[name]}
-                    found.append(_Statement(name, message, {}, inner))
+                    found.append(Statement(name, message, {}, inner))
                 elif msg["type"] == "sample":
-                    methods = "log_prob", *prepare.get(name := msg["name"], ())
-                    prepared = {method: getattr(run, method)(name) for method in methods}
-                    found.append(_Statement(name, _message(run, msg), prepared, []))
+                    prepared = {"log_prob": run.log_prob(name := msg["name"])}
+                    if name in terms:
+                        prepared["term"] = term = run.term(name)
+                        if copies:
+                            prepared["sampled_term"] = term.with_copies(f"site {name!r}")
+                    found.append(Statement(name, _message(run, msg), prepared, []))
                 elif msg["type"] != "param" or msg["name"] in like.params:
-                    found.append(_Statement(msg["name"], _message(run, msg), {}, []))
+                    found.append(Statement(msg["name"], _message(run, msg), {}, []))
             return found
 
-        def record(inputs: _Inputs) -> list[_Statement]:
+        def record(inputs: _Inputs) -> list[Statement]:
             def cut(measure: Measure) -> Measure:
                 made[measure.name] = measure
                 log_weights, pools = inputs.measures[measure.name]
@@ -176,7 +185,7 @@ class _Player:
         self.evaluation, self.initial_params = evaluation, initial_params
         self.inputs: _Inputs = evaluation.code.arguments[0]
 
-    def send(self, statement: _Statement) -> None:
+    def send(self, statement: Statement) -> None:
         name, kind = statement.name, statement.message["type"]
         if kind == "sample":
             self._sample(statement)
@@ -191,7 +200,7 @@ class _Player:
         else:
             compat.apply_stack(self.evaluation.build(statement.message))
 
-    def _sample(self, statement: _Statement, law: Distribution | None = None) -> Array:
+    def _sample(self, statement: Statement, law: Distribution | None = None) -> Array:
         """Send a sample site, with another ``law`` if one is given, and return its value."""
         recorded = self.evaluation.build(statement.message)
         recorded["infer"][CONVERTED] = recorded["value"], recorded.pop("given").value
@@ -208,7 +217,7 @@ class _Player:
     def _later(self, part: Any) -> Any:
         return self.evaluation.branch().build(part)
 
-    def _measure(self, statement: _Statement) -> Measure:
+    def _measure(self, statement: Statement) -> Measure:
         name, recorded, pending = statement.name, statement.message, deque(statement.inner)
         build = self.evaluation.build
 

@@ -7,8 +7,9 @@ results can be computed one at a time, as its arguments become known.
 
 import hashlib
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import jax
@@ -20,6 +21,7 @@ from numpyro_bnp.data.copies import own_copy
 from numpyro_bnp.engines.tracing.objects import Slot, arrays_in, map_arrays
 from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.compat import Instruction, Literal
+from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.runtime.policy import precise
 from numpyro_bnp.types import PyTree
 
@@ -36,10 +38,35 @@ class Code:
     """All of a staged function but its numbers. Each array that it handles has a numbered slot."""
 
     instructions: tuple[Instruction, ...]
-    makers: dict[int, int]  #: by slot, the position of the instruction that fills it
     constant_slots: tuple[int, ...]
     arguments: PyTree  #: of slots
     result: Any  #: with slots in the place of its arrays
+
+    @cached_property
+    def _makers(self) -> dict[int, int]:
+        """By slot, the position of the instruction that fills it."""
+        return {slot: i for i, x in enumerate(self.instructions) for slot in x.outputs}
+
+    def instructions_for(
+        self, slots: Iterable[int], known: Container[int], effects: bool = False
+    ) -> list[Instruction]:
+        """In order, the instructions that fill these slots from the arguments and the known ones.
+
+        :param effects: whether to add those that matter even if nothing reads them.
+        """
+
+        def makers(operands: Iterable[int | Literal]) -> Iterator[int]:
+            unknown = (slot for slot in operands if isinstance(slot, int) and slot not in known)
+            return (self._makers[slot] for slot in unknown if slot in self._makers)
+
+        pending, needed = list(makers(slots)), set()
+        if effects:
+            pending += (i for i, x in enumerate(self.instructions) if x.has_effects)
+        while pending:
+            if (position := pending.pop()) not in needed:
+                needed.add(position)
+                pending += makers(self.instructions[position].inputs)
+        return [self.instructions[position] for position in sorted(needed)]
 
 
 def _contents(value: Any) -> Hashable:
@@ -144,12 +171,57 @@ class Staged:
             Instruction.of(x, map(slots.operand, x.invars), map(slots.number, x.outvars))
             for x in jaxpr.eqns
         )
-        makers = {slot: i for i, x in enumerate(instructions) for slot in x.outputs}
         inputs = [Slot(slots.number(x), _like(x.aval)) for x in jaxpr.invars]
         arguments = jax.tree.unflatten(jax.tree.structure(like), inputs)
         result = map_arrays(at_source, result)
-        code = Code(instructions, makers, tuple(slots.constants), arguments, result)
+        code = Code(instructions, tuple(slots.constants), arguments, result)
         return cls(list(slots.constants.values()), code)
+
+    def fixed(self, part: Any) -> Any:
+        """A part of the result with NumPy's arrays, or ``None`` if the arguments can change it."""
+        wanted = _slots_in(part)
+        steps = self.code.instructions_for(wanted, known=self.code.constant_slots)
+        read = {slot for x in steps for slot in x.inputs if isinstance(slot, int)}.union(wanted)
+        if not read.isdisjoint(_slots_in(self.code.arguments)):
+            return None
+        alone = self.with_result(part, effects=False)
+        with compat.eval_context():
+            return jax.device_get(
+                jit(Staged.build_result, level=0)(alone) if steps else alone.build_result()
+            )
+
+    def build_result(self) -> Any:
+        return self.begin().build(self.code.result)
+
+    def with_result(self, result: Any, effects: bool = True) -> Self:
+        """A function with another result, and with only the instructions that this needs.
+
+        :param result: made of parts of the present one, and of arrays, which become constants.
+        :param effects: whether to keep the instructions that matter even if nothing reads them.
+        """
+        code, slots = self.code, _Slots(())
+        old_constants = dict(zip(code.constant_slots, self.constants, strict=True))
+
+        def renumbered(old: int | Literal) -> Any:
+            if not isinstance(old, int):
+                return old
+            if old in old_constants:
+                slots.constants.setdefault(slots.number(old), old_constants[old])
+            return slots.number(old)
+
+        def take_out(x: Any, declared: bool) -> Any:
+            if isinstance(x, Slot):
+                return Slot(renumbered(x.number), x.like)
+            return Slot(slots.constant(x), None) if declared else x
+
+        needed = code.instructions_for(_slots_in(result), code.constant_slots, effects)
+        arguments, result = map_arrays(take_out, (code.arguments, result))
+        instructions = tuple(
+            replace(x, inputs=(*map(renumbered, x.inputs),), outputs=(*map(renumbered, x.outputs),))
+            for x in needed
+        )
+        code = Code(instructions, tuple(slots.constants), arguments, result)
+        return type(self)(list(slots.constants.values()), code)
 
     def begin(self) -> "Evaluation":
         """An evaluation that has none of its arguments yet."""
@@ -218,7 +290,7 @@ class Evaluation:
 
     def build(self, part: Any) -> Any:
         """A part of the result, with its arrays. The arguments that it reads must be known."""
-        self._run(self._makers(_slots_in(part)))
+        self._run(self.code.instructions_for(_slots_in(part), self.values))
         constants = set(self.code.constant_slots)
 
         def fill(x: Any, _: bool) -> Any:
@@ -238,19 +310,9 @@ class Evaluation:
 
     def run_effects(self) -> None:
         """Run the instructions that matter even if nothing reads them, as ``debug.print`` does."""
-        self._run(i for i, x in enumerate(self.code.instructions) if x.has_effects)
+        self._run(self.code.instructions_for((), self.values, effects=True))
 
-    def _makers(self, slots: Iterable[int | Literal]) -> Iterator[int]:
-        unknown = (slot for slot in slots if isinstance(slot, int) and slot not in self.values)
-        return (self.code.makers[slot] for slot in unknown)
-
-    def _run(self, positions: Iterable[int]) -> None:
-        """Run these instructions, after any that fill their inputs."""
-        pending, needed = list(positions), set()
-        while pending:
-            if (position := pending.pop()) not in needed:
-                needed.add(position)
-                pending += self._makers(self.code.instructions[position].inputs)
-        for x in (self.code.instructions[position] for position in sorted(needed)):
+    def _run(self, instructions: list[Instruction]) -> None:
+        for x in instructions:
             operands = [self.values[i] if isinstance(i, int) else i.val for i in x.inputs]
             self.values.update(zip(x.outputs, x.apply(operands), strict=True))

@@ -1,7 +1,8 @@
 """The steps of some sequences, and what Markov and semi-Markov chains both do with them."""
 
 from abc import abstractmethod
-from typing import Annotated, ClassVar
+from dataclasses import replace
+from typing import Annotated, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,12 @@ from numpyro_bnp.models.hmm.sides import RUN_LENGTHS
 from numpyro_bnp.models.mixture.rows import Assignment, keep_held
 from numpyro_bnp.models.mixture.sampled import SampledRows
 from numpyro_bnp.ops.chunks import map_rows
+from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, padded_size
 from numpyro_bnp.types import Arrays, AtomCounts, Key, PerAtom, PerRow, PoolsByAtoms
+
+# Short sequences are padded to a multiple of this many steps. It is small, since the recursions
+# take as long over a padded step as over any other. Speed only.
+_PADDING_STEP = 16
 
 
 class SequenceRows(SampledRows, RowTerm[Assignment]):
@@ -67,6 +73,16 @@ class SequenceRows(SampledRows, RowTerm[Assignment]):
         """The row of each sequence's last step, or of its first if it is empty."""
         first_rows = jnp.arange(len(self.live)) * self.rows_per_unit
         return first_rows + jnp.maximum(self.live.sum(1) - 1, 0)
+
+    def padded(self) -> Self | None:
+        """The sequences are lengthened with steps that lie beyond their ends."""
+        if self.rows.size > MOST_PADDED_ROWS:
+            return None
+        rows, length = self.rows, self.rows_per_unit
+        if rows.live is None:
+            rows = rows._replace(live=np.ones(rows.size, bool))  # type: ignore[arg-type]
+        size = padded_size(length, _PADDING_STEP)
+        return replace(self, rows=rows.padded(length, size), shape=(*self.shape[:-1], size))
 
     def chain(self, law: Family | None = None) -> Chain:
         """The log weights of the sequences, with mean log likelihoods under ``law`` if given."""

@@ -23,6 +23,7 @@ from numpyro_bnp.models.mixture.seeds import all_first_labels, seed_labels
 from numpyro_bnp.models.mixture.variational.expectation import expect_rows
 from numpyro_bnp.models.mixture.variational.proposals import ClusterEdits
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, padded_size
 from numpyro_bnp.types import Arrays, Options, Scalar
 
 # A variational fit starts atoms that have no closed form by maximising the density of at most this
@@ -31,6 +32,8 @@ _SEEDED_ROWS = 4096
 # Beyond this many features, conditioning on the rest of a row with gaps costs about this many
 # times as much as scoring a whole row. Speed only.
 _FEW_FEATURES, _COST_OF_GAPS = 4, 4
+# Few rows are padded to a multiple of this. That many cost little beside the rest of a step.
+_PADDING_STEP = 64
 
 
 class ExpectingRows(SampledRows, Expecting[Assignment]):
@@ -89,6 +92,13 @@ class ExpectingRows(SampledRows, Expecting[Assignment]):
 @dataclass(frozen=True)
 class MixtureTerm(ExpectingRows, RowTerm[Assignment]):
     """Given the weights and atoms, each row's label is independent of the others'."""
+
+    def padded(self) -> Self | None:
+        if (size := self.rows.size) > MOST_PADDED_ROWS:
+            return None
+        rows = self.rows.padded(size, padded_size(size, _PADDING_STEP))
+        measure = self.measure.replace(index=None)  # the rows hold their groups
+        return replace(self, measure=measure, rows=rows, shape=(rows.size,))
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:

@@ -111,11 +111,11 @@ class CollapsedSweeps(Move):
             return "it needs two rows and two atoms"
         return structure.sequential_obstacle()
 
-    def _effort(self, key: Key, root: str, size: int, clock: Clock) -> tuple[Scalar, Scalar]:
+    def _effort(self, key: Key, root: str, size: Scalar, clock: Clock) -> tuple[Scalar, Scalar]:
         """How many rows each pass visits, and how many attempts each round makes."""
-        most = min(size, max(_VISITS, size) // _PASSES)
+        most = jnp.minimum(size, jnp.maximum(_VISITS, size) // _PASSES)
         visits = jnp.ceil(most * clock.effort([f"{root}_row"], _ENOUGH_MOVED)).astype(jnp.int32)
-        full = max(_MOST_ATTEMPTS * min(_VISITS / _PASSES / size, 1), _FEWEST_ATTEMPTS)
+        full = jnp.clip(_MOST_ATTEMPTS * _VISITS / _PASSES / size, _FEWEST_ATTEMPTS, _MOST_ATTEMPTS)
         tuned = full * clock.effort([f"{root}_split", f"{root}_merge"], _ENOUGH_ACCEPTED)
         rate = attempts.attempt_rate(self.rate, tuned, clock)
         return visits, round_at_random(key, rate / (_PASSES - 1))
@@ -124,7 +124,7 @@ class CollapsedSweeps(Move):
         self, keys: Keys, root: str, restaurant: Restaurant, seating: Seating, clock: Clock
     ) -> tuple[Seating, Tally]:
         """Alternate passes and attempts. It begins and ends with a pass, and so is reversible."""
-        (visits, count), key = self._effort(keys(), root, restaurant.rows.size, clock), keys()
+        (visits, count), key = self._effort(keys(), root, restaurant.active.sum(), clock), keys()
         counters, row_counter = (f"{root}_split", f"{root}_merge"), f"{root}_row"
         attempt = partial(restaurant.split_merge, earliness=clock.earliness)
         nothing: Tally = dict.fromkeys((*counters, row_counter), (jnp.int32(0), jnp.int32(0)))

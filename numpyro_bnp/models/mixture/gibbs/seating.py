@@ -24,7 +24,7 @@ from numpyro_bnp.models.mixture.gibbs.allocation import (
 )
 from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair
 from numpyro_bnp.ops.draws import invert, open_uniform, tour
-from numpyro_bnp.ops.indexing import at, put, select
+from numpyro_bnp.ops.indexing import at, compact, put, select
 from numpyro_bnp.ops.linalg import loop_matmul
 from numpyro_bnp.types import Key, PerAtom, PerRow, PyTree, Scalar
 
@@ -82,7 +82,7 @@ class Restaurant:
         :return: that decision, and the row's weights for each other cluster and for a new one.
             They are relative to its predictive density where it is.
         """
-        row, active, old = at((self.rows, self.active, seating.labels), number)
+        row, old = at((self.rows, seating.labels), number)
         own = lax.optimization_barrier((jnp.arange(len(seating.sizes)) == old).astype(float))
         logits, near = scores(seating.predictors, row, own)
         size, own_score, can_leave = at((seating.sizes, logits, near), old)
@@ -94,7 +94,7 @@ class Restaurant:
         joining = lax.optimization_barrier(jnp.where(allowed, joining, 0.0))
         opening = jnp.where(alone | full, 0.0, _capped_exp(prior_score + openings[1] - baseline))
         total = staying + opening + loop_matmul(joining, jnp.ones_like(joining))
-        return (u * total > staying) & active & (alone | can_leave), joining, opening
+        return (u * total > staying) & (alone | can_leave), joining, opening
 
     def _moved(self, seating: Seating, number: Scalar, old: Scalar, new: Scalar) -> Seating:
         """The seating once a row has gone from the slot ``old`` to ``new``, which may be equal."""
@@ -110,12 +110,20 @@ class Restaurant:
         return Seating(put(seating.labels, number, new), *slots)
 
     def visit(self, key: Key, seating: Seating, count: Scalar) -> tuple[Seating, Scalar]:
-        """Redraw the labels of ``count`` rows in turn, at most all, each given the others'.
+        """Redraw the labels of ``count`` active rows in turn, at most all, each given the others'.
 
         This is algorithm 3 of Neal (2000). It also returns how many rows changed their cluster.
         """
-        u_leave, u_choose = open_uniform(key, (2, self.rows.size + 2))
+        u_leave, u_choose = open_uniform(key, (2, self.rows.size + 3))
+        # The tour skips the inactive rows. Its first row is then drawn anew, since one that follows
+        # skipped rows would be likelier, and a tour would not be as likely as its reverse.
         order = tour(u_leave[-2:], self.rows.size)
+        places, num_active = compact(self.active[order])
+        order, first = order[places], (u_leave[-3] * num_active).astype(jnp.int32)
+
+        def row_at(turn: Scalar) -> Scalar:
+            place = first + turn
+            return at(order, jnp.where(place < num_active, place, place - num_active))
 
         def move_one(carry: tuple[Scalar, Seating, Scalar]) -> tuple[Scalar, Seating, Scalar]:
             """Most rows stay, so an inner loop that changes nothing looks for one that leaves."""
@@ -126,14 +134,14 @@ class Restaurant:
             full = vacancies == 0
 
             def offer(found: tuple) -> tuple:
-                number, u = at((order, u_leave), found[0])
+                number, u = row_at(found[0]), at(u_leave, found[0])
                 return found[0] + 1, *self._offer(seating, openings, full, number, u)
 
             start = turn, jnp.array(False), jnp.zeros_like(seating.sizes), jnp.zeros(())
             turn, leaves, joining, opening = lax.while_loop(
                 lambda found: (found[0] < count) & ~found[1], offer, start
             )
-            number, u = at((order, u_choose), turn - 1)
+            number, u = row_at(turn - 1), at(u_choose, turn - 1)
             weights = jnp.where(seating.sizes > 0, joining, opening / vacancies)
             old = at(seating.labels, number)
             new = jnp.where(leaves, invert(u, weights), old)

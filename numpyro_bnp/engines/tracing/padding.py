@@ -1,0 +1,85 @@
+"""A recording whose terms are padded, so that its form no longer tells how many rows it has.
+
+The model has already run, on the rows that the user gave, so it never sees the padding. Whatever
+else it made with one entry for each row keeps its size, and the recording is then compiled for that
+size alone.
+"""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import jax
+from jax import Array
+from numpyro.distributions import constraints
+
+from numpyro_bnp.core.protocols.likelihood import Likelihood
+from numpyro_bnp.core.protocols.terms import Term
+from numpyro_bnp.engines.tracing.recording import AsGiven, Recording, Statement
+from numpyro_bnp.engines.tracing.staging import Staged
+from numpyro_bnp.types import Input
+
+
+class Bound(Likelihood):
+    """Stands in for a likelihood whose data have been checked, and are held by its term."""
+
+    pytree_data_fields = ("term",)
+    support = constraints.dependent
+
+    def __init__(self, term: Any) -> None:
+        self.term, self.measure = term, term.measure
+        super().__init__(validate_args=False)
+
+    def bind(self, value: Input, mask: Input = None, name: str | None = None) -> Term:
+        return self.term
+
+    def log_prob(self, value: Input) -> Array:
+        return self.term.log_prob()
+
+
+def _padded_term(staged: Staged, term: Any) -> Any:
+    """``None`` if the term cannot be padded, or if latent sites or params change its rows."""
+    if type(term).padded is Term.padded or (rows := staged.fixed(term.rows)) is None:
+        return None
+    vars(term := copy.copy(term))["rows"] = rows
+    return term.padded()
+
+
+def _padded_site(staged: Staged, site: Statement) -> Statement:
+    term, sampled = site.prepared["term"], site.prepared.get("sampled_term")
+    if (longer := _padded_term(staged, term)) is None:
+        return site
+    terms = {"term": longer}
+    if sampled is not None:
+        is_same = jax.tree.leaves(sampled) == jax.tree.leaves(term)
+        terms["sampled_term"] = longer if is_same else _padded_term(staged, sampled)
+        if terms["sampled_term"] is None:
+            return site
+    law = Bound(longer)
+    changes = {"fn": law, "value": longer.rows, "given": AsGiven(), "cond_indep_stack": []}
+    return site._replace(message=site.message | changes, prepared=terms)
+
+
+def _plates_in_use(statements: list[Statement]) -> set[str]:
+    sites = (x for x in statements if x.message["type"] != "plate")
+    own = {frame.name for x in sites for frame in x.message.get("cond_indep_stack", ())}
+    return own.union(*(_plates_in_use(x.inner) for x in statements))
+
+
+def padded(recording: Recording, sites: Collection[str]) -> tuple[Recording, dict[str, Any]]:
+    """The recording with those of these likelihood sites padded that can be.
+
+    :return: it, and by site the new terms, of which only the rows and the shapes can be read.
+    """
+    staged = recording.staged
+    statements = [_padded_site(staged, x) if x.name in sites else x for x in staged.code.result]
+    terms = {
+        x.name: x.prepared.get("sampled_term", x.prepared["term"])
+        for x in statements
+        if isinstance(x.message.get("fn"), Bound)
+    }
+    if not terms:
+        return recording, {}
+    in_use = _plates_in_use(statements)
+    kept = [x for x in statements if x.message["type"] != "plate" or x.name in in_use]
+    return Recording(staged.with_result(kept), recording.initial_params), terms
