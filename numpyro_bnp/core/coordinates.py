@@ -14,6 +14,7 @@ from jax.scipy.special import digamma
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
+from numpyro_bnp.core.ordered import OrderedFields
 from numpyro_bnp.ops import linalg
 from numpyro_bnp.ops.draws import log_gamma
 from numpyro_bnp.ops.keys import sampler_key, split_key
@@ -24,7 +25,7 @@ from numpyro_bnp.types import Key, Shape
 Sample = Callable[[str, Distribution], Array]
 
 
-class _Coordinate(Distribution):
+class _Coordinate(OrderedFields):
     """A distribution that takes its parameters by position, in the order of ``arg_constraints``."""
 
     support = constraints.real

@@ -99,6 +99,7 @@ class Runner:
     :param keys: one for each chain, like those that :meth:`start` will get. So is ``given``.
     :param block_size: the most draws that one call of :meth:`advance` will be asked for.
     :param check: takes the bytes of one draw before the steps are compiled, and may refuse the run.
+    :param resumes: whether the caller has the states already, and so will not call :meth:`start`.
     """
 
     def __init__(
@@ -109,6 +110,7 @@ class Runner:
         given: PyTree,
         block_size: int | None = None,
         check: Callable[[int], None] = lambda size: None,
+        resumes: bool = False,
     ) -> None:
         self.problem = problem = problem.on_device()
         self.batched = policy.current().batches_chains and not problem.sharded
@@ -130,10 +132,12 @@ class Runner:
         # The start is compiled while the steps are traced.
         key, given = self._by_member(keys, given)[0]
         starting = jit(init, level=0, data=problem)
-        self._init = starting.compile_ahead(key, problem, given)
+        if not resumes:
+            self._init = starting.compile_ahead(key, problem, given)
         like = starting.eval_shape(key, problem, given)[0]
         if problem.sharded:  # only a real state shows how it lies on the devices
             like = starting(key, problem, given)[0]
+        self.like = like  #: the shapes of a member of a crew, or with sharded rows a real one
         all_cores_busy = not problem.sharded and len(keys) >= cores
         advancing = jit(advance, level=1, data=problem, one_core=all_cores_busy)
         arguments = like, problem, Stretch(*np.ones(3, np.int32))

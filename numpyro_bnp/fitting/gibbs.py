@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import jax
 import numpy as np
@@ -27,7 +28,7 @@ from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
 from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.archives import PathLike
-from numpyro_bnp.types import Arrays, Key
+from numpyro_bnp.types import Key
 
 
 def fit(
@@ -142,10 +143,10 @@ def fit(
     keys = split_key(key, num_chains)
     file = None if checkpoint is None else Checkpoint(checkpoint, keys[0], kernel)
 
-    program, starts = Program(model, args, model_kwargs or {}), Arrays()
+    program, starts = Program(model, args, model_kwargs or {}), None
     if init_state is not None:
         program = as_fitted_by(init_state, program)
-        starts = starting_draws(key, init_state, program, num_chains)
+        starts = partial(starting_draws, key, init_state, num_chains)
     asked = Progress(num_chains, num_samples, float(ess), float(r_hat), raised_in(program.model))
     loop = ChainLoop(keys, kernel, program, asked, rule, starts=starts, checkpoint=file)
     return loop.run(max_seconds, count_compiling, progress_bar)

@@ -7,13 +7,14 @@ of time.
 import math
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
 from jax import Array
 
+from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.data import checks
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.chains import Chains, Draw
@@ -58,7 +59,7 @@ class ChainLoop:
 
     :param keys: one for each chain.
     :param asked: a progress that holds only the sizes and the goals.
-    :param starts: values of latent sites for the chains to start from, if any.
+    :param starts: gives values of a structure's latent sites, for the chains to start from.
     :param max_bytes: the most that the result's draws may take. Fewer are kept if need be, and the
         goal for their effective number is then at most the length of a chain.
     """
@@ -71,11 +72,11 @@ class ChainLoop:
         asked: Progress,
         rule: StoppingRule,
         *,
-        starts: Arrays | None = None,
+        starts: Callable[[Structure], Arrays] | None = None,
         checkpoint: Checkpoint | None = None,
         max_bytes: float = math.inf,
     ) -> None:
-        self.keys, self.kernel, self.program, self.starts = keys, kernel, program, starts or {}
+        self.keys, self.kernel, self.program, self.starts = keys, kernel, program, starts
         self.rule, self.checkpoint, self.max_bytes = rule, checkpoint, max_bytes
         self.progress, self.reservoir = rule.start(asked), Reservoir(asked.num_samples)
         self.stored_states: Named = {}  #: those of a checkpoint, until the chains have taken them
@@ -135,7 +136,9 @@ class ChainLoop:
         self.chains = Chains(self.kernel, self._program_of(self.progress))
         self.fitted = self.chains.problem.fitted
         with closing(self.chains):
-            self.chains.start(self.keys, self.starts, self._make_room)
+            starts = None if self.stored_states else self.starts
+            given = starts(self.chains.plan.structure) if starts else {}
+            self.chains.start(self.keys, given, self._make_room, self.stored_states)
             self._start(seconds := now() - began)
             if not count_compiling:
                 self.deadline += seconds
@@ -164,7 +167,7 @@ class ChainLoop:
         memory.require(f"Keeping {size:,} draws", 3 * size * draw_bytes, cure)
 
     def _start(self, seconds: float) -> None:
-        """Put the compiled chains where the checkpoint left them, or else at their warm-up.
+        """Put the compiled chains at their warm-up, unless they continue from a checkpoint.
 
         :param seconds: how long they took to compile.
         """
@@ -176,13 +179,6 @@ class ChainLoop:
                 scalars=scalar_sites(chains.plan.structure),
                 shown=vector_sites(chains.plan.structure),
                 from_variational_fit=bool(self.starts),
-            )
-        elif self.stored_states.keys() == chains.arrays().keys():
-            chains.restore(self.stored_states)
-        else:
-            raise ValueError(
-                "The checkpoint is from a release or a device with other moves, so it cannot "
-                "continue. Open it with load, and give checkpoint= another file."
             )
         self.progress = replace(progress, compile_seconds=progress.compile_seconds + seconds)
         self.stored_states, self.sweeps_per_call = {}, 1
@@ -220,7 +216,7 @@ class ChainLoop:
         old, draws = self.progress, self.reservoir.draws(self.progress.num_samples)
         if larger := raised(self._program_of(old), draws.binding):
             new = self.rule.start(replace(old, truncations=old.truncations | larger))
-            self.starts = {}  # they have too few atoms
+            self.starts = None  # they have too few atoms
         else:
             found = Mixing.worst_of([Mixing.of(x) for x in watched(draws, old.scalars).values()])
             new = self.rule.decide(old, found)

@@ -1,8 +1,7 @@
 """Starting chains from a variational fit."""
 
+from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.program import Program
-from numpyro_bnp.engines.sharding import Sharded
-from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.fitting import variational_storage as storage
 from numpyro_bnp.fitting.variational_result import VariationalFit
 from numpyro_bnp.ops.keys import fold_in
@@ -19,10 +18,9 @@ def as_fitted_by(fit: VariationalFit, program: Program) -> Program:
     return storage.as_stored(program, fit._arrays)
 
 
-def starting_draws(key: Key, fit: VariationalFit, program: Program, num_chains: int) -> Arrays:
+def starting_draws(key: Key, fit: VariationalFit, num_chains: int, structure: Structure) -> Arrays:
     """For each chain, a draw of the latent sites that the fit has a law for."""
-    sharded, fitted = Sharded.of(program), fit._layout.structure
-    structure = sharded.structure if sharded else analyse(program)
+    fitted = fit._layout.structure
     ours, theirs = (
         {n: x for n, x in s.latents.items() if n not in s.local_sites} for s in (structure, fitted)
     )

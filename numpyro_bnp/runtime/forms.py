@@ -28,7 +28,8 @@ from numpyro.distributions.transforms import Transform
 from numpyro_bnp.runtime import compat
 
 _LIBRARIES = "jax", "jaxlib", "numpy", "numpyro", "optax", "scipy"
-_KNOWN_PACKAGES = {*_LIBRARIES, "numpyro_bnp", "builtins", "copyreg", "functools", "operator"}
+_STANDARD_MODULES = "builtins", "collections", "copyreg", "functools", "operator"
+_KNOWN_PACKAGES = {"numpyro_bnp", *_LIBRARIES, *_STANDARD_MODULES}
 _FOLDERS = Path(__file__).parents[1], Path(numpyro.__file__).parent, Path(jax.__file__).parent
 # A larger array is likely to be data, which should be passed as an argument. Refusing it a form
 # costs only a trace, and keeps it out of the files of compiled programs.

@@ -164,8 +164,9 @@ def test_a_killed_run_continues_to_the_same_draws(fit, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="another key"):
         quietly(model, Y, checkpoint=path, key=jax.random.key(1))
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="other moves.*with load"):
-        patch.setattr(chains.Chains, "arrays", lambda _: {})
+        patch.setattr(chains, "_named", lambda _: {})
         quietly(model, Y, checkpoint=path)
+    monkeypatch.setattr(chains.Runner, "start", None)  # it needs no new start
     assert_same_draws(quietly(model, Y, checkpoint=path), fit)
 
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.scipy.special import logsumexp
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import constraints
 
 from numpyro_bnp.core.coordinates import LogGamma, Sample
+from numpyro_bnp.core.ordered import OrderedFields
 from numpyro_bnp.ops import tables
 from numpyro_bnp.ops.draws import log_gamma, open_uniform
 from numpyro_bnp.ops.keys import sampler_key, split_key
@@ -30,7 +31,7 @@ class Seated(NamedTuple):
     tables: AtomCounts
 
 
-class GammaPairs(Distribution):
+class GammaPairs(OrderedFields):
     """Real coordinates of ``Dirichlet(a + counts)``, with ``a = exp(log_concentration)``.
 
     Dirichlet weights are normalised gamma variables, and a ``Gamma(a)`` variable is ``Gamma(a + 1)

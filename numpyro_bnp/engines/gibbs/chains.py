@@ -58,16 +58,26 @@ class Chains:
         self.states: list[GibbsState] = []
         self._runner: Runner
 
-    def start(self, keys: Key, given: Arrays, check: Callable[[int], None]) -> None:
+    def start(
+        self,
+        keys: Key,
+        given: Arrays,
+        check: Callable[[int], None],
+        stored: Mapping[str, np.ndarray] = {},
+    ) -> None:
         """Compile, and start a chain for each key.
 
         :param given: values of latent sites to start from, with the chains along their first axis.
         :param check: as for :class:`Runner`.
+        :param stored: what :meth:`arrays` gave, if the chains are to continue from there instead.
         """
         steps = Steps(self._gibbs.init, self._gibbs.step, partial(_draw, self.plan), LAYOUT)
-        self._runner = Runner(steps, self.problem, keys, given, check=check)
-        self.states, failures = self._runner.start(keys, given)
-        require_finite(failures, self.plan.structure)
+        self._runner = Runner(steps, self.problem, keys, given, check=check, resumes=bool(stored))
+        if stored:
+            self._restore(keys, stored)
+        else:
+            self.states, failures = self._runner.start(keys, given)
+            require_finite(failures, self.plan.structure)
         self._runner.wait()
 
     def close(self) -> None:
@@ -105,29 +115,38 @@ class Chains:
         """The states by name, with the chains along the first axis."""
         return self._runner.joined(jax.device_get([_named(state) for state in self.states]))
 
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def _restore(self, keys: Key, arrays: Mapping[str, np.ndarray]) -> None:
         """The inverse of :meth:`arrays`."""
+        like = self._runner.like
+        like = like if self.problem.sharded else like._replace(rng_key=keys)
+        if (named := _named(like)).keys() != arrays.keys():
+            raise ValueError(
+                "The checkpoint is from a release or a device with other moves, so it cannot "
+                "continue. Open it with load, and give checkpoint= another file."
+            )
 
-        def restored(state: GibbsState, chain: int | slice) -> GibbsState:
-            # The labels may have been padded to another size. The next sweep draws them afresh.
-            stored = {
-                name: np.resize(arrays[name][chain], x.shape) for name, x in _named(state).items()
-            }
-            leaves = [_like(x, stored[name]) for name, x in _named(state).items()]
-            new = jax.tree.unflatten(jax.tree.structure(state), leaves)
-            key = random.wrap_key_data(new.rng_key, impl=random.key_impl(state.rng_key))
-            return new._replace(rng_key=key)
+        def restored(chain: int | slice) -> GibbsState:
+            leaves = [_like(x, arrays[name][chain]) for name, x in named.items()]
+            new = jax.tree.unflatten(jax.tree.structure(like), leaves)
+            key = random.wrap_key_data(new.rng_key, impl=random.key_impl(keys))
+            # Labels that were padded to another size only serve until a sweep draws them afresh.
+            labels = jax.tree.map(_resized, like.labels, new.labels)
+            return new._replace(rng_key=key, labels=labels)
 
-        chains = [slice(None)] if self._runner.batched else range(len(self.states))
-        self.states = list(map(restored, self.states, chains))
+        chains = [slice(None)] if self._runner.batched else range(len(keys))
+        self.states = list(map(restored, chains))
 
 
 def _like(old: Array, new: np.ndarray) -> Array:
     """``new``, with the type and the placement of ``old``."""
     new = np.asarray(new, old.dtype)
-    if not old.committed:
+    if not getattr(old, "committed", False):
         return jax.device_put(new)
-    return jax.make_array_from_callback(old.shape, old.sharding, lambda index: new[index])
+    return jax.make_array_from_callback(new.shape, old.sharding, lambda index: new[index])
+
+
+def _resized(like: Array, labels: Array) -> Array:
+    return labels if labels.shape == like.shape else _like(like, np.resize(labels, like.shape))
 
 
 def _named(state: GibbsState) -> dict[str, PyTree]:

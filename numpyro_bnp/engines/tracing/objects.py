@@ -69,7 +69,8 @@ def map_arrays(
         if (names := _declared_attributes(x)) is not None:
             # A transform's own state leaves out the inverse that it has cached.
             old: Any = (x.__getstate__() or {}) if isinstance(x, Transform) else vars(x)
-            new = {name: visit(value, declared and name in names) for name, value in old.items()}
+            # NumPyro may set these attributes in an order that differs between processes.
+            new = {name: visit(old[name], declared and name in names) for name in sorted(old)}
             if all(new[name] is value for name, value in old.items()):
                 return x  # some constraints are compared by identity
             vars(copied := object.__new__(type(x))).update(new)

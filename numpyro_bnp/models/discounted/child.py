@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import constraints
 
 from numpyro_bnp.core.coordinates import Sample
+from numpyro_bnp.core.ordered import OrderedFields
 from numpyro_bnp.core.protocols.child import LOG_FLOOR, Child, Seated
 from numpyro_bnp.models.discounted import stable, stirling
 from numpyro_bnp.ops.draws import invert, log_gamma, open_uniform
@@ -31,7 +32,7 @@ LEAST_DISCOUNT = 1e-3
 _NOT_A_CELL = 2**31 - 1
 
 
-class StableMasses(Distribution):
+class StableMasses(OrderedFields):
     """Real coordinates of the masses, given ``seated`` counts and tables, or else of their prior.
 
     A coordinate is the log of the parent's weight over the mass to the power ``d``, less a shift

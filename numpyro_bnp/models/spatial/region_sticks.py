@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
-from numpyro.distributions import Distribution, biject_to, constraints
+from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
+from numpyro_bnp.core.ordered import OrderedFields
 from numpyro_bnp.core.protocols.child import LOG_FLOOR, GammaPairs
 from numpyro_bnp.core.shapes import UnknownShapes
 from numpyro_bnp.models.spatial import masses as ops
@@ -105,7 +106,7 @@ def fix_regions(support: _Support) -> _FixRegions:
     return _FixRegions(support.layout)
 
 
-class RegionSticks(UnknownShapes, Distribution):
+class RegionSticks(UnknownShapes, OrderedFields):
     """Each region's mass is ``Gamma(masses)``, and its atoms break ``Beta(1, masses)`` sticks.
 
     A value is one vector: the regions' :class:`GammaPairs`, a standard normal for each atom, and

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import constraints
 from scipy.special import expn
 
 from numpyro_bnp.core.coordinates import LogitBeta, Sample
+from numpyro_bnp.core.ordered import OrderedFields
 from numpyro_bnp.data import inputs
 from numpyro_bnp.models.sticks import partitions
 from numpyro_bnp.models.sticks import stable_tilt as ops
@@ -26,7 +27,7 @@ from numpyro_bnp.types import AtomCounts, Input, Key, LogWeights, PerAtom, Shape
 _MOST_EXPONENT = 600
 
 
-class _TiltedSticks(Distribution):
+class _TiltedSticks(OrderedFields):
     """The logits of the sticks, which depend on one another, given ``counts``."""
 
     arg_constraints = {
