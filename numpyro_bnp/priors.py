@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy
 from numpyro.distributions import Normal
-from scipy.optimize import brentq
 
 from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.data import checks
@@ -117,7 +117,8 @@ def concentration(
     checks.require("concentration: expected", expected, lambda k: mean(low) < k < most, rule)
     while mean(high) < expected:
         low, high = high, high + 1
-    return float(floor + np.exp(brentq(lambda x: mean(x) - expected, low, high, xtol=1e-9)))
+    root = scipy.optimize.brentq(lambda x: mean(x) - expected, low, high, xtol=1e-9)
+    return float(floor + np.exp(root))
 
 
 def first_level(what: str, remainders: np.ndarray, tolerance: float) -> int:

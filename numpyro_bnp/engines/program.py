@@ -147,7 +147,10 @@ class Program:
             return jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, compat.Tracer) else x
 
         def trace() -> None:
-            found.append(map_arrays(shape_of, fn(self.run(draw=placeholder))))
+            run = self.run(draw=placeholder)
+            found.append(map_arrays(shape_of, fn(run)))
+            if "outline" not in vars(self):  # which then needs no run of its own
+                vars(self)["outline"] = self._with_surveys(map_arrays(shape_of, run))
 
         with jax.check_tracer_leaks(False):  # a function in the result may close over tracers
             jax.eval_shape(trace)
@@ -159,15 +162,17 @@ class Program:
 
         Its terms and log densities are surveyed when they are first asked for.
         """
-        run = self.survey(lambda run: run)
+        self.survey(lambda run: None)
+        return self.outline
 
+    def _with_surveys(self, outline: Run) -> Run:
         def surveyed(method: str, site: str) -> Callable[[], Any]:
             return cache(partial(self.survey, lambda run: getattr(run, method)(site)))
 
-        for name, site in run.sites.items():
+        for name, site in outline.sites.items():
             methods = "log_prob", "term", "sampled_term"
             site["infer"][PREPARED] = {method: surveyed(method, name) for method in methods}
-        return run
+        return outline
 
     def initial_params(self) -> dict[str, PyTree]:
         """The values that the model gives its params."""

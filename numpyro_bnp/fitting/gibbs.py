@@ -64,9 +64,9 @@ def fit(
     why.
 
     A measure with no ``truncation=`` starts with 50 atoms. If its last atom is occupied in over 1%
-    of the draws, the number is doubled, up to 800, and the run starts again. A truncation that you
-    give is never changed. An open ``max_duration`` of :class:`~numpyro_bnp.HiddenSemiMarkov` is
-    doubled in the same way.
+    of the draws, the number is doubled, up to 800, and the chains warm up again from their
+    present clusters. A truncation that you give is never changed. An open ``max_duration`` of
+    :class:`~numpyro_bnp.HiddenSemiMarkov` is doubled in the same way.
 
     :param key: a random key, such as ``jax.random.key(0)``. The same key gives the same draws,
         unless the run reaches ``max_seconds``.
@@ -96,9 +96,8 @@ def fit(
     :param model_kwargs: a dict of keyword arguments of the model. By default there are none.
     :param count_compiling: if false, ``max_seconds`` is the time for warm-up and sampling alone.
     :param init_state: a :class:`~numpyro_bnp.VariationalFit` of the same model, whose raised
-        truncations are kept. Each chain starts at its own draw from it, unless one must rise again.
-        Such chains may agree and yet miss a mode. By default each chain starts from a random
-        clustering.
+        truncations are kept. Each chain starts at its own draw from it. Such chains may agree and
+        yet miss a mode. By default each chain starts from a random clustering.
     :return: a :class:`~numpyro_bnp.Fit`, which holds ``num_chains * num_samples`` draws, or fewer
         if the run was stopped early.
 

@@ -55,7 +55,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 class ChainLoop:
-    """One call of ``fit``. It starts new chains whenever it raises a truncation.
+    """One call of ``fit``. It compiles new chains whenever it raises a truncation.
 
     :param keys: one for each chain.
     :param asked: a progress that holds only the sizes and the goals.
@@ -133,12 +133,15 @@ class ChainLoop:
         """Compile, and go on until there is an outcome or a truncation has been raised."""
         self.bar.show("compiling", 0)
         began, truncations = now(), self.progress.truncations
+        earlier = getattr(self, "chains", None)
         self.chains = Chains(self.kernel, self._program_of(self.progress))
         self.fitted = self.chains.problem.fitted
         with closing(self.chains):
             starts = None if self.stored_states else self.starts
             given = starts(self.chains.plan.structure) if starts else {}
             self.chains.start(self.keys, given, self._make_room, self.stored_states)
+            if earlier is not None:
+                self.chains.continue_from(earlier)
             self._start(seconds := now() - began)
             if not count_compiling:
                 self.deadline += seconds
@@ -178,7 +181,7 @@ class ChainLoop:
                 progress,
                 scalars=scalar_sites(chains.plan.structure),
                 shown=vector_sites(chains.plan.structure),
-                from_variational_fit=bool(self.starts),
+                from_variational_fit=progress.from_variational_fit or bool(self.starts),
             )
         self.progress = replace(progress, compile_seconds=progress.compile_seconds + seconds)
         self.stored_states, self.sweeps_per_call = {}, 1

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.fitting.base import BaseFit
@@ -47,7 +47,7 @@ def _spikes(points: np.ndarray, masses: np.ndarray) -> Iterator[tuple[int, float
     near = np.convolve(masses, np.ones(_SPIKE_CELLS), "same")
     around = np.convolve(masses, np.ones(_WINDOW_CELLS), "same") - near
     floor = around * _SPIKE_CELLS / (_WINDOW_CELLS - _SPIKE_CELLS)  # the cells' mass with no spike
-    peaks = heights == ndimage.maximum_filter(heights, _WINDOW_CELLS)
+    peaks = heights == scipy.ndimage.maximum_filter(heights, _WINDOW_CELLS)
     places = np.flatnonzero(peaks & (near - floor > _NOTABLE) & (near > _TOWERING * floor))
     return zip(places, near[places], strict=True)
 

@@ -31,12 +31,17 @@ def _halves(x: Series) -> Series:
     return np.concatenate([x[:, :half], x[:, -half:]])
 
 
+def _ranks(x: np.ndarray) -> np.ndarray:
+    """Ranks from 1, with ties averaged. Importing ``scipy.stats`` would add a third of a second."""
+    _, places, ties = np.unique(x, return_inverse=True, return_counts=True)
+    return np.where(np.isnan(x), np.nan, (ties.cumsum() - (ties - 1) / 2)[places])
+
+
 def _normal_scores(x: Series) -> Series:
     """Each draw as the normal quantile of its rank among all chains, with Blom's offsets."""
-    from scipy.stats import rankdata  # imported late: it is slow to load
-
     pooled = x.reshape(-1, *x.shape[2:])
-    return ndtri((rankdata(pooled, axis=0) - 3 / 8) / (len(pooled) + 1 / 4)).reshape(x.shape)
+    ranks = np.apply_along_axis(_ranks, 0, pooled) if pooled.size else pooled
+    return ndtri((ranks - 3 / 8) / (len(pooled) + 1 / 4)).reshape(x.shape)
 
 
 def _r_hat(x: Series) -> np.ndarray:

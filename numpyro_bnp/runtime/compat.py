@@ -177,8 +177,10 @@ def parts_of(x: Any, folders: Iterable[Path]) -> Iterable[object] | None:
     :param folders: those whose code cannot have changed.
     :raises TypeError: if ``x`` depends on other code.
     """
-    if isinstance(x, Jaxpr | ClosedJaxpr):
-        return getattr(x, "consts", ()), *_jaxpr_parts(getattr(x, "jaxpr", x), folders)
+    if isinstance(x, Jaxpr):
+        return getattr(x, "consts", ()), *_jaxpr_parts(x, folders)
+    if isinstance(x, ClosedJaxpr):  # which is a class of its own only in older releases
+        return x.consts, x.jaxpr
     if isinstance(x, Instruction):
         return _operation(x.primitive, x.params, folders), x.context, x.inputs, x.outputs
     if isinstance(x, Literal):

@@ -133,8 +133,12 @@ class _Call:
         self.known = _known_trace(self.form) if self.form else None
         #: The compiled function, once it has been asked for.
         self.result: Future[Function] | None = None
-        self.traced: Any = self.jitted.trace(*args) if self.known is None else None
-        self.shapes = self.traced.out_info if self.known is None else self.known.shapes
+        self.traced = None
+        if self.known:
+            self.shapes = self.known.shapes
+        else:
+            self.traced = self.jitted.trace(*args)
+            self.shapes = self.traced.out_info
 
     def lower(self, args: tuple) -> Callable[[], Function]:
         """Do the part that runs Python, and return the rest, which any thread may do."""

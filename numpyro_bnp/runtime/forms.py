@@ -18,6 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -137,19 +138,33 @@ def _parts(x: Any) -> Iterable[object]:
     return *reduced[:3], *(list(items or ()) for items in reduced[3:5])
 
 
+#: The hashes of JAX's traced functions, which never change and which many models share.
+_traced_functions: WeakKeyDictionary[compat.Jaxpr, str] = WeakKeyDictionary()
+
+
 class _Describer:
     def __init__(self) -> None:
         #: By id, each object met so far, kept alive so that no other gets its id, and its text.
         self.seen: dict[int, tuple[object, str]] = {}
+        self.depth = 0
 
     def describe(self, x: object) -> str:
         if x is None or type(x) in (bool, int, float, complex, str, bytes):
             return repr(x)
+        if isinstance(x, compat.Jaxpr):
+            if x not in _traced_functions:
+                _traced_functions[x] = _Describer().hash_of_parts(x)
+            return _traced_functions[x]
         if id(x) not in self.seen:
-            self.seen[id(x)] = x, f"cycle {len(self.seen)}"
-            text = f"{type(x).__name__}({','.join(map(self.describe, _parts(x)))})"
-            self.seen[id(x)] = x, hashlib.blake2b(text.encode(), digest_size=20).hexdigest()
+            self.seen[id(x)] = x, f"cycle {self.depth}"
+            self.depth += 1
+            self.seen[id(x)] = x, self.hash_of_parts(x)
+            self.depth -= 1
         return self.seen[id(x)][1]
+
+    def hash_of_parts(self, x: object) -> str:
+        text = f"{type(x).__name__}({','.join(map(self.describe, _parts(x)))})"
+        return hashlib.blake2b(text.encode(), digest_size=20).hexdigest()
 
 
 def digest(*objects: object) -> str | None:

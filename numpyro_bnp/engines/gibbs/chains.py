@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array, random
 
+from numpyro_bnp.core.protocols.augmented import Augmented
 from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.gibbs.sampler import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import LAYOUT, GibbsState
@@ -110,6 +111,32 @@ class Chains:
             return state._replace(i=i, num_warmup=full(state.num_warmup, length), held=held)
 
         self.states = list(map(change, self.states))
+
+    def continue_from(self, earlier: "Chains") -> None:
+        """Start from the clusters and latent values of chains that had fewer atoms.
+
+        The first sweep keeps these labels, as it does any starting ones. Nothing changes if a term
+        keeps no labels, or if a process lays its atoms out by their number.
+        """
+        structure, nodes = self.plan.structure, self.plan.structure.nodes.values()
+        has_labels = all(kind.reported for kind in structure.term_types.values())
+        if not has_labels or any(issubclass(node.process, Augmented) for node in nodes):
+            return
+        atoms, shapes = self.plan.nuts_atom_sites, earlier.plan.structure.latents
+        kept = [
+            n for n in structure.free_sites if n in atoms or shapes.get(n) == structure.latents[n]
+        ]
+
+        def overlaid(new: Array, old: Array) -> Array:
+            values = np.array(new)
+            values[tuple(map(slice, old.shape))] = old
+            return _like(new, values)
+
+        def change(new: GibbsState, old: GibbsState) -> GibbsState:
+            z = {name: overlaid(new.z[name], old.z[name]) for name in kept}
+            return new._replace(z=new.z | z, labels=old.labels)
+
+        self.states = list(map(change, self.states, earlier.states))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The states by name, with the chains along the first axis."""

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 from numpyro.distributions import Distribution
-from scipy import sparse, spatial
+from scipy import sparse
 
 from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.ops.linalg import matmul
@@ -168,7 +169,7 @@ def balls(points: Input, radius: Input, resolution: int = 16) -> Regions:
     points = points * (steps / inputs.positive("balls: radius", radius))
     offsets = np.indices((2 * steps + 2,) * dim).reshape(dim, -1).T - steps
     lattice = np.unique((np.floor(points)[:, None] + offsets).reshape(-1, dim), axis=0)
-    near = spatial.KDTree(points).query_ball_point(lattice, steps, return_sorted=True)
+    near = scipy.spatial.KDTree(points).query_ball_point(lattice, steps, return_sorted=True)
     counts, membership = _tally(len(points), near)
     return Regions(counts / (membership @ counts).mean(), membership)
 
