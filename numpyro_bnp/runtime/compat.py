@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax._src.config import persistent_cache_min_compile_time_secs
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.experimental import serialize_executable
 from jax.extend.core import (
@@ -29,7 +30,7 @@ from jax.extend.core import (
     jaxprs_in_params,
 )
 from jax.extend.linear_util import WrappedFun
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 from jaxlib import lapack, xla_client
 
 from numpyro_bnp.runtime import policy
@@ -199,9 +200,17 @@ def machine() -> str:
     return f"{JAXLIB} {devices[0].client.platform_version} {devices[0].device_kind} {layout}"
 
 
-def serialized(program: Compiled) -> tuple:
+def compile_and_serialize(lowered: Lowered, options: dict[str, Any]) -> tuple[Compiled, tuple]:
+    """A program and its bytes, which never pass through any cache that the user has given JAX.
+
+    A CPU program that came from that cache serializes without its machine code, and fails when it
+    is next called. So it must not get in there, and must have a name that no program there has.
+    """
+    with persistent_cache_min_compile_time_secs(np.inf):
+        program = lowered.compile(options)
     devices = program.runtime_executable().local_devices()  # type: ignore[union-attr]
-    return serialize_executable.serialize(program), devices[0].platform, [x.id for x in devices]
+    place = devices[0].platform, [device.id for device in devices]
+    return program, (serialize_executable.serialize(program), *place)
 
 
 def deserialized(stored: tuple) -> Compiled:

@@ -86,7 +86,9 @@ def _keep_trace(form: str, trace: _Trace) -> None:
         disk_cache.write(form, trace)
 
 
-def _compile(lowered: Lowered, context: str, options: dict) -> tuple[str | None, Compiled]:
+def _compile(
+    lowered: Lowered, context: str, options: dict, to_disk: bool
+) -> tuple[str | None, Compiled]:
     """Compile, or find the program that has the same text. It also gives the key, if any."""
     text = lowered.as_text()
     # The text omits the body of a callback or an outside array, so it cannot identify the program.
@@ -96,9 +98,12 @@ def _compile(lowered: Lowered, context: str, options: dict) -> tuple[str | None,
     described = text, tree, [(x.shape, x.dtype) for x in types], context, options
     key = hashlib.sha256(repr(described).encode()).hexdigest()
     if (program := _known_program(key)) is None:
-        _programs.keep(key, program := lowered.compile(options))
-        if jax.process_count() == 1:
-            disk_cache.write(key, compat.serialized(program))
+        if to_disk:
+            program, stored = compat.compile_and_serialize(lowered, options)
+            disk_cache.write(key, stored)
+        else:
+            program = lowered.compile(options)
+        _programs.keep(key, program)
     return key, program
 
 
@@ -146,16 +151,21 @@ class _Call:
             found = _callable(program, jax.device_put(self.known.constants), self.shapes)
             return lambda: found
         closed, leaves = (self.traced or self.jitted.trace(*args)).jaxpr, jax.tree.leaves(args)
-        # If unused arguments were dropped, the text would not say which ones the program reads.
-        flat = jax.jit(lambda c, x: compat.eval_jaxpr(closed.jaxpr, c, *x), keep_unused=True)
         constants = jax.device_put(list(closed.consts))
-        lowered = flat.lower(constants, leaves)
+        to_disk = disk_cache.is_on() and jax.process_count() == 1
+
+        def flat(constants: list[Array], leaves: list[Array]) -> list[Array]:
+            return compat.eval_jaxpr(closed.jaxpr, constants, *leaves)
+
+        flat.__name__ = "numpyro_bnp_stored" if to_disk else "numpyro_bnp"
+        # If unused arguments were dropped, the text would not say which ones the program reads.
+        lowered = jax.jit(flat, keep_unused=True).lower(constants, leaves)
         data, level = (constants + leaves, 1) if self.level is None else (constants, self.level)
         few = max([self.data_size, *map(np.size, data)]) <= _FEW_DATA
 
         def finish() -> Function:
             options = compat.compiler_options(level if few else None, self.one_core)
-            key, program = _compile(lowered, self.context, options)
+            key, program = _compile(lowered, self.context, options, to_disk)
             if self.form and key:
                 trace = _Trace(key, jax.device_get(constants), self.shapes, _layout(self.shapes))
                 _keep_trace(self.form, trace)

@@ -41,6 +41,10 @@ def _folder() -> Path | None:
     return None if is_shared else folder
 
 
+def is_on() -> bool:
+    return _folder() is not None
+
+
 def read(key: str) -> Any:
     """What was written under this key, or ``None``."""
     if (folder := _folder()) is None:

@@ -123,7 +123,7 @@ def _parts(x: Any) -> Iterable[object]:
         return _function(x)
     if isinstance(x, type) and x.__module__ == "builtins":  # NoneType cannot be looked up there
         return [x.__qualname__]
-    if isinstance(x, type) or not _is_known(type(x).__module__):
+    if isinstance(x, type) or type(x) is object or not _is_known(type(x).__module__):
         raise Formless(x)
     try:
         if (parts := compat.parts_of(x, _FOLDERS)) is not None:
