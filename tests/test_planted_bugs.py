@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import test_extending as extending
+from engines import test_padding as padding
 from engines.gibbs import test_moves as alone
 from engines.gibbs import test_partition_moves as partitions
 from engines.variational import test_variational_exact as bounds
@@ -39,6 +40,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 
 #: What to replace within ``numpyro_bnp``, and a stand-in that takes the right function first.
 BUGS = {
+    "padding that counts": (
+        "core.rows:Rows.padded",
+        lambda right, *a: (rows := right(*a))._replace(active=np.ones_like(rows.active)),
+    ),
     "components that cost too little": (
         "models.finite.weights:log_prior_given_total",
         lambda right, log_prior, concentration, total: right(log_prior, concentration, 0.8 * total),
@@ -237,6 +242,7 @@ rephasing = genotypes.test_rephasing_alone_has_its_conditional
 
 #: A bug, the check that must catch it, and that check's arguments.
 CASES = [
+    ("padding that counts", padding.mixture),
     ("components that cost too little", finite.test_gibbs_matches_enumeration),
     ("Stirling numbers of half the discount", discounted.test_gibbs_matches_enumeration),
     ("tables that are reseated for nothing", discounted.test_split_merge_alone_matches_enumeration),

@@ -59,7 +59,8 @@ def _is_known(module: str | None) -> bool:
 
 def _public_name(x: Any) -> str | None:
     """The name under which a known package holds this very class or function, if one does."""
-    module, name = getattr(x, "__module__", None), getattr(x, "__qualname__", None)
+    module = getattr(x, "__module__", None)
+    name = getattr(x, "__qualname__", getattr(x, "__name__", None))
     if not (isinstance(name, str) and _is_known(module)):
         return None
     found = sys.modules.get(module or "")
