@@ -7,13 +7,13 @@ scalar site, each number of clusters and the log likelihood. Each fit has a new 
 import argparse
 import subprocess
 import sys
-import time
 import warnings
 from pathlib import Path
 
 import arviz as az
 import jax
 import numpy as np
+from harness import Clock
 from problems import PROBLEMS
 
 import numpyro_bnp as bnp
@@ -22,10 +22,10 @@ from numpyro_bnp.fitting.diagnosis import watched
 
 def solve(name, folder, seed):
     build, limit = PROBLEMS[name]
-    model, began = build(folder), time.perf_counter()
-    with warnings.catch_warnings(action="ignore"):
+    model = build(folder)
+    with warnings.catch_warnings(action="ignore"), Clock() as clock:
         fit = bnp.fit(jax.random.key(seed), model, max_seconds=limit, progress_bar=False)
-    seconds, progress = time.perf_counter() - began, fit._progress
+    seconds, progress = clock.total, fit._progress
     series = [np.asarray(x, float) for x in watched(fit._draws, progress.scalars).values()]
     r_hat, ess = (f(g(x) for x in series if np.ptp(x)) for f, g in [(max, az.rhat), (min, az.ess)])
     solved = "yes" if r_hat <= 1.01 and ess >= 400 else "no"

@@ -21,6 +21,8 @@ import numpyro_bnp as bnp
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
+# Compiling is shown apart, so it must not be skipped. Name a folder to time a second process.
+os.environ.setdefault("NUMPYRO_BNP_CACHE", "off")
 
 
 class Clock(contextlib.AbstractContextManager):

@@ -8,22 +8,31 @@ import time
 from functools import partial
 
 import harness
+import numpy as np
 from harness import KEY, ROOT
 
 import numpyro_bnp as bnp
 
 IMPORTS = "import jax, numpy as np, numpyro, numpyro.distributions as dist\n"
-GALAXIES = """
+MIXTURE = """
 import numpyro_bnp as bnp
 
-def model(y):
+def model(y, base):
     alpha = numpyro.sample("alpha", dist.Gamma(2.0, 2.0))
-    G = bnp.measure("G", bnp.DirichletProcess(alpha, bnp.families.Normal(20, 0.01, 2, 1)))
+    G = bnp.measure("G", bnp.DirichletProcess(alpha, base))
     with numpyro.plate("data", len(y)):
         numpyro.sample("y", bnp.Mixture(G), obs=y)
-
-y = bnp.datasets.load("galaxies")["velocity"].to_numpy() / 1000
-assert bnp.fit(jax.random.key(0), model, y).converged
+"""
+GALAXIES = f"""{MIXTURE}
+y = np.loadtxt("numpyro_bnp/datasets/galaxies.csv", skiprows=1) / 1000
+assert bnp.fit(jax.random.key(0), model, y, bnp.families.Normal(20, 0.01, 2, 1)).converged
+"""
+TWENTY_FITS = f"""{MIXTURE}
+rng = np.random.default_rng(0)
+for seed in range(20):
+    y = rng.normal(rng.choice([-5.0, 0.0, 6.0], rng.integers(170, 231)))
+    fit = bnp.fit(jax.random.key(seed), model, y, bnp.families.Normal.from_data(y))
+    assert fit.converged and len(fit.clusters())
 """
 EIGHT_SCHOOLS = """
 def model(y, error):
@@ -41,25 +50,31 @@ jax.block_until_ready(mcmc.get_samples())
 """
 
 
-def process_seconds(code, cache=""):
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONHASHSEED": "0"}
-    options = {"cwd": ROOT, "env": environment, "check": True, "capture_output": True}
-    run = partial(subprocess.run, [sys.executable, "-c", IMPORTS + code], **options)
-    return harness.median_seconds(run, 3)
-
-
-def cold_start(_):
-    ours, theirs = process_seconds(GALAXIES), process_seconds(EIGHT_SCHOOLS)
-    harness.report("Galaxies, a new process to agreement, s", ours, "NUTS on eight schools", theirs)
+def process_seconds(code, processes=1):
+    """The seconds of each of some processes in turn, the first of which finds no programs."""
     with tempfile.TemporaryDirectory() as folder:
-        print(f"with JAX's cache on disk: {process_seconds(GALAXIES, folder):.1f} s")
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": "", "NUMPYRO_BNP_CACHE": folder}
+        options = {"cwd": ROOT, "env": environment, "check": True, "capture_output": True}
+        run = partial(subprocess.run, [sys.executable, "-c", IMPORTS + code], **options)
+        return [harness.median_seconds(run, 1) for _ in range(processes)]
+
+
+def new_processes(_):
+    rounds = [process_seconds(EIGHT_SCHOOLS) + process_seconds(GALAXIES, 2) for _ in range(3)]
+    unit, first, second = np.median(rounds, 0)
+    for work, seconds in {
+        "The galaxies, first process": first,
+        "The galaxies, second process": second,
+        "20 fits and their clusters, first process": process_seconds(TWENTY_FITS)[0],
+    }.items():
+        harness.report(f"{work}, s", seconds, "NUTS on eight schools", unit)
 
 
 def answers(_):
     y = bnp.datasets.load("galaxies")["velocity"].to_numpy() / 1000
     model = harness.mixture_model(bnp.families.Normal(20, 0.01, 2, 1))
     print(fit := bnp.fit(KEY, model, y, progress_bar=False))
-    density = partial(bnp.plots.density, model, fit.get_samples(), y)
+    density = partial(bnp.plots.density, fit)
     for name, call in {"clusters": fit.clusters, "to_arviz": fit.to_arviz, "plot": density}.items():
         start = time.perf_counter()
         call()
@@ -67,4 +82,4 @@ def answers(_):
 
 
 if __name__ == "__main__":
-    harness.main(cold_start, answers)
+    harness.main(new_processes, answers)
