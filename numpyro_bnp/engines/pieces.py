@@ -1,18 +1,25 @@
 """Work on many draws, a piece at a time, so that only the result is ever held whole.
 
 Within one draw, ``ops.chunks`` takes the rows a piece at a time.
+
+One compiled program serves any number of draws. If the work is given as a ``Partial``, its arrays
+are arguments of that program, so it serves other data too, and is not traced again.
 """
 
-import math
+import functools
 from collections.abc import Callable, Iterator
-from operator import itemgetter
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import logsumexp
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from numpyro_bnp.ops.keys import split_key
+from numpyro_bnp.ops.keys import fold_in
 from numpyro_bnp.runtime import compat, memory, policy
 from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.runtime.policy import precise
@@ -23,6 +30,11 @@ from numpyro_bnp.types import Key, PyTree
 PIECE_BYTES = 2**26
 #: An accelerator works on as many draws at once as keep their largest array under this many bytes.
 BATCH_BYTES = 2**28
+# A CPU's piece has room for this many draws, however many there are. That is enough for the calls
+# to cost little, and the unused room is skipped. Speed only.
+_PIECE_DRAWS = 256
+
+_ON_DEVICE: dict[np.ufunc, Callable[..., Array]] = {np.add: jnp.sum, np.logaddexp: logsumexp}
 
 
 def _batch_size(jaxpr: compat.Jaxpr) -> int:
@@ -37,44 +49,90 @@ def _batch_size(jaxpr: compat.Jaxpr) -> int:
     return max(BATCH_BYTES // (largest + 1), 1)
 
 
+class _Piece(NamedTuple):
+    """The draws from one of them onwards, in arrays of a fixed length."""
+
+    key: Key  #: that of the whole work
+    start: ArrayLike  #: the number of its first draw
+    size: ArrayLike  #: how many draws are left from there, which may be more or fewer than it holds
+    draws: PyTree
+
+
+def _apply(room: int, most_bytes: float, fn: Partial, piece: _Piece) -> PyTree:
+    """The results for as many of the first draws as fit in ``most_bytes``.
+
+    Only the trace shows how large a result is, so the caller learns that number from the shapes.
+    Entries beyond the last draw mean nothing.
+    """
+    first = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), piece.draws)
+    # An inner jit would also trace the model only once, but would compile its constants in.
+    traced, shapes = jax.make_jaxpr(lambda *pair: fn(*pair), return_shape=True)(piece.key, first)
+    length = int(np.clip(most_bytes / (memory.num_bytes((first, shapes)) + 1), 1, room))
+    batch = min(_batch_size(traced.jaxpr), length)
+
+    def once(number: Array) -> PyTree:
+        draw = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, number, 0, False), piece.draws)
+        pair = fold_in(piece.key, piece.start + number), draw
+        found = compat.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(pair))
+        return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+    def step(i: Array, results: PyTree) -> PyTree:
+        start = jnp.minimum(i * batch, length - batch)  # the last batch overlaps its neighbour
+        found = once(start) if batch == 1 else jax.vmap(once)(start + jnp.arange(batch))
+        return jax.tree.map(
+            partial(lax.dynamic_update_index_in_dim, index=start, axis=0), results, found
+        )
+
+    # A loop has a gradient only if its length is a plain number.
+    count = length if isinstance(piece.size, int) else jnp.minimum(piece.size, length)
+    blank = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes)
+    return lax.fori_loop(0, -(-count // batch), step, blank)
+
+
+def _reduce(by: Callable[..., Array], apply: Callable, fn: Partial, piece: _Piece) -> PyTree:
+    """The results of ``apply`` joined over the draws, and which of those there were."""
+    found = apply(fn, piece)
+    counted = jnp.arange(_length(found)) < piece.size
+
+    def join(x: Array) -> Array:
+        return by(x, axis=0, where=counted.reshape(-1, *(1,) * (x.ndim - 1)))
+
+    return jax.tree.map(join, found), counted
+
+
+def _length(results: PyTree) -> int:
+    return next((x.shape[0] for x in jax.tree.leaves(results)), 1)
+
+
 class _Pieces:
-    """``fn(key, draw)``, traced once, and the draws cut into pieces of one length."""
+    """``fn``, and the draws cut into pieces that all have the same shapes."""
 
     def __init__(
         self, fn: Callable[[Key, PyTree], PyTree], key: Key, size: int, draws: PyTree
     ) -> None:
-        first = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], jnp.result_type(x)), draws)
-        # An inner jit would also trace the model only once, but would compile the data in.
-        self._traced, self.shapes = jax.make_jaxpr(precise(fn), return_shape=True)(key, first)
+        self.fn = fn if isinstance(fn, Partial) else Partial(fn)
         self._key, self._size, self._draws = key, size, draws
-        length = max(PIECE_BYTES // (memory.num_bytes((first, self.shapes)) + 1), 1)
-        self._batch = _batch_size(self._traced.jaxpr)
-        if self._batch > 1:
-            length = self._batch = min(length, self._batch)
-        num_pieces = 1 if compat.is_tracing() else math.ceil(size / length)
-        self.length = math.ceil(size / num_pieces)
+        if compat.is_tracing():  # the caller's own program takes all the draws at once
+            self.apply = partial(_apply, size, np.inf)
+            return
+        self.fn, self._draws = jax.device_put(self.fn), jax.device_get(draws)
+        # An accelerator gains from a batch of all the draws, so it has room for up to twice that.
+        most = 1 << (size - 1).bit_length() if policy.current().batches_draws else _PIECE_DRAWS
+        self._room = int(np.clip(PIECE_BYTES / (memory.num_bytes(draws) / size + 1), 1, most))
+        self.apply = partial(_apply, self._room, PIECE_BYTES)
 
-    def apply(self, piece: PyTree) -> PyTree:
-        """The results for each draw of a piece."""
+    def at(self, start: int) -> _Piece:
+        """The piece that begins with this draw. Any spare room has copies of the last draw."""
+        if compat.is_tracing():
+            return _Piece(self._key, 0, self._size, jax.tree.map(jnp.asarray, self._draws))
+        numbers = np.minimum(start + np.arange(self._room), self._size - 1)
+        draws = jax.tree.map(lambda x: x[numbers], self._draws)
+        return _Piece(self._key, np.int32(start), np.int32(self._size - start), draws)
 
-        def once(pair: tuple[Key, PyTree]) -> PyTree:
-            jaxpr, constants = self._traced.jaxpr, self._traced.consts
-            found = compat.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(pair))
-            return jax.tree.unflatten(jax.tree.structure(self.shapes), found)
-
-        return lax.map(once, piece, batch_size=self._batch if self._batch > 1 else None)
-
-    def __iter__(self) -> Iterator[tuple[slice, np.ndarray, PyTree]]:
-        """Each piece's place, which of its draws no earlier piece held, and its keys and draws.
-
-        The last piece overlaps its neighbour, so that one compiled program serves them all.
-        """
-        pairs = split_key(self._key, self._size), self._draws
-        for done in range(0, self._size, self.length):
-            start = min(done, self._size - self.length)
-            part, fresh = slice(start, start + self.length), np.arange(self.length) >= done - start
-            whole = self.length == self._size
-            yield part, fresh, pairs if whole else jax.tree.map(itemgetter(part), pairs)
+    def results(self, run: jit, length: int) -> Iterator[tuple[int, PyTree]]:
+        """The first draw of each piece, and what ``run`` gives for it, on the host."""
+        for start in range(0, self._size, length):
+            yield start, jax.device_get(run(self.fn, self.at(start)))
 
 
 def map_in_pieces(
@@ -82,48 +140,38 @@ def map_in_pieces(
 ) -> PyTree:
     """``fn(key, draw)`` for each of ``size`` draws, which lie along the first axis of ``draws``.
 
-    Large results are NumPy arrays. A result that would not fit in memory is refused before any
-    work.
+    The results are NumPy arrays, unless the caller is being traced. Results that would not fit in
+    memory are refused before any work.
 
     :param what: how that error describes the task.
     :param cure: what that error advises.
     """
     pieces = _Pieces(fn, key, size, draws)
-    memory.require(what, size * memory.num_bytes(pieces.shapes), cure)
-    run = jit(pieces.apply, level=1)
-    if pieces.length == size:
-        return run(next(iter(pieces))[2])
-    results = jax.tree.map(lambda s: np.empty((size, *s.shape), s.dtype), pieces.shapes)
-    for part, _, piece in pieces:
-        for whole, found in zip(jax.tree.leaves(results), jax.tree.leaves(run(piece)), strict=True):
-            whole[part] = found
+    if compat.is_tracing():
+        return precise(pieces.apply)(pieces.fn, pieces.at(0))
+    run = jit(pieces.apply, level=1, data=pieces.fn)
+    shapes = run.eval_shape(pieces.fn, pieces.at(0))
+    length = _length(shapes)
+    memory.require(what, size * memory.num_bytes(shapes) // length, cure)
+    results = jax.tree.map(lambda x: np.empty((size, *x.shape[1:]), x.dtype), shapes)
+    for start, found in pieces.results(run, length):
+        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+            whole[start : start + length] = part[: size - start]
     return results
 
 
 def reduce_in_pieces(
-    reduce: Callable[..., Array],
-    fn: Callable[[Key, PyTree], PyTree],
-    key: Key,
-    size: int,
-    draws: PyTree,
+    by: np.ufunc, fn: Callable[[Key, PyTree], PyTree], key: Key, size: int, draws: PyTree
 ) -> PyTree:
-    """``reduce`` over the draws of what :func:`map_in_pieces` gives, which is never held whole.
+    """What :func:`map_in_pieces` gives, joined over the draws, and never held whole.
 
-    :param reduce: ``jnp.sum``, ``logsumexp`` or another associative function that takes ``axis``
-        and ``where``. The results of ``fn`` must be floats.
+    :param by: ``np.add`` or ``np.logaddexp``. The results of ``fn`` must be floats.
     """
     pieces = _Pieces(fn, key, size, draws)
-
-    def add(totals: PyTree, started: Array, fresh: Array, piece: PyTree) -> PyTree:
-        def join(total: Array, found: Array) -> Array:
-            counted = jnp.append(started, fresh).reshape(-1, *(1,) * total.ndim)
-            return reduce(jnp.concatenate([total[None], found]), axis=0, where=counted)
-
-        return jax.tree.map(join, totals, pieces.apply(piece))
-
-    run = jit(add, level=1)
-    totals = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), pieces.shapes)
-    for i, (_, fresh, piece) in enumerate(pieces):
-        # Without waiting, the pieces would queue up on the device, each with its own memory.
-        totals = jax.block_until_ready(run(totals, np.array(i > 0), fresh, piece))
-    return jax.device_get(totals)
+    reduce = partial(_reduce, _ON_DEVICE[by], pieces.apply)
+    if compat.is_tracing():
+        return precise(reduce)(pieces.fn, pieces.at(0))[0]
+    run = jit(reduce, level=1, data=pieces.fn)
+    length = _length(run.eval_shape(pieces.fn, pieces.at(0))[1])
+    parts = (totals for _, (totals, _) in pieces.results(run, length))
+    return functools.reduce(partial(jax.tree.map, by), parts)

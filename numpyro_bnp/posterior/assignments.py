@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
@@ -127,6 +126,7 @@ def sample_assignments_from(draws: Draws, key: Key) -> Arrays:
             )
         return labels, health(run, labelled_sites(run), sizes)
 
+    draws = draws.padded()
     labels, found = draws.map(key, one)
     draws.report(found)
-    return jax.tree.map(jnp.asarray, labels)
+    return {name: jax.device_put(draws.own_rows(name, x)) for name, x in labels.items()}

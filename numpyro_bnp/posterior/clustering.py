@@ -176,7 +176,7 @@ class Clustering:
             with 0 in the padding. The last column is the probability of none of these clusters.
         """
         clustered, samples, site = self._fit
-        draws = Draws(clustered.with_arguments(args, kwargs), samples)
+        draws = Draws(clustered.with_arguments(args, kwargs), samples).padded()
         target = Target.choose(draws, site)
 
         def one(key: Key, run: Run, shares: Array) -> tuple[Array, Arrays]:
@@ -185,7 +185,7 @@ class Clustering:
 
         probs, scores = draws.mean(one, self._shares)
         require_scored(jax.tree.map(np.isfinite, scores))
-        return probs
+        return draws.own_rows(target.site, probs, 0)
 
 
 def clusters(

@@ -2,8 +2,10 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
-from jax.scipy.special import logsumexp
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.primitives import Messenger
@@ -26,10 +28,12 @@ from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.pieces import map_in_pieces, reduce_in_pieces
 from numpyro_bnp.engines.program import Program, flat_params, placeholder
 from numpyro_bnp.engines.run import Run
+from numpyro_bnp.engines.tracing.recording import Recording
 from numpyro_bnp.engines.tracing.refusals import check_observations
 from numpyro_bnp.engines.truncation import warn_if_truncated
 from numpyro_bnp.posterior.agreement import warn_if_frozen, warn_if_unmixed
 from numpyro_bnp.posterior.fingerprint import require_reproduced
+from numpyro_bnp.posterior.replay import Padded, can_pad, cut, play, recording_of
 from numpyro_bnp.runtime import compat, notices
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
 
@@ -113,6 +117,8 @@ def _read_draws(samples: Mapping[str, Input], shapes: Mapping[str, Shape]) -> tu
             "returned, and the arguments that make the model observe its data."
         )
     draws = {name: inputs.as_array(f"The draws of {name!r}", samples[name]) for name in shapes}
+    if not compat.is_tracing():
+        draws = jax.device_get(draws)
     lead = next((x.shape[: x.ndim - len(shapes[name])] for name, x in draws.items()), (1,))
     for name, shape in shapes.items():
         if draws[name].shape != lead + shape:
@@ -123,6 +129,13 @@ def _read_draws(samples: Mapping[str, Input], shapes: Mapping[str, Shape]) -> tu
     if 0 in lead:
         raise ValueError("There are no draws. Pass what the engine returned.")
     return draws, lead
+
+
+def _at_draw(
+    run: Callable[..., Run], fn: Callable[..., T], key: Key, draw: tuple[Arrays, tuple[Array, ...]]
+) -> T:
+    values, others = draw
+    return fn(key, run(values, draw=placeholder), *others)
 
 
 class Health(NamedTuple):
@@ -175,9 +188,10 @@ class Draws:
         self.values: dict[str, Any] = {
             name: x.reshape(self.size, *shapes[name]) for name, x in draws.items()
         }
+        self._padded: Padded | None = None
         if not compat.is_tracing():
             if not verified and program.source is None:
-                require_reproduced(self.program, self.values, samples, lead)
+                require_reproduced(self.program, self.values, samples, lead, self._recording)
             of_bases = self._sites_of("base")  # a variational fit holds these at point estimates
             warn_if_frozen({n: x for n, x in self.values.items() if n not in of_bases}, lead)
 
@@ -200,39 +214,76 @@ class Draws:
         new.size, new.lead = kept.size, kept.shape
         return new
 
-    def _of_one_draw(self, fn: Callable[..., T]) -> Callable[[Key, PyTree], T]:
-        def one(key: Key, draw: tuple[Arrays, tuple[Array, ...]]) -> T:
-            values, others = draw
-            return fn(key, self.program.run(values, draw=placeholder), *others)
+    @cached_property
+    def _recording(self) -> Recording | None:
+        return recording_of(self.program, self.given_program)
 
-        return one
+    def padded(self, sites: Iterable[str] | None = None) -> "Draws":
+        """The same draws, whose runs have rows that count for nothing at those sites that allow it.
+
+        One compiled program then serves data of many sizes. The work may read only the ``term`` and
+        the ``log_prob`` of such a site, and its results by row must go through :meth:`own_rows`.
+
+        :param sites: the sites to pad. The default is all.
+        """
+        outline, names = self.program.outline, self.terms if sites is None else sites
+        allowed = [name for name in names if can_pad(outline, name, self.terms[name])]
+        if not allowed or self._recording is None:
+            return self
+        new = copy.copy(self)
+        new._padded = Padded.of(self._recording, allowed)
+        return new
+
+    def own_rows(self, site: str, x: Any, axis: int | None = None) -> Any:
+        """A result for each of a site's labels, without those of the padding.
+
+        :param axis: the first axis of the rows. By default it follows those of the draws.
+        """
+        if self._padded is None or site not in self._padded.shapes:
+            return x
+        shapes = self._padded.shapes[site], self.terms[site].label_shapes[""]
+        return cut(x, len(self.lead) if axis is None else axis, *shapes)
+
+    def _work(self, in_pieces: Callable[[Partial], T], fn: Callable[..., object]) -> T:
+        """Hand ``in_pieces`` the work on one draw, with the model's numbers as its arguments."""
+        fn = fn if isinstance(fn, Partial) else Partial(fn)
+        if self._padded is not None:
+            return in_pieces(Partial(_at_draw, Partial(play, self._padded.recording), fn))
+        if self._recording is not None:
+            # Some code must see its numbers, as a sampler of counts must see their total. Any other
+            # error will come again below.
+            with suppress(TypeError, ValueError):
+                return in_pieces(Partial(_at_draw, Partial(play, self._recording), fn))
+        return in_pieces(Partial(_at_draw, Partial(self.program.run), fn))
 
     def map(self, key: Key, fn: Callable[..., T], *others: np.ndarray) -> T:
         """``fn(key, run, *others)`` for each draw. Each array in the result gains the draws' axes.
 
+        :param fn: it is not traced again for other data if it closes over none, and does not read
+            ``run.given``. It may be a ``Partial``, for arrays that all the draws share.
         :param others: arrays with an entry for each draw, along one axis.
         """
         what = f"The result for {self.size} draws"
         cure = "Pass fewer draws or rows. to_arviz can also leave out its pointwise groups."
-        one, draws = self._of_one_draw(fn), (self.values, others)
-        results = map_in_pieces(one, key, self.size, draws, what, cure)
+        draws = self.values, others
+        results = self._work(lambda one: map_in_pieces(one, key, self.size, draws, what, cure), fn)
         return jax.tree.map(lambda x: x.reshape(self.lead + x.shape[1:]), results)
 
-    def reduce(
-        self, by: Callable[..., Array], fn: Callable[..., PyTree], *others: np.ndarray
-    ) -> PyTree:
-        """The results of :meth:`map` joined ``by`` a sum or the like, and never held whole."""
-        one, draws = self._of_one_draw(fn), (self.values, others)
-        return reduce_in_pieces(by, one, random.key(0), self.size, draws)
+    def reduce(self, by: np.ufunc, fn: Callable[..., PyTree], *others: np.ndarray) -> PyTree:
+        """The results of :meth:`map` joined ``by`` addition or the like, and never held whole."""
+        key, draws = random.key(0), (self.values, others)
+        return self._work(lambda one: reduce_in_pieces(by, one, key, self.size, draws), fn)
 
     def mean(self, fn: Callable[..., PyTree], *others: np.ndarray) -> PyTree:
         """The mean over the draws of the results of :meth:`map`."""
-        return jax.tree.map(lambda x: x / self.size, self.reduce(jnp.sum, fn, *others))
+        return jax.tree.map(lambda x: x / self.size, self.reduce(np.add, fn, *others))
 
     def log_predictive_density(self, site: str) -> np.ndarray:
         """The logarithm of each row's mean density over the draws."""
-        totals = self.reduce(logsumexp, lambda key, run: run.log_prob(site))
-        return np.asarray(totals, float) - np.log(self.size)
+        by_row = site in self.terms and self.program.outline.fn(site).labels_each_row
+        draws = self.padded([site] if by_row else [])
+        totals = draws.reduce(np.logaddexp, lambda key, run: run.log_prob(site))
+        return np.asarray(draws.own_rows(site, totals, 0), float) - np.log(self.size)
 
     def along_one_axis(self, results: PyTree) -> PyTree:
         """The results of :meth:`map` as NumPy arrays, with the chains joined end to end."""

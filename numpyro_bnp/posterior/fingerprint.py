@@ -7,18 +7,24 @@ model gave then, and must give again but for rounding. A file stores them under 
 atoms that they record, which :func:`require_reproduced` computes again.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core import names
 from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.run import Run
+from numpyro_bnp.engines.tracing.recording import Recording
 from numpyro_bnp.posterior.mixing import evenly_spread
+from numpyro_bnp.posterior.replay import play
 from numpyro_bnp.runtime import compat, notices
 from numpyro_bnp.runtime.archives import group
 from numpyro_bnp.runtime.compiled import jit
@@ -83,40 +89,54 @@ def _differs(recorded: np.ndarray, computed: np.ndarray, is_weight: bool) -> boo
     return wrong.reshape(len(wrong), -1).any(1).mean() > 0.5
 
 
+def _without_data(recording: Recording) -> Recording:
+    """The part of a recording that gives its latent sites and its measures their values."""
+    kept = [
+        x
+        for x in recording.staged.code.result
+        if x.message["type"] in ("measure", "param") or x.message["value"] is None
+    ]
+    return replace(recording, staged=recording.staged.with_result(kept, effects=False))
+
+
+def _records(names: Collection[str], run: Callable[..., Run], draw: Arrays) -> Arrays:
+    return {name: x for name, x in run(draw, draw=placeholder).records.items() if name in names}
+
+
 def require_reproduced(
-    program: Program, draws: Arrays, samples: Mapping[str, Input], lead: Shape
+    program: Program,
+    draws: Arrays,
+    samples: Mapping[str, Input],
+    lead: Shape,
+    recording: Recording | None = None,
 ) -> None:
     """Refuse a model that turns the draws' latent sites into other weights or atoms.
 
     :param draws: latent sites, with one leading axis of draws. If some latent sites are left out,
         the weights and atoms that depend on them are not compared.
     :param samples: all that the engine returned, with leading axes of shape ``lead``.
+    :param recording: of the program. With one, other data and priors need no new compilation.
     """
-    latents: dict[str, jax.ShapeDtypeStruct] = {}
-    weights: set[str] = set()
-
-    def records(draw: Arrays) -> Arrays:
-        run = program.run(draw, draw=placeholder)
-        latents.update({n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in run.latents.items()})
-        weights.update(n for msg in run.messages.values() for n in msg["weights"].records)
-        atoms = {name for msg in run.messages.values() for name in msg["atoms"].records}
-        return {n: x for n, x in run.records.items() if n in weights | atoms and n in samples}
-
     if not draws or checks.is_traced((draws, program.args)) or compat.is_tracing():
         return
-    picks = evenly_spread(int(np.prod(lead)), _CHECKED_DRAWS)
-    some = {name: np.asarray(x)[picks] for name, x in draws.items()}
-    checked = set(jax.eval_shape(records, jax.tree.map(lambda x: x[0], some)))
-    if latents.keys() - draws.keys():
-        reads = compat.eval_provenance(lambda **draw: records(draw), **latents.copy())
+    outline = program.outline
+    weights = {name for msg in outline.messages.values() for name in msg["weights"].records}
+    atoms = {name for msg in outline.messages.values() for name in msg["atoms"].records}
+    checked = (weights | atoms) & samples.keys() & outline.records.keys()
+    if outline.latents.keys() - draws.keys():
+        latents = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in outline.latents.items()}
+        reads = compat.eval_provenance(lambda **x: _records(checked, program.run, x), **latents)
         checked = {name for name in checked if reads[name] <= draws.keys()}
     if not checked:
         return
 
-    def compared(draw: Arrays) -> Arrays:
-        return {name: x for name, x in records(draw).items() if name in checked}
+    def compute(run: Callable[..., Run], some: Arrays) -> Arrays:
+        return lax.map(partial(_records, checked, run), some)
 
-    found = jit(lambda some: lax.map(compared, some), level=0)(some)
+    picks = evenly_spread(int(np.prod(lead)), _CHECKED_DRAWS)
+    some = {name: np.asarray(x)[picks] for name, x in draws.items()}
+    run = Partial(play, _without_data(recording)) if recording else Partial(program.run)
+    found = jit(compute, level=0)(run, some)
     for name, computed in sorted(jax.device_get(found).items()):
         recorded = np.asarray(inputs.as_array(f"The draws of {name!r}", samples[name]))
         if recorded.shape == lead + computed.shape[1:]:

@@ -96,8 +96,10 @@ class Labelled(NamedTuple):
             compact = items.slots.astype(np.min_scalar_type(-items.weights.size))
             return (compact, items.weights, items.atoms), None
 
+        draws = draws.padded()
         drawn, found = draws.map(key, one)
         labels, weights, atoms = draws.along_one_axis(drawn)
+        labels = draws.own_rows(target.site, labels, 1)
         if found is not None:
             draws.report(found)
         else:  # scoring the rows would take as long again, so only some draws are scored

@@ -4,11 +4,9 @@ import os
 import subprocess
 import sys
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import KEY
-from jax.scipy.special import logsumexp
 from numpy.testing import assert_allclose
 
 from numpyro_bnp.engines import pieces
@@ -39,12 +37,12 @@ mixture.score(X := blobs(100_000, 4, 5)), mixture.predict_proba(X), mixture.samp
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 
-@pytest.mark.parametrize("reduce", [jnp.sum, logsumexp])
-def test_a_reduction_counts_each_draw_once(reduce, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 100)  # three draws, so the last piece overlaps
+@pytest.mark.parametrize("by", [np.add, np.logaddexp])
+def test_a_reduction_counts_each_draw_once(by, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 100)  # three draws, so the last piece has spare room
     draws = np.random.default_rng(0).normal(-50, 3, size=(7, 4))
-    found = pieces.reduce_in_pieces(reduce, lambda key, x: 2 * x, KEY, 7, draws)
-    assert_allclose(found, reduce(2 * draws, axis=0), rtol=1e-6)
+    found = pieces.reduce_in_pieces(by, lambda key, x: 2 * x, KEY, 7, draws)
+    assert_allclose(found, by.reduce(2 * draws), rtol=1e-6)
 
 
 @pytest.mark.slow
