@@ -219,7 +219,7 @@ class Objective:
             if statistics is not None:
                 law = lax.stop_gradient(run.measure(root).flat_family).posterior(statistics)
             mean_logs = hierarchy.log_weights | log_weights
-            means = Means(hierarchy, mean_logs, law, statistics, surveying, forming)
+            means = Means(hierarchy, mean_logs, law, statistics, surveying, forming, seating.counts)
             parts |= self._prior_parts(run, root, means, parts)
             for site in node.terms:
                 term, scale = batch.term(run, site), batch.scales.get(site, 1.0)

@@ -5,14 +5,17 @@ from functools import partial
 from typing import cast
 
 import jax.numpy as jnp
+from jax import Array
 
 from numpyro_bnp.core.protocols.child import Child
 from numpyro_bnp.core.protocols.proposals import Fitted, Schedule, Workbench, is_cluster
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summaries, Summary
-from numpyro_bnp.models.topics import births, pruning
-from numpyro_bnp.models.topics.expectation import local_prior
+from numpyro_bnp.data.counts import Counts
+from numpyro_bnp.models.topics import births, groups, pruning
+from numpyro_bnp.models.topics.expectation import group_prior, local_prior
 from numpyro_bnp.models.topics.rows import DocumentRows
+from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import fold_in, split_key
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.types import AtomCounts, Key, Scalar
@@ -42,24 +45,53 @@ _ROOM_FOR_BIRTHS = 0.1
 _ENTRIES_FOR_BIRTHS, _LEAST_DOCUMENTS = 2**17, 64
 
 
+def _sample_size(num_rows: int, num_entries: int, most_entries: int | None) -> int:
+    """How many rows judge an edit, of rows that have so many entries in all."""
+    count = pruning.JUDGED_DOCUMENTS
+    if most_entries is not None:
+        count = min(count, max(most_entries * num_rows // max(num_entries, 1), _LEAST_DOCUMENTS))
+    return pruning.enough_rows(count, num_rows, num_entries)
+
+
+def _judged_rows(
+    fitted: Fitted, key: Key, name: str, most_entries: int | None
+) -> tuple[Counts, Array]:
+    """A row for each of some groups of a measure, and the Dirichlet parameters of their weights."""
+    hierarchy, ceiling = fitted.clusters.hierarchy, pruning.FIRST_CONCENTRATION
+    terms = [
+        cast(DocumentRows, t) for t in fitted.clusters.terms.values() if t.measure.name == name
+    ]
+    corpus, entries = terms[0].rows.corpus, sum(term.rows.corpus.capacity for term in terms)
+    if hierarchy.levels[name].local:
+        size = _sample_size(len(corpus), entries, most_entries)
+        term = terms[0].take_units(pruning.some_documents(key, corpus, size))
+        child, parent_log_weights = local_prior(hierarchy, term, fitted.seating().log_weights)
+        child = Child(jnp.minimum(child.concentration, ceiling))
+        return term.rows.corpus, child.parameters(parent_log_weights)
+    total = terms[0].measure.num_groups
+    entries = min(entries * devices.count(), total * corpus.num_words)
+    corpus, chosen = groups.summed_groups(key, terms, _sample_size(total, entries, most_entries))
+    if name != hierarchy.root:
+        return corpus, group_prior(hierarchy, name, fitted.seating().log_weights, ceiling)[chosen]
+    # The root has no parent, so the topics' shares of all the tokens stand in for one.
+    sizes = fitted.summaries[name].statistics["counts"].sum(1)
+    return corpus, jnp.tile(ceiling * sizes / sizes.sum(), (len(corpus), 1))
+
+
 def _edit(
     fitted: Fitted,
     key: Key,
     change: Callable[..., pruning.TopicEdit],
     most_entries: int | None = None,
 ) -> tuple[Summaries, Scalar]:
-    """Judge by a sample of documents. Returns the summaries and how many topics came or went."""
+    """Judge by a sample from every site. Returns the summaries and how many topics came or went."""
     hierarchy, summaries = fitted.clusters.hierarchy, dict(fitted.summaries)
-    term = cast(DocumentRows, max(fitted.clusters.terms.values(), key=lambda t: t.rows.size))
-    corpus, count = term.rows.corpus, pruning.JUDGED_DOCUMENTS
-    if most_entries is not None:
-        affordable = most_entries * len(corpus) // max(corpus.capacity, 1)
-        count = min(count, max(affordable, _LEAST_DOCUMENTS))
-    term = term.take_units(pruning.enough_documents(key, corpus, count))
-    child, parent_log_weights = local_prior(hierarchy, term, fitted.seating().log_weights)
-    child = Child(jnp.minimum(child.concentration, pruning.FIRST_CONCENTRATION))
+    terms = cast(list[DocumentRows], [*fitted.clusters.terms.values()])
+    names = dict.fromkeys(term.measure.name for term in terms)
+    corpora, priors = zip(*(_judged_rows(fitted, key, n, most_entries) for n in names), strict=True)
+    corpus, prior = groups.one_after_another(corpora), jnp.concatenate(priors)
     words = summaries[hierarchy.root].statistics["counts"].T
-    edit = change(term.rows.corpus, term.smoothing, words, child.parameters(parent_log_weights))
+    edit = change(corpus, terms[0].smoothing, words, prior)
 
     def transfer(counts: AtomCounts) -> AtomCounts:
         return matmul(counts.reshape(-1, counts.shape[-1]), edit.weights).reshape(counts.shape)
@@ -103,9 +135,12 @@ class Pruner(Schedule):
 
     def obstacle(self, structure: Structure, root: str) -> str:
         node = structure.nodes[root]
-        if not all(structure.nodes[structure.terms[site]].local for site in node.terms):
-            return "not every document has weights of its own"
-        return node.renumbering_obstacle or node.family_obstacle
+        if not all(issubclass(kind, DocumentRows) for kind in structure.types_of(root)):
+            return "some of its rows are not documents"
+        of_weights = (
+            structure.nodes[structure.terms[site]].weights_obstacle for site in node.terms
+        )
+        return node.renumbering_obstacle or node.family_obstacle or max(of_weights)
 
     def begin(self, first_step: int, minibatch: bool) -> None:
         self.first_edit = _FIRST_MINIBATCH if minibatch else _FIRST_PASS

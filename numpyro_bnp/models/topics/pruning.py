@@ -59,9 +59,10 @@ _CLASHING_SHARE = 0.1
 _TRIVIAL_SHARE = 1e-3
 
 
-def local_iterations(corpus: Counts) -> int:
-    """How often a step updates each document's weights."""
-    return min(max(_LOCAL_WORK // corpus.longest, _LEAST_ITERATIONS), _MOST_ITERATIONS)
+def local_iterations(corpus: Counts, group_size: int = 1) -> int:
+    """How often a step updates the weights of a document, or of a group of so many."""
+    longest = min(group_size * corpus.longest, corpus.num_words)
+    return min(max(_LOCAL_WORK // longest, _LEAST_ITERATIONS), _MOST_ITERATIONS)
 
 
 def step_size(i: Array | int) -> Array | float:
@@ -85,10 +86,14 @@ def some_documents(key: Key, corpus: Counts, size: int) -> Array:
     return jnp.minimum(spots.astype(jnp.int32), len(corpus) - 1)
 
 
+def enough_rows(least: int, num_rows: int, num_entries: int) -> int:
+    """The size of a sample of rows with so many entries in all: ``least``, or more if short."""
+    return least * max(_USUAL_ENTRIES * num_rows // max(num_entries, 1), 1)
+
+
 def enough_documents(key: Key, corpus: Counts, least: int) -> Array:
     """The numbers of ``least`` documents, or of more if they are short."""
-    shortness = _USUAL_ENTRIES * len(corpus) // max(corpus.capacity, 1)
-    return some_documents(key, corpus, least * max(shortness, 1))
+    return some_documents(key, corpus, enough_rows(least, len(corpus), corpus.capacity))
 
 
 def mean_topics(smoothing: Array, word_counts: Array) -> Array:

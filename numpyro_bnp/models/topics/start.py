@@ -1,7 +1,6 @@
 """The first topics of a chain, and of a variational fit."""
 
 from collections.abc import Mapping
-from functools import partial
 from itertools import pairwise
 from typing import cast
 
@@ -12,10 +11,11 @@ from jax.typing import ArrayLike
 
 from numpyro_bnp.core.clusters import Clusters
 from numpyro_bnp.core.protocols.terms import Known, Start
-from numpyro_bnp.core.summaries import Summary
+from numpyro_bnp.core.summaries import Summary, combine
 from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.models.topics import pruning
 from numpyro_bnp.models.topics.expectation import first_summary
+from numpyro_bnp.models.topics.groups import summed_groups
 from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.models.topics.tallies import expected_tallies
 from numpyro_bnp.ops import devices
@@ -100,15 +100,32 @@ def start_chain(keys: Keys, clusters: Clusters, known: Known) -> Start:
     return Start({}, summaries)
 
 
+def _seeds(keys: Keys, clusters: Clusters, term: DocumentRows) -> Array:
+    """Word counts of a topic for each atom, which add up to about the term's tokens."""
+    corpus, size = term.rows.corpus, term.measure.truncation
+    num_rows = len(corpus) * devices.count()
+    if not clusters.hierarchy.levels[term.measure.name].local:
+        corpus = summed_groups(keys(), [term], pruning.JUDGED_DOCUMENTS).corpus
+        num_rows = min(term.measure.num_groups, num_rows)
+    return pruning.seed_topics(keys(), corpus, size) * num_rows
+
+
 def start_fit(keys: Keys, clusters: Clusters, scales: Mapping[str, ArrayLike]) -> Start:
-    """Seed a topic for every atom, and spread each document evenly over them."""
-    root = clusters.measure
-    summaries = {root.name: Summary(jnp.zeros(root.group_log_weights.shape), None)}
-    for site, term in cast(Mapping[str, DocumentRows], clusters.terms).items():
-        first, scale = devices.total(first_summary(clusters.hierarchy, term)), scales.get(site, 1.0)
-        summaries[term.measure.name] = jax.tree.map(partial(jnp.multiply, scale), first)
-    if clusters.conjugate:
-        seeds = pruning.seed_topics(keys(), term.rows.corpus, root.truncation)
-        statistics = {"counts": seeds.T * (scale * term.rows.size * devices.count())}
+    """Seed a topic for every atom, and spread each document evenly over them.
+
+    The sites take the atoms in turn, so that the topics of each are among the seeds.
+    """
+    root, terms = clusters.measure, cast(Mapping[str, DocumentRows], clusters.terms)
+    summaries, seeds = {root.name: Summary(jnp.zeros(root.group_log_weights.shape), None)}, []
+    for site, term in terms.items():
+        name, scale = term.measure.name, scales.get(site, 1.0)
+        first = devices.total(first_summary(clusters.hierarchy, term))
+        before = summaries.get(name, jax.tree.map(jnp.zeros_like, first))
+        summaries[name] = combine(None, before, first, (1.0, scale))
+        if clusters.conjugate:
+            seeds.append(_seeds(keys, clusters, term).T * (scale * len(terms)))
+    if seeds:
+        atoms = jnp.arange(root.truncation)
+        statistics = {"counts": jnp.stack(seeds)[atoms % len(seeds), atoms]}
         summaries[root.name] = summaries[root.name]._replace(statistics=statistics)
     return Start({}, summaries)
