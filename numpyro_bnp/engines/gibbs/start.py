@@ -9,7 +9,7 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.conjugate import Evidence, redraw
 from numpyro_bnp.engines.gibbs.nuts import start_adaptation
 from numpyro_bnp.engines.gibbs.plan import Plan
-from numpyro_bnp.engines.gibbs.state import GibbsState
+from numpyro_bnp.engines.gibbs.state import GibbsState, Magnitudes
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.ops.keys import Keys
@@ -111,5 +111,6 @@ def first_state(
         held=held,
         rng_key=keys(),
         seen={name: jnp.zeros(2) for name in plan.counters},
+        magnitudes=Magnitudes(int(n).bit_length() for n in structure.num_rows.values()),
     )
     return state, failures

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-from jax import Array
+from jax import Array, tree_util
 
 from numpyro_bnp.engines.gibbs.nuts import Adaptation
 from numpyro_bnp.ops import devices
@@ -25,6 +25,15 @@ class Edition:
     """
 
     number: int = 0
+
+
+@tree_util.register_static
+class Magnitudes(tuple[int, ...]):
+    """For each term, the number of binary digits in its number of labels.
+
+    A sweep is sized by these. Under ``jit_model_args=True`` NumPyro would reuse a compiled sweep
+    for any data of the same shape, so they are a part of the state's type.
+    """
 
 
 class GibbsState(NamedTuple):
@@ -49,6 +58,7 @@ class GibbsState(NamedTuple):
     data: PyTree = None
     #: By counter, the moves proposed and accepted in the second half of the warm-up.
     seen: Arrays = {}
+    magnitudes: Magnitudes = Magnitudes()
     #: The :attr:`position` that the last sweep reached, if the next must know of any edit to it.
     swept: PyTree = None
     edition: Edition = Edition()

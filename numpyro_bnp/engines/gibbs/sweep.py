@@ -150,7 +150,8 @@ class Sweep:
                 last = term.from_report(self._unless_edited(term, old, held))
                 labels[site] = term.redraw_imputed(self.keys, last, clusters.conjugate)
             else:
-                labels[site] = term.draw(self.keys, held, clusters.conjugate)
+                planned = term.as_planned(self.structure.num_rows[site])
+                labels[site] = planned.draw(self.keys, held, clusters.conjugate)
         drawn = self._move(Stage.GIVEN_WEIGHTS, clusters, Partition(labels, {}, {}, None))
         partition = self._complete(clusters, drawn.labels)
         self._keep(clusters, self._move(Stage.COLLAPSED, clusters, partition))

@@ -17,13 +17,22 @@ from numpyro_bnp.models.mixture.sampled import SampledRows
 from numpyro_bnp.models.topics.rows import DocumentRows
 from numpyro_bnp.models.topics.tallies import Drawn
 from numpyro_bnp.ops.draws import open_uniform, tour
+from numpyro_bnp.ops.indexing import select
 from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.runtime import notices
 from numpyro_bnp.types import Key, PerRow
 
 #: A sweep lists the tokens of a corpus up to this size, as split-merge needs. Dealing more one by
 #: one would take too long. Speed only.
 MOST_TOKENS = 2_000_000
+
+
+def room_for(num_tokens: int) -> int:
+    """The length of the list of a traced corpus, if the plan was made for one of so many tokens.
+
+    It is the same for all corpora that share a compiled sweep. It holds at least twice as many, so
+    that a chain can also be continued on a larger corpus. Speed and mixing only.
+    """
+    return min(2 ** (num_tokens.bit_length() + 1), MOST_TOKENS) if num_tokens <= MOST_TOKENS else 0
 
 
 @jax.tree_util.register_dataclass
@@ -73,14 +82,8 @@ class TopicSplitMerge(ConjugateSplitMerge):
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
     ) -> tuple[Partition, Tally]:
         ((site, drawn),) = partition.labels.items()
-        if not drawn.tokens.size:
-            notices.warn(
-                f"The split-merge move of site {site!r} is skipped, although the plan lists it. "
-                "Its corpus is a traced array, as under jit_model_args=True, so the tokens cannot "
-                "be listed. Pass numpyro_bnp.as_counts(corpus) instead."
-            )
-            return partition, {}
         term = cast(DocumentRows, clusters.terms[site])
+        num_tokens = drawn.documents.astype(jnp.int32).sum()
         places, real = _shuffle(keys(), drawn)
         documents, words, labels = jnp.zeros_like(drawn.tokens).at[:, places].set(drawn.tokens)
         rows = Rows(words, active=real, group=jnp.asarray(term.rows.group)[documents])
@@ -91,4 +94,10 @@ class TopicSplitMerge(ConjugateSplitMerge):
         counts = jnp.zeros(drawn.documents.shape, jnp.int32)
         counts = counts.at[documents, labels].add(real.astype(jnp.int32)).astype(float)
         drawn = Drawn(counts, new.statistics["counts"].T, drawn.tokens.at[2].set(labels[places]))
-        return new._replace(labels={site: drawn}), tally
+        moved = new._replace(labels={site: drawn}), tally
+        if term.rows.corpus.num_tokens:
+            return moved
+        # A traced corpus may have outgrown the list. That depends on the data alone, so the chain
+        # stays exact if it then makes no attempts.
+        unmoved = partition, jax.tree.map(jnp.zeros_like, tally)
+        return select(num_tokens <= len(real), moved, unmoved)

@@ -5,8 +5,8 @@ truncated, blocked form of the direct assignment scheme of Teh, Jordan, Beal and
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from numpyro_bnp.models.topics.expectation import expect_documents
 from numpyro_bnp.models.topics.proposals import Pruner
 from numpyro_bnp.models.topics.pruning import local_iterations
 from numpyro_bnp.models.topics.rows import DocumentRows
-from numpyro_bnp.models.topics.split_merge import MOST_TOKENS, TopicSplitMerge
+from numpyro_bnp.models.topics.split_merge import MOST_TOKENS, TopicSplitMerge, room_for
 from numpyro_bnp.models.topics.tallies import Drawn, draw_tallies, expected_tallies
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
@@ -35,6 +35,9 @@ from numpyro_bnp.types import Arrays, Options, Order, PoolsByAtoms, Shape
 @dataclass(frozen=True)
 class DocumentTerm(DocumentRows, CountTerm[Drawn], Expecting[Drawn]):
     """Tokens are exchangeable, so a chain keeps only their counts by topic."""
+
+    #: If the corpus is traced, the most tokens that a draw can list.
+    room: int = field(default=0, metadata={"static": True})
 
     cluster_word: ClassVar[str] = "topics"
     shardable: ClassVar[bool] = True
@@ -61,10 +64,14 @@ class DocumentTerm(DocumentRows, CountTerm[Drawn], Expecting[Drawn]):
     def owns_groups(self) -> bool:
         return self.measure.index is None and self.measure.batch_shape == (self.rows.size,)
 
+    def as_planned(self, num_labels: int) -> Self:
+        return replace(self, room=room_for(num_labels))
+
     def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Drawn:
         weights = jnp.exp(self.measure.log_weights_of(self.rows.group))
         # Only the split-merge move needs the list of tokens.
-        room = self.num_labels if self.num_labels <= MOST_TOKENS and devices.count() == 1 else 0
+        room = self.num_labels or self.room
+        room = room if room <= MOST_TOKENS and devices.count() == 1 else 0
         return draw_tallies(devices.own(keys()), self.rows.corpus, self.topics, weights, room)
 
     def counts(self, labels: Drawn, hierarchy: Hierarchy) -> Arrays:

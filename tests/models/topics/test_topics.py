@@ -13,7 +13,7 @@ import pytest
 from helpers import KEY, assert_mean, fit, franchise_prior, trace, vi
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import handlers
-from numpyro.infer import NUTS, SVI, Predictive, Trace_ELBO, log_likelihood
+from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, log_likelihood
 from numpyro.infer.autoguide import AutoNormal
 from numpyro.infer.util import log_density
 from scipy import sparse, special, stats
@@ -130,6 +130,9 @@ def test_the_sparse_passes_agree_with_dense_arithmetic(seed):
         assert (np.abs(draws.mean(0) - theirs) <= 5 * np.sqrt((theirs + 0.05) / 200)).all()
 
 
+TINY = np.array([[2, 1, 0], [0, 1, 1], [0, 0, 0]])
+
+
 def tiny(counts):
     base = bnp.families.Categorical(np.array([0.3, 0.6, 0.4]))
     G0 = bnp.measure("G0", bnp.DirichletProcess(1.0, base), 3)
@@ -138,7 +141,7 @@ def tiny(counts):
         numpyro.sample("words", bnp.BagOfWords(G), obs=counts)
 
 
-def tiny_is_exact(kernel, draws):
+def tiny_is_exact(kernel, draws, **options):
     """The next word of the first document, and the chance that two of its words are the same."""
     docs, words, eta = np.array([0, 0, 0, 1, 1]), np.array([0, 0, 1, 1, 2]), np.r_[0.3, 0.6, 0.4]
 
@@ -154,17 +157,42 @@ def tiny_is_exact(kernel, draws):
         return total
 
     exact = np.array([evidence(more) for more in ([0], [1], [2], [2, 2])]) / evidence([])
-    samples = fit(
-        kernel, np.array([[2, 1, 0], [0, 1, 1], [0, 0, 0]]), warmup=500, draws=draws
-    ).get_samples()
+    mcmc = fit(kernel, TINY, warmup=500, draws=draws, options=options)
+    samples = mcmc.get_samples()
     probs = np.einsum("sk,skv->sv", samples["G_weights"][:, 0], samples["G0_probs"])
     assert_mean(np.c_[probs, probs[:, 2] ** 2], exact)
+    return mcmc
 
 
 @slow
 @pytest.mark.core
 def test_gibbs_on_a_tiny_corpus_matches_enumeration():
     tiny_is_exact(bnp.AutoGibbs(tiny, keep_local=True), 40_000)
+
+
+@slow
+def test_topics_of_a_traced_dense_corpus_are_split_and_merged():
+    kernel = bnp.AutoGibbs(tiny, keep_local=True, split_merge=2)
+    mcmc = tiny_is_exact(kernel, 40_000, jit_model_args=True)
+    assert "split-merge" in str(kernel.plan)
+    assert mcmc.get_extra_fields()["accepted"]["G0_split"].mean() > 0.01
+
+
+@slow
+def test_a_compiled_sweep_is_reused_for_a_larger_corpus_only_by_a_continued_chain():
+    kernel = bnp.AutoGibbs(tiny, split_merge=2)
+    mcmc = MCMC(kernel, num_warmup=0, num_samples=20, progress_bar=False, jit_model_args=True)
+
+    def attempts(counts, start=None):
+        mcmc.post_warmup_state = start
+        mcmc.run(KEY, counts)
+        return sum(mcmc.get_extra_fields()["proposed"][x].sum() for x in ("G0_split", "G0_merge"))
+
+    assert attempts(TINY) > 0  # its 5 tokens make room for 16
+    last = mcmc.last_state
+    assert attempts(3 * TINY, last) > 0
+    assert attempts(4 * TINY, last) == 0
+    assert attempts(4 * TINY) > 0
 
 
 @slow
