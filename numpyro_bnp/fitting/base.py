@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from numpyro_bnp.core.shares import MIN_SHARE
 from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.tracing.fitted import FittedModel
@@ -26,7 +27,6 @@ from numpyro_bnp.posterior.angles import angles_of_sites
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.mixing import evenly_spread
 from numpyro_bnp.posterior.prediction import predict
-from numpyro_bnp.posterior.tokens import MIN_SHARE
 from numpyro_bnp.types import Arrays, Key
 
 Args = tuple[object, ...]

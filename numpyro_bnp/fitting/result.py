@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from numpyro_bnp.core.shares import MIN_SHARE
 from numpyro_bnp.engines.gibbs.chains import Draw
 from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.truncation import (
@@ -21,8 +22,10 @@ from numpyro_bnp.fitting.inference_data import Exported
 from numpyro_bnp.fitting.progress import Progress
 from numpyro_bnp.fitting.storage import Stored, fingerprint_of
 from numpyro_bnp.fitting.summary import by_entry, describe
+from numpyro_bnp.models.topics.answers.topics import topic_roots
 from numpyro_bnp.posterior.mixing import Series, standard_error
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
+from numpyro_bnp.posterior.tokens import COUNTED_DRAWS, numbers_by_tokens
 from numpyro_bnp.runtime import notices
 from numpyro_bnp.runtime.archives import PathLike
 from numpyro_bnp.types import Key
@@ -89,17 +92,22 @@ class Fit(BaseFit):
         The rows are the quantities that convergence was judged on, and then the entries of your
         other latent sites. Sites of more than 50 entries are left out, and are in :meth:`to_arviz`.
 
+        A topic model ends with ``G_num_topics``, which counts the topics as :meth:`topics` does:
+        the atoms with at least a thousandth of the tokens. It comes from about 20 draws, and has no
+        diagnostics. ``G_num_clusters`` counts every atom that holds a token, so it is often larger.
+
         :param prob: the posterior probability of each central interval.
         :return: a pandas data frame. Its columns are ``mean``, ``sd``, the two ends of the
             interval, the Monte Carlo standard error of the mean ``mcse``, and the bulk effective
             sample size ``ess`` and rank-normalised ``r_hat`` of :cite:t:`vehtari2021`.
         """
         series = dict(self._diagnosis.series) | self._other_series()
-        mixing = [Mixing.of(x) for x in series.values()]
-        return describe(series, prob, self._angles()).assign(
-            mcse=[float(standard_error(x)) for x in series.values()],
-            ess=[x.ess for x in mixing],
-            r_hat=[x.r_hat for x in mixing],
+        table = describe(series | self._numbers_of_topics, prob, self._angles())
+        mixing = {name: Mixing.of(x) for name, x in series.items()}
+        return table.assign(
+            mcse=table.index.map({name: float(standard_error(x)) for name, x in series.items()}),
+            ess=table.index.map({name: x.ess for name, x in mixing.items()}),
+            r_hat=table.index.map({name: x.r_hat for name, x in mixing.items()}),
         )
 
     def save(self, path: PathLike) -> None:
@@ -128,6 +136,18 @@ class Fit(BaseFit):
 
     def _other_series(self) -> dict[str, Series]:
         return by_entry({name: self._draws.sites[name] for name in self._progress.shown})
+
+    @cached_property
+    def _topic_roots(self) -> list[str]:
+        return topic_roots(self._data.program)
+
+    @cached_property
+    def _numbers_of_topics(self) -> dict[str, Series]:
+        if not self._topic_roots:
+            return {}
+        draws = self._checked((), {}).thinned(COUNTED_DRAWS)
+        found = numbers_by_tokens(jax.random.key(0), draws)
+        return {name: np.reshape(x, (1, draws.size, -1)).sum(-1) for name, x in found.items()}
 
     @cached_property
     def _diagnosis(self) -> Diagnosis:
@@ -195,6 +215,11 @@ class Fit(BaseFit):
                 "The chains all began at one variational fit, so their agreement does not show "
                 "that there is no other mode."
             )
+        lines += [
+            f"{name}_num_topics and topics() count the atoms with at least {MIN_SHARE:.1%} of the "
+            f"tokens. {name}_num_clusters also counts those that hold only a few stray ones."
+            for name in self._topic_roots
+        ]
         lines += [describe_raised(name, size) for name, size in progress.truncations.items()]
         shares = {name: float(x.mean()) for name, x in self._draws.binding.items()}
         lines += [describe_binding(name, x) for name, x in shares.items() if x > TOLERATED]

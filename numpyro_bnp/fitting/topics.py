@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from numpyro.infer import MCMC
 
+from numpyro_bnp.core.shares import MIN_SHARE
 from numpyro_bnp.fitting import mcmc
 from numpyro_bnp.fitting.base import BaseFit
 from numpyro_bnp.models.topics.answers.topics import (
@@ -13,7 +14,6 @@ from numpyro_bnp.models.topics.answers.topics import (
     topics_of_samples,
 )
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.tokens import MIN_SHARE
 from numpyro_bnp.types import Input
 
 

@@ -20,7 +20,7 @@ from numpyro_bnp.engines.variational.draws import draw_posterior, mean_law
 from numpyro_bnp.engines.variational.guide import Guide, NaturalELBO, natural_params, to_params
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Layout, State
-from numpyro_bnp.engines.variational.verdict import Restart, Verdict
+from numpyro_bnp.engines.variational.verdict import Restart, Verdict, cluster_words
 from numpyro_bnp.fitting import variational_storage as storage
 from numpyro_bnp.fitting.base import Args, BaseFit, Kwargs
 from numpyro_bnp.fitting.inference_data import Exported
@@ -290,6 +290,6 @@ class VariationalFit(BaseFit):
         return describe(by_entry(draws), prob, angles)
 
     def __str__(self) -> str:
-        return self._verdict.describe(len(self.losses))
+        return self._verdict.describe(len(self.losses), cluster_words(self._layout.structure))
 
     __repr__ = __str__

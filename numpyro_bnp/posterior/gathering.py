@@ -24,7 +24,7 @@ from numpyro_bnp.posterior.dimensions import dimensions, named_groups, raw_sites
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.prediction import replicate
 from numpyro_bnp.posterior.subjects import Subjects
-from numpyro_bnp.posterior.tokens import count_sites, expected_tokens, in_use, most_draws_to_count
+from numpyro_bnp.posterior.tokens import numbers_by_tokens
 from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Input, Key
 
@@ -64,26 +64,6 @@ def _of_measures(run: Run, sizes: Arrays, absent: Collection[str]) -> Arrays:
     for name in run.messages.keys() - absent - transitions(run) - run.inner_measures:
         found[f"{name}_max_weight"] = run.measure(name).weights.max(-1)
     return found
-
-
-def _numbers_by_tokens(key: Key, draws: Draws) -> Arrays:
-    """The number of clusters of each root that has a site of counts, as ``G_num_topics`` is.
-
-    If only some draws can be counted, each stands for those up to the next. The series then has no
-    more effective draws than were counted.
-    """
-    words = {root: draws.terms[site].cluster_word for site, root in count_sites(draws).items()}
-    if not words:
-        return {}
-
-    def one(key: Key, run: Run) -> Arrays:
-        tokens = expected_tokens(key, run, draws).items()
-        return {f"{root}_num_{words[root]}": in_use(x).sum(-1) for root, x in tokens}
-
-    most = most_draws_to_count(draws)
-    counted = jax.device_get(draws.thinned(most).map(key, one))
-    last_counted = np.arange(draws.lead[-1]) // draws.spacing(most)
-    return {name: x.take(last_counted, len(draws.lead) - 1) for name, x in counted.items()}
 
 
 def _seen_rows(log_likelihood: Annotated[ArrayLike, "chains draws *rows"]) -> np.ndarray | None:
@@ -159,7 +139,7 @@ def gather(
 
     summaries, pointwise, replicates, binding = draws.map(key, one)
     warn_if_truncated(binding)
-    summaries |= _numbers_by_tokens(key, draws)
+    summaries |= numbers_by_tokens(key, draws)
 
     dims, coords = _named_axes(draws)
     likelihood_dims = {

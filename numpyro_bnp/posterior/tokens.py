@@ -5,19 +5,18 @@ weights of the root would not serve: they follow how many of its children use an
 many tokens do.
 """
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
 from numpyro_bnp.core.protocols.terms import CountTerm
+from numpyro_bnp.core.shares import in_use
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, hierarchy_of
 from numpyro_bnp.posterior.draws import Draws, root_of
 from numpyro_bnp.types import Arrays, Key
 
-#: Such a cluster counts if it holds this share of the tokens. Below that, an atom has mostly caught
-#: a few stray ones. It bears on the numbers of topics, and on no fit.
-MIN_SHARE = 1e-3
 #: Sizes vary little between draws, so this many serve wherever it is dear to find them.
 COUNTED_DRAWS = 20
 
@@ -59,6 +58,21 @@ def expected_tokens(key: Key, run: Run, draws: Draws) -> Arrays:
     return tokens
 
 
-def in_use(tokens: Array) -> Array:
-    """Which atoms, along the last axis, hold enough of the tokens to count as clusters."""
-    return (tokens > 0) & (tokens >= MIN_SHARE * tokens.sum(-1, keepdims=True))
+def numbers_by_tokens(key: Key, draws: Draws) -> Arrays:
+    """The number of clusters of each root that has a site of counts, as ``G_num_topics`` is.
+
+    If only some draws can be counted, each stands for those up to the next. The series then has no
+    more effective draws than were counted.
+    """
+    words = {root: draws.terms[site].cluster_word for site, root in count_sites(draws).items()}
+    if not words:
+        return {}
+
+    def one(key: Key, run: Run) -> Arrays:
+        tokens = expected_tokens(key, run, draws).items()
+        return {f"{root}_num_{words[root]}": in_use(x).sum(-1) for root, x in tokens}
+
+    most = most_draws_to_count(draws)
+    counted = jax.device_get(draws.thinned(most).map(key, one))
+    last_counted = np.arange(draws.lead[-1]) // draws.spacing(most)
+    return {name: x.take(last_counted, len(draws.lead) - 1) for name, x in counted.items()}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 from jax import random
 
+from numpyro_bnp.core.shares import in_use
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.truncation import (
@@ -17,7 +18,7 @@ from numpyro_bnp.engines.truncation import (
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, draw_site
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.tokens import expected_tokens, in_use, most_draws_to_count
+from numpyro_bnp.posterior.tokens import expected_tokens, most_draws_to_count
 from numpyro_bnp.types import Arrays, Input, Key, Scalar
 
 # A limit is checked at about this many draws, so that a warning needs it overrun in three or more.

@@ -62,8 +62,11 @@ class Loop:
     def num_rows(self) -> int:
         return self.source.size * self.source.rows_per_unit
 
+    def _reported_sizes(self, run: Trajectory) -> verdict.Sizes:
+        return verdict.as_reported(self.source.structure, self.stepper.sizes(run.state))
+
     def judge(self, run: Trajectory) -> Verdict:
-        count = verdict.count_clusters(self.stepper.sizes(run.state))
+        count = verdict.count_clusters(self._reported_sizes(run))
         return Verdict(run.stop, count, self.restarts, tuple(self._notes()))
 
     def _notes(self) -> Iterator[str]:
@@ -109,7 +112,7 @@ class Loop:
             self.finished.append(fit_from(key))
         ends = [FinalLoss.of(run.losses, noisy) for run in self.finished]
         if len(keys) > 1:
-            sizes = (self.stepper.sizes(run.state) for run in self.finished)
+            sizes = map(self._reported_sizes, self.finished)
             self.restarts = verdict.compare(list(zip(ends, sizes, strict=True)))
         return self.finished[np.argmin([end.loss for end in ends])]
 

@@ -8,6 +8,9 @@ from typing import Annotated, NamedTuple, TypeAlias
 import numpy as np
 
 from numpyro_bnp.core.protocols.proposals import is_cluster
+from numpyro_bnp.core.protocols.terms import CountTerm
+from numpyro_bnp.core.shares import in_use
+from numpyro_bnp.core.structure import Structure
 
 #: By root measure, the expected rows on each atom.
 Sizes: TypeAlias = Mapping[str, Annotated[np.ndarray, "pools atoms"]]
@@ -37,6 +40,18 @@ _STOPS = {
 
 def count_clusters(sizes: Sizes) -> dict[str, int]:
     return {name: int(is_cluster(x).sum()) for name, x in sizes.items()}
+
+
+def cluster_words(structure: Structure) -> dict[str, str]:
+    """By root whose members are tokens, what users call its clusters."""
+    kinds = ((root, kind) for root in structure.roots for kind in structure.types_of(root))
+    return {root: kind.cluster_word for root, kind in kinds if issubclass(kind, CountTerm)}
+
+
+def as_reported(structure: Structure, sizes: Sizes) -> Sizes:
+    """The sizes in which a cluster of tokens counts just if the fit's answers would list it."""
+    of_tokens = {root: sizes[root] for root in cluster_words(structure)}
+    return {**sizes} | {root: in_use(x) * np.maximum(x, 1) for root, x in of_tokens.items()}
 
 
 def have_like_sizes(a: Sizes, b: Sizes) -> bool:
@@ -125,10 +140,12 @@ class Verdict(NamedTuple):
             f"ended elsewhere: {details}. Raise num_restarts, or weigh the answers with bnp.fit."
         )
 
-    def describe(self, num_steps: int) -> str:
-        found = ""
-        if self.num_clusters:
-            found = f" The number of atoms that hold rows is {_listed(self.num_clusters)}."
+    def describe(self, num_steps: int, words: Mapping[str, str] = {}) -> str:
+        """The verdict in sentences, given the :func:`cluster_words` of the model."""
+        by_word = dict[str, dict[str, int]]()
+        for root, count in self.num_clusters.items():
+            by_word.setdefault(words.get(root, "atoms that hold rows"), {})[root] = count
+        found = "".join(f" The number of {word} is {_listed(x)}." for word, x in by_word.items())
         lines = _STOPS[self.stop], f"It took {num_steps:,} steps.{found}", self._on_restarts()
         return "\n".join(textwrap.fill(line, 100) for line in (*lines, *self.notes))
 

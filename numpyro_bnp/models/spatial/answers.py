@@ -12,6 +12,7 @@ from jax import Array
 from numpyro_bnp.core.protocols.likelihood import atom_probs
 from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.protocols.terms import Term
+from numpyro_bnp.core.shares import MIN_SHARE
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.topics.answers.shares import MatchedTopics
@@ -20,7 +21,7 @@ from numpyro_bnp.posterior.assignments import draw_labels, health
 from numpyro_bnp.posterior.draws import Draws, Health, choose_site, root_of
 from numpyro_bnp.posterior.labelling import central_partition
 from numpyro_bnp.posterior.partitions.search import overlaps
-from numpyro_bnp.posterior.tokens import MIN_SHARE, count_sites
+from numpyro_bnp.posterior.tokens import count_sites
 from numpyro_bnp.types import Input, Key, LogWeights, PyTree
 
 

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.tracing.analysis import analyse
+from numpyro_bnp.engines.variational import verdict
 from numpyro_bnp.models.topics.answers.topics import topics_from
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.gathering import gather
@@ -60,6 +62,48 @@ def test_chains_with_two_arms():
     for keep_local in False, True:
         kernel = bnp.AutoGibbs(arms, keep_local=keep_local)
         assert_shares(bnp.topics(fit(kernel, COUNTS, ARM, warmup=200, draws=100), "G0"))
+
+
+# Three topics that share no words, of which the last holds 2 of the 4,002 tokens.
+STRAY = np.array([[1500, 500, 0], [500, 1500, 2]])
+
+
+def with_a_stray_topic(counts):
+    G0 = bnp.measure("G0", bnp.DirichletProcess(1.0, bnp.families.Categorical([1] * 3)), 3)
+    with numpyro.plate("documents", 2):
+        G = bnp.measure("G", bnp.DirichletProcess(2.0, G0))
+        numpyro.sample("words", bnp.BagOfWords(G), obs=counts)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+def test_the_summary_of_chains_counts_the_topics_that_topics_lists(tmp_path):
+    model = bnp.handlers.fix(with_a_stray_topic, "G0", atoms={"probs": np.eye(3)})
+    result = bnp.fit(KEY, model, STRAY, num_chains=2, num_samples=20, ess=1, max_sweeps=100)
+    result.save(tmp_path / "fit.npz")
+    for found in result, bnp.load(tmp_path / "fit.npz", model, STRAY):
+        means = found.summary()["mean"]
+        assert means["G0_num_topics"] == len(found.topics()) == 2
+        assert means["G0_num_clusters"] == 3 and "G0_num_clusters" in str(found)
+        assert found.summary()["r_hat"].isna().tolist() == [False, False, True]
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+def test_a_variational_fit_reports_the_topics_that_topics_lists():
+    model = bnp.handlers.fix(with_a_stray_topic, "G0", atoms={"probs": np.eye(3)})
+    result = vi(model, STRAY, steps=20, num_restarts=2)
+    assert result.summary()["mean"]["G0_num_topics"] == len(result.topics()) == 2
+    assert "topics is 2 in 'G0'" in " ".join(str(result).split())
+    assert [x.num_clusters for x in result.restarts] == [{"G0": 2}] * 2
+
+
+@pytest.mark.parametrize("tokens, count", [([2000, 2000, 2], 2), ([50, 0.3, 0], 2)])
+def test_a_verdict_counts_topics_by_their_shares(tokens, count):
+    structure = analyse(Program(with_a_stray_topic, (STRAY,)))
+    sizes = verdict.as_reported(structure, {"G0": np.array([tokens], float)})
+    assert verdict.count_clusters(sizes) == {"G0": count}
 
 
 def with_known_topics(weights):

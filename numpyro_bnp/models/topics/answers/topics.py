@@ -7,13 +7,13 @@ import numpy as np
 from jax import random
 
 from numpyro_bnp.core.protocols.family import Family
+from numpyro_bnp.core.shares import MIN_SHARE
 from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.families import Categorical
 from numpyro_bnp.models.topics.answers.shares import MatchedTopics
 from numpyro_bnp.models.topics.likelihood import BagOfWords
 from numpyro_bnp.posterior.draws import Draws, choose_site, root_of
-from numpyro_bnp.posterior.tokens import MIN_SHARE
 from numpyro_bnp.types import Arrays, Input, Key
 
 # Topics with no closed form are averaged over this many draws, which leaves an error of a tenth of
@@ -62,14 +62,18 @@ class Topics:
         return np.array([[vocabulary[i] for i in row] for row in ids.tolist()])
 
 
+def topic_roots(program: Program) -> list[str]:
+    """The root measures that documents draw from."""
+    run = program.outline
+    return sorted({root_of(run, run.fn(site).measure) for site in run.sites_of(BagOfWords)})
+
+
 def topic_root(program: Program, name: str | None) -> str:
     """The measure that the user named, or else the only root that documents draw from."""
     if name is not None:
         return name
-    run = program.outline
-    roots = {root_of(run, run.fn(site).measure) for site in run.sites_of(BagOfWords)}
     needs = "topics needs a root measure that a BagOfWords site draws from"
-    return choose_site(needs, None, sorted(roots), "name")
+    return choose_site(needs, None, topic_roots(program), "name")
 
 
 def topics_of_samples(samples: Mapping[str, Input], name: str, min_share: float) -> Topics:
