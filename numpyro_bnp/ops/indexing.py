@@ -5,6 +5,7 @@ from typing import Annotated, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from numpyro_bnp.types import PyTree, Scalar
@@ -32,6 +33,20 @@ def pick(u: Scalar, member: Annotated[Array, "rows"]) -> Scalar:
     """The number of a row where ``member`` is true, chosen evenly by the uniform draw ``u``."""
     ranks = jnp.cumsum(member, dtype=jnp.int32)
     return (ranks < u * ranks[-1]).sum(dtype=jnp.int32)
+
+
+@custom_vmap
+def any_in_batch(flag: Array) -> Array:
+    """``flag``, or under ``vmap`` whether it holds for any member of the batch.
+
+    A ``cond`` on this still takes one branch, where one on a batch of flags would take both.
+    """
+    return flag
+
+
+@any_in_batch.def_vmap
+def _any_along_axis(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags.any(0)), False
 
 
 def select(condition: Array, a: T, b: T) -> T:

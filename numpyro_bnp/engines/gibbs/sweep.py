@@ -36,6 +36,7 @@ from numpyro_bnp.engines.gibbs.updates import new_value, shifted_parts
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.indexing import any_in_batch, select
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.slice import slice_step
 from numpyro_bnp.ops.special import weighted_logs
@@ -161,15 +162,15 @@ class Sweep:
         state = self.state
         if state.swept is None:
             return old
-        key, unchanged = self.keys(), jax.tree.map(jnp.array_equal, state.position, state.swept)
+        unchanged = jax.tree.map(jnp.array_equal, state.position, state.swept)
+        key, edited = self.keys(), ~jnp.array(jax.tree.leaves(unchanged)).all()
 
-        def draw(_: Scalar, labels: Arrays) -> Arrays:
+        def draw() -> Arrays:
             new = term.report(term.draw(Keys(key), held, False))
-            return {n: new[n].reshape(x.shape).astype(x.dtype) for n, x in labels.items()}
+            new = {n: new[n].reshape(x.shape).astype(x.dtype) for n, x in old.items()}
+            return select(edited, new, old)
 
-        # A loop of one turn or none. In a batch of chains, a ``cond`` would always draw.
-        turns = jnp.where(jnp.array(jax.tree.leaves(unchanged)).all(), 0, 1)
-        return lax.fori_loop(0, turns, draw, old)
+        return lax.cond(any_in_batch(edited), draw, lambda: old)
 
     def _clock(self, root: str) -> Clock:
         state = self.state
