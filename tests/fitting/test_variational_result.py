@@ -11,6 +11,7 @@ from helpers import KEY, NORMAL, mixture_model, same_partition, vi
 from numpy.testing import assert_allclose
 
 import numpyro_bnp as bnp
+from numpyro_bnp.engines.variational import ascent, batches
 
 slow = pytest.mark.slow
 TRUTH = np.arange(90) % 3
@@ -78,6 +79,17 @@ def test_predict_refuses_a_base_that_the_model_makes_from_new_rows():
     assert fit.predict(Y.copy())["y"].shape == (1000, len(Y))
     with pytest.raises(ValueError, match="does not reproduce.*'G_loc'"):
         fit.predict(Y + 100)
+
+
+def test_a_fault_on_a_sample_leaves_a_fit_of_all_the_rows(monkeypatch):
+    def fail(info):
+        raise ascent.NonFiniteStep("a site")
+
+    monkeypatch.setattr(batches, "SAMPLE_ROWS", 30)
+    monkeypatch.setattr(ascent, "_checked_loss", fail)
+    with pytest.raises(FloatingPointError) as caught:
+        bnp.NaturalSVI(MODEL, 10, moves=False).run(KEY, 5, Y)
+    assert caught.value.fit.counts["G"].sum() == pytest.approx(len(Y))
 
 
 def test_a_run_continues_only_a_variational_fit():

@@ -95,10 +95,13 @@ class Loop:
             runs.append(self.current)
         if not runs:
             return None
-        best = min(runs, key=lambda run: FinalLoss.of(run.losses, self.noisy).loss)
+        return self._for_all_rows(min(runs, key=lambda x: FinalLoss.of(x.losses, self.noisy).loss))
+
+    def _for_all_rows(self, run: Trajectory) -> Trajectory:
+        """A run that may have stopped while it worked on a sample, as a fit of the whole data."""
         if self.factor == 1:
-            return best
-        return Trajectory(self.stepper.rescale(best.state, self.factor), [])
+            return run
+        return Trajectory(self.stepper.rescale(run.state, self.factor), [], run.stop)
 
     def last_occupied(self, state: State) -> dict[str, np.ndarray]:
         """By root with random weights, the probability that each pool's last atom holds a row."""
@@ -188,7 +191,7 @@ class Loop:
                         stop = "level"
                         break
             except NonFiniteStep:
-                self.current = Trajectory(last_good, losses, "not finite")
+                self.current = self._for_all_rows(Trajectory(last_good, losses, "not finite"))
                 raise
             bar.total = bar.n
         if stop == "steps" and (noisy or not least_gain):
