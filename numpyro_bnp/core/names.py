@@ -31,6 +31,10 @@ def measure_of(site: str) -> str | None:
     return match[1] if (match := _SITE.fullmatch(site)) else None
 
 
+def site_of_groups(measure: str, axis: int = 0) -> str:
+    return f"{measure}_group_names_{axis}" if axis else f"{measure}_group_names"
+
+
 def among(draws: Mapping[str, Input]) -> dict[str, Encoded]:
     """The sites that hold names, without any axes of draws."""
     return {site: _first(x) for site, x in draws.items() if measure_of(site)}
@@ -91,7 +95,7 @@ class Names:
     def numbers(self, measure: str, axis: int, groups: Input, size: int) -> Any:
         """The number of each named group along an axis of this size, as it was in the fit."""
         what = f"The index into measure {measure!r}"
-        site = f"{measure}_group_names_{axis}" if axis else f"{measure}_group_names"
+        site = site_of_groups(measure, axis)
         if (known := self._known(site)) is None or len(known) != size:
             numbers = inputs.index(what, groups, size)
             self.record(site, encode(inputs.levels(groups)))

@@ -10,9 +10,16 @@ from jax import Array
 from scipy import sparse
 
 from numpyro_bnp.data import checks, inputs
+from numpyro_bnp.ops.padding import padded_size
 from numpyro_bnp.ops.pytree import Parametric
 from numpyro_bnp.runtime import compat
 from numpyro_bnp.types import Input
+
+# These bear only on speed. Spare room for entries and tokens costs much less than real ones do, so
+# their bounds are rounded up to only this many sizes between two powers of two.
+_BOUNDS_IN_AN_OCTAVE = 4
+# Longer documents than this are read in pieces, so a loose bound on their length costs even less.
+_FEW_ENTRIES = 32
 
 
 class Counts(Parametric):
@@ -92,6 +99,30 @@ class Counts(Parametric):
 
     def __repr__(self) -> str:
         return f"<Counts of {len(self)} documents and {self.num_words} words>"
+
+
+def _padded(x: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(x.astype(np.int32), (0, size - len(x)))
+
+
+def padded_counts(csr: sparse.csr_array, num_documents: int, capacity: int) -> Counts:
+    """A corpus with empty documents added at its end, and with room for so many entries."""
+    starts, sizes = (_padded(x, num_documents) for x in (csr.indptr[:-1], np.diff(csr.indptr)))
+    words, counts = (_padded(x, capacity) for x in (csr.indices, csr.data))
+    return Counts(starts, sizes, words, counts, csr.shape[1])
+
+
+def with_rounded_bounds(corpus: Counts, num_documents: int) -> Counts:
+    """The corpus with empty documents added, and with static bounds that like corpora share."""
+
+    def room(total: int) -> int:
+        """A document's mean is rounded up, since it varies less between corpora than the total."""
+        return num_documents * padded_size(-(-total // len(corpus)), 1, _BOUNDS_IN_AN_OCTAVE)
+
+    in_an_octave = _BOUNDS_IN_AN_OCTAVE if corpus.longest <= _FEW_ENTRIES else 1
+    longest = min(padded_size(corpus.longest, 1, in_an_octave), corpus.num_words)
+    padded = padded_counts(corpus.tocsr(), num_documents, room(corpus.capacity))
+    return padded.replace(longest=longest, num_tokens=room(corpus.num_tokens))
 
 
 def _from_pairs(

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from scipy import sparse
 
 from numpyro_bnp.data import checks, inputs
-from numpyro_bnp.data.counts import Counts, as_counts
+from numpyro_bnp.data.counts import Counts, as_counts, padded_counts
 from numpyro_bnp.ops.devices import AXIS, BY_ROW
 from numpyro_bnp.ops.pytree import Parametric
 from numpyro_bnp.runtime import compat
@@ -138,20 +138,8 @@ def _count_blocks(mesh: Mesh, blocks: list[Counts], length: int) -> list[Counts]
     matrices = [block.tocsr() for block in blocks]
     bounds = [[csr.nnz, np.diff(csr.indptr).max(initial=0), csr.shape[1]] for csr in matrices]
     capacity, longest, width = _gather_from_processes(mesh, bounds).max((0, 1)).clip(1).tolist()
-
-    def padded(x: np.ndarray, size: int) -> np.ndarray:
-        return np.pad(x.astype(np.int32), (0, size - len(x)))
-
-    return [
-        Counts(
-            padded(csr.indptr[:-1], length),
-            padded(np.diff(csr.indptr), length),
-            padded(csr.indices, capacity),
-            padded(csr.data, capacity),
-            width,
-        ).replace(longest=longest)
-        for csr in matrices
-    ]
+    padded = (padded_counts(csr, length, capacity) for csr in matrices)
+    return [corpus.replace(num_words=width, longest=longest) for corpus in padded]
 
 
 def shard(rows: Input, devices: Sequence[jax.Device] | None = None) -> Shards:

@@ -51,8 +51,9 @@ class Chains:
 
     def __init__(self, kernel: AutoGibbs, program: Program) -> None:
         self.problem, settings = kernel._bind(program), kernel._settings
-        if not (settings.updates or settings.moves):  # which would see the labels of the padding
-            self.problem = self.problem.padded()
+        self.structure = self.problem.structure  #: with the true shapes, unlike that of the plan
+        if not (settings.updates or settings.moves):  # which would see the padding
+            self.problem = self.problem.padded(self.structure.nodes)
         self._gibbs = kernel._steps(self.problem, _ENDLESS_WARM_UP)
         self.plan = self._gibbs.plan
         #: One state for each chain, or one for the whole batch.
@@ -72,6 +73,7 @@ class Chains:
         :param check: as for :class:`Runner`.
         :param stored: what :meth:`arrays` gave, if the chains are to continue from there instead.
         """
+        given = self.problem.extended(given)
         steps = Steps(self._gibbs.init, self._gibbs.step, partial(_draw, self.plan), LAYOUT)
         self._runner = Runner(steps, self.problem, keys, given, check=check, resumes=bool(stored))
         if stored:
@@ -96,6 +98,7 @@ class Chains:
         It leaves :attr:`states` alone, so that an interruption cannot part them from the draws.
         """
         states, draws, totals = self._runner.advance(self.states, Stretch(count, spacing))
+        draws = draws._replace(sites=self.problem.cut(draws.sites))
         return states, draws, int(totals.divergences.sum())
 
     def set_warm_up(self, length: int, anew: bool = False) -> None:
@@ -140,7 +143,8 @@ class Chains:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The states by name, with the chains along the first axis."""
-        return self._runner.joined(jax.device_get([_named(state) for state in self.states]))
+        states = (_with_sites(self.problem.cut, state) for state in self.states)
+        return self._runner.joined(jax.device_get(list(map(_named, states))))
 
     def _restore(self, keys: Key, arrays: Mapping[str, np.ndarray]) -> None:
         """The inverse of :meth:`arrays`."""
@@ -155,6 +159,7 @@ class Chains:
         def restored(chain: int | slice) -> GibbsState:
             leaves = [_like(x, arrays[name][chain]) for name, x in named.items()]
             new = jax.tree.unflatten(jax.tree.structure(like), leaves)
+            new = _with_sites(self.problem.extended, new)
             key = random.wrap_key_data(new.rng_key, impl=random.key_impl(keys))
             # Labels that were padded to another size only serve until a sweep draws them afresh.
             labels = jax.tree.map(_resized, like.labels, new.labels)
@@ -170,6 +175,10 @@ def _like(old: Array, new: np.ndarray) -> Array:
     if not getattr(old, "committed", False):
         return jax.device_put(new)
     return jax.make_array_from_callback(new.shape, old.sharding, lambda index: new[index])
+
+
+def _with_sites(change: Callable[[Arrays], Arrays], state: GibbsState) -> GibbsState:
+    return state._replace(z=change(state.z), local=change(state.local))
 
 
 def _resized(like: Array, labels: Array) -> Array:

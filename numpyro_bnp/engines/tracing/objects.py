@@ -29,6 +29,11 @@ class Slot:
     #: The shape and type of a traced array, or ``None`` for a constant.
     like: jax.ShapeDtypeStruct | None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        assert self.like is not None
+        return self.like.shape
+
 
 def _is_array(x: object) -> bool:
     if isinstance(x, np.ndarray):

@@ -10,14 +10,17 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
+from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.protocols.likelihood import Likelihood
 from numpyro_bnp.core.protocols.terms import Term
+from numpyro_bnp.engines.tracing.objects import Slot
 from numpyro_bnp.engines.tracing.recording import AsGiven, Recording, Statement
 from numpyro_bnp.engines.tracing.staging import Staged
-from numpyro_bnp.types import Input
+from numpyro_bnp.types import Input, PyTree
 
 
 class Bound(Likelihood):
@@ -36,6 +39,22 @@ class Bound(Likelihood):
     def log_prob(self, value: Input) -> Array:
         return self.term.log_prob()
 
+    def supports(self, rows: PyTree) -> bool:
+        return True
+
+
+def _has_possible_data(staged: Staged, site: Statement, term: Any) -> bool:
+    """False if in doubt. Only data that the model computed have not been checked already."""
+    value, law, family = site.message["value"], site.message["fn"], term.measure.family
+    if not isinstance(value, Slot) or value.like is None:
+        return True
+    if family is not None and type(family).admits is not Family.admits:
+        return False
+    while not isinstance(law, Likelihood):
+        law = law.base_dist
+    support = staged.fixed(law.row_support)
+    return support is not None and bool(np.all(support(term.rows.value)))
+
 
 def _padded_term(staged: Staged, term: Any) -> Any:
     """``None`` if the term cannot be padded, or if latent sites or params change its rows."""
@@ -47,7 +66,8 @@ def _padded_term(staged: Staged, term: Any) -> Any:
 
 def _padded_site(staged: Staged, site: Statement) -> Statement:
     term, sampled = site.prepared["term"], site.prepared.get("sampled_term")
-    if (longer := _padded_term(staged, term)) is None:
+    longer = _padded_term(staged, term)
+    if longer is None or not _has_possible_data(staged, site, longer):
         return site
     terms = {"term": longer}
     if sampled is not None:

@@ -13,17 +13,19 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
+from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.sharding import Sharded
+from numpyro_bnp.engines.tracing import groups
 from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.tracing.padding import padded
 from numpyro_bnp.engines.tracing.recording import Recording
 from numpyro_bnp.ops import devices
 from numpyro_bnp.runtime import compat, forms
-from numpyro_bnp.types import PyTree
+from numpyro_bnp.types import Arrays, PyTree
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,13 @@ class _Form:
     program_of: Callable[[PyTree], Program]  #: from the problem's ``arrays``
     sharded: Sharded | None = None
     fitted: FittedModel | None = field(default=None, compare=False)
+    #: By site, for those that padding has lengthened.
+    shapes: dict[str, groups.Shapes] = field(default_factory=dict, compare=False)
+
+
+def _num_labels(term: Term) -> int:
+    """As ``num_labels``, but from the shapes alone if they tell."""
+    return math.prod(term.label_shapes[""]) if term.label_shapes else term.num_labels
 
 
 @jax.tree_util.register_dataclass
@@ -79,20 +88,35 @@ class Problem:
         """The problem whose model is ``program_of(arrays)``, for any arrays of the same kind."""
         return cls(arrays, _Form(structure or analyse(program_of(arrays)), program_of))
 
-    def padded(self) -> Self:
+    def padded(self, measures: Collection[str] = ()) -> Self:
         """The same posterior with rows that count for nothing added, up to one of a few sizes.
 
         Its labels have the padded shapes, so it is for a caller who shows them to nobody. A model
         with a term, process or family of the user's is left alone, as those may count every row.
+
+        :param measures: those that may also get empty groups. That lengthens their sites, which
+            must then pass through :meth:`cut` and :meth:`extended`.
         """
         structure = self.structure
         if not isinstance(self.arrays, Recording) or forms.digest(structure) is None:
             return self
         sites = structure.terms.keys() - structure.label_sites.keys() - structure.latents.keys()
         recording, terms = padded(self.arrays, sites)
-        sizes = {site: math.prod(term.label_shapes[""]) for site, term in terms.items()}
+        recording, structure, shapes = groups.with_padded_groups(recording, structure, measures)
+        if shapes:  # documents keep in step with their groups
+            recording, terms = padded(recording, terms)
+        sizes = {site: _num_labels(term) for site, term in terms.items()}
         structure = replace(structure, num_rows=structure.num_rows | sizes)
-        return replace(self, arrays=recording, _form=replace(self._form, structure=structure))
+        form = replace(self._form, structure=structure, shapes=shapes)
+        return replace(self, arrays=recording, _form=form)
+
+    def cut(self, sites: Arrays) -> Arrays:
+        """Values of sites, with any leading axes, without their padding. It runs on the host."""
+        return groups.resized(sites, {name: x.true for name, x in self._form.shapes.items()})
+
+    def extended(self, sites: Arrays) -> Arrays:
+        """The inverse of :meth:`cut`. The padding repeats the real groups."""
+        return groups.resized(sites, {name: x.padded for name, x in self._form.shapes.items()})
 
     def with_arrays(self, arrays: PyTree) -> Self:
         return replace(self, arrays=arrays)

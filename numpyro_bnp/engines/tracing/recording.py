@@ -20,6 +20,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import Distribution
 
+from numpyro_bnp.core import primitives
 from numpyro_bnp.core.bases import laws_of_function
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.primitives import Part
@@ -220,6 +221,8 @@ class _Player:
     def _measure(self, statement: Statement) -> Measure:
         name, recorded, pending = statement.name, statement.message, deque(statement.inner)
         build = self.evaluation.build
+        if "value" not in recorded:  # it is to be made afresh from its process
+            return primitives.measure(name, build(recorded["process"]))
 
         def sample(suffix: str, law: Distribution) -> Array:
             while pending[0].name != f"{name}_{suffix}":

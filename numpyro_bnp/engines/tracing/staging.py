@@ -177,14 +177,19 @@ class Staged:
         code = Code(instructions, tuple(slots.constants), arguments, result)
         return cls(list(slots.constants.values()), code)
 
+    def reads(self, part: Any, arguments: PyTree, effects: bool = False) -> bool:
+        """Whether a part of the result, or else an effect, depends on any of these arguments."""
+        wanted = _slots_in(part)
+        steps = self.code.instructions_for(wanted, self.code.constant_slots, effects)
+        read = {slot for x in steps for slot in x.inputs if isinstance(slot, int)}.union(wanted)
+        return not read.isdisjoint(_slots_in(arguments))
+
     def fixed(self, part: Any) -> Any:
         """A part of the result with NumPy's arrays, or ``None`` if the arguments can change it."""
-        wanted = _slots_in(part)
-        steps = self.code.instructions_for(wanted, known=self.code.constant_slots)
-        read = {slot for x in steps for slot in x.inputs if isinstance(slot, int)}.union(wanted)
-        if not read.isdisjoint(_slots_in(self.code.arguments)):
+        if self.reads(part, self.code.arguments):
             return None
         alone = self.with_result(part, effects=False)
+        steps = alone.code.instructions
         with compat.eval_context():
             return jax.device_get(
                 jit(Staged.build_result, level=0)(alone) if steps else alone.build_result()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +21,21 @@ from numpyro_bnp.models.haplotypes.rows import GenotypeRows
 from numpyro_bnp.models.mixture.gibbs.choice import choose_moves
 from numpyro_bnp.models.mixture.variational.expectation import no_survey
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, padded_groups
 from numpyro_bnp.types import Arrays, LogWeights, Options, Scalar
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class GenotypeTerm(GenotypeRows):
+    def padded(self) -> Self | None:
+        if (size := self.rows.size) > MOST_PADDED_ROWS:
+            return None
+        people = padded_groups(size // 2)
+        measure = self.measure.replace(index=None)  # the rows hold their groups
+        rows = self.rows.padded(size, 2 * people)
+        return replace(self, measure=measure, rows=rows, shape=(people, 2))
+
     def expect(self, means: Means) -> Expectation:
         """Expected counts are the ELBO's gradient in the log weights of labels and alleles."""
         mean, alleles = self.under(means), self._alleles

@@ -17,7 +17,7 @@ from numpyro_bnp.models.hmm.sides import RUN_LENGTHS
 from numpyro_bnp.models.mixture.rows import Assignment, keep_held
 from numpyro_bnp.models.mixture.sampled import SampledRows
 from numpyro_bnp.ops.chunks import map_rows
-from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, padded_size
+from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, padded_groups, padded_size
 from numpyro_bnp.types import Arrays, AtomCounts, Key, PerAtom, PerRow, PoolsByAtoms
 
 # Short sequences are padded to a multiple of this many steps. It is small, since the recursions
@@ -75,14 +75,18 @@ class SequenceRows(SampledRows, RowTerm[Assignment]):
         return first_rows + jnp.maximum(self.live.sum(1) - 1, 0)
 
     def padded(self) -> Self | None:
-        """The sequences are lengthened with steps that lie beyond their ends."""
+        """Steps are added beyond the ends of the sequences, and empty sequences after the last."""
         if self.rows.size > MOST_PADDED_ROWS:
             return None
-        rows, length = self.rows, self.rows_per_unit
+        rows, (*batch, length) = self.rows, self.shape
         if rows.live is None:
             rows = rows._replace(live=np.ones(rows.size, bool))  # type: ignore[arg-type]
-        size = padded_size(length, _PADDING_STEP)
-        return replace(self, rows=rows.padded(length, size), shape=(*self.shape[:-1], size))
+        rows = rows.padded(length, size := padded_size(length, _PADDING_STEP))
+        if len(batch) == 1:
+            batch = [padded_groups(batch[0])]
+            rows = rows.padded(rows.size, batch[0] * size)
+        measure = self.measure.replace(index=None)  # the rows hold their groups
+        return replace(self, measure=measure, rows=rows, shape=(*batch, size))
 
     def chain(self, law: Family | None = None) -> Chain:
         """The log weights of the sequences, with mean log likelihoods under ``law`` if given."""

@@ -6,10 +6,12 @@ truncated, blocked form of the direct assignment scheme of Teh, Jordan, Beal and
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core.clusters import Clusters
@@ -18,16 +20,18 @@ from numpyro_bnp.core.protocols.moves import Move
 from numpyro_bnp.core.protocols.proposals import Schedule
 from numpyro_bnp.core.protocols.terms import CountTerm, Expectation, Expecting, Known, Means, Start
 from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.data.counts import with_rounded_bounds
 from numpyro_bnp.models.mixture.gibbs.order import Reorder
 from numpyro_bnp.models.topics import start
 from numpyro_bnp.models.topics.expectation import expect_documents
 from numpyro_bnp.models.topics.proposals import Pruner
 from numpyro_bnp.models.topics.pruning import local_iterations
-from numpyro_bnp.models.topics.rows import DocumentRows
+from numpyro_bnp.models.topics.rows import DocumentRows, Documents
 from numpyro_bnp.models.topics.split_merge import MOST_TOKENS, TopicSplitMerge, room_for
 from numpyro_bnp.models.topics.tallies import Drawn, draw_tallies, expected_tallies
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, padded_groups
 from numpyro_bnp.types import Arrays, Options, Order, PoolsByAtoms, Shape
 
 
@@ -66,6 +70,21 @@ class DocumentTerm(DocumentRows, CountTerm[Drawn], Expecting[Drawn]):
 
     def as_planned(self, num_labels: int) -> Self:
         return replace(self, room=room_for(num_labels))
+
+    def padded(self) -> Self | None:
+        """Documents with a group each keep in step with the groups. Others have their own sizes."""
+        measure, corpus, group = self.measure, self.rows.corpus, np.asarray(self.rows.group)
+        if corpus.num_tokens < 2 or corpus.sizes.sum() > MOST_PADDED_ROWS:
+            return None
+        if corpus.tocsr().sum() > MOST_PADDED_ROWS:  # ``num_tokens`` is only a bound
+            return None
+        if measure.index is None and np.array_equal(group, np.arange(len(corpus))):
+            group = np.arange(measure.num_groups, dtype=np.int32)
+        else:
+            group = np.resize(group, padded_groups(len(corpus)))
+            measure = measure.replace(index=group)
+        rows = Documents(with_rounded_bounds(corpus, len(group)), cast(Array, group))
+        return replace(self, measure=measure, rows=rows)
 
     def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Drawn:
         weights = jnp.exp(self.measure.log_weights_of(self.rows.group))
