@@ -9,7 +9,7 @@ UNOPTIMISED = XLA_FLAGS="--xla_backend_optimization_level=0 $(XLA_FLAGS)"
 # The tests share their compiled programs, with each other and with later runs.
 JAX_COMPILATION_CACHE_DIR ?= $(CURDIR)/build/programs
 CACHED = JAX_COMPILATION_CACHE_DIR=$(JAX_COMPILATION_CACHE_DIR) PYTHONHASHSEED=0 \
-	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 NUMPYRO_BNP_CACHE=$(JAX_COMPILATION_CACHE_DIR)/own
+	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 NUMPYRO_BNP_CACHE=$(JAX_COMPILATION_CACHE_DIR)
 # A quick test that stalls prints its stack and fails.
 BOUNDED = -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 

@@ -28,6 +28,7 @@ from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
 from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.archives import PathLike
+from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Key
 
 
@@ -139,7 +140,7 @@ def fit(
         raise ValueError("kernel must be AutoGibbs(model, ...), with the model that fit is given.")
     if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = random.wrap_key_data(key)
-    keys = split_key(key, num_chains)
+    keys = jit(lambda key: split_key(key, num_chains))(key)
     file = None if checkpoint is None else Checkpoint(checkpoint, keys[0], kernel)
 
     program, starts = Program(model, args, model_kwargs or {}), None

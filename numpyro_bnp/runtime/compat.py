@@ -3,12 +3,13 @@
 When a new release of NumPyro or JAX breaks something, the repair belongs here.
 """
 
+import copyreg
 import os
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -20,6 +21,7 @@ import numpy as np
 from jax._src.config import persistent_cache_min_compile_time_secs
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
@@ -193,24 +195,35 @@ def parts_of(x: Any, folders: Iterable[Path]) -> Iterable[object] | None:
     return None
 
 
-def machine() -> str:
-    """What a compiled program needs of the devices, down to a CPU's instructions and a driver."""
-    devices = jax.local_devices(backend=policy.platform())
-    layout = xla_client.get_topology_for_devices(devices).fingerprint()
-    return f"{JAXLIB} {devices[0].client.platform_version} {devices[0].device_kind} {layout}"
+@cache
+def machine(platform: str) -> str:
+    """What a stored program needs of a process, down to a CPU's instructions and a GPU's driver."""
+    devices = jax.local_devices(backend=platform)
+    found = [sys.version, jax.__version__, JAXLIB, devices[0].client.platform_version]
+    found += (f"{device.id} {device.device_kind}" for device in devices)
+    with suppress(jax.errors.JaxRuntimeError):  # not every accelerator can describe itself
+        found.append(xla_client.get_topology_for_devices(devices).fingerprint())
+    return repr(found)
 
 
-def compile_and_serialize(lowered: Lowered, options: dict[str, Any]) -> tuple[Compiled, tuple]:
-    """A program and its bytes, which never pass through any cache that the user has given JAX.
+# JAX compares this object by identity, but would unpickle a copy of it into the types of a stored
+# program's results. Those could then not be carried through a loop.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
+
+
+def compile_apart(lowered: Lowered, options: dict[str, Any]) -> Compiled:
+    """Compile a program that is to be serialized, and keep it out of any cache of JAX's own.
 
     A CPU program that came from that cache serializes without its machine code, and fails when it
-    is next called. So it must not get in there, and must have a name that no program there has.
+    is next called. So it must also have a name that no program there has.
     """
     with persistent_cache_min_compile_time_secs(np.inf):
-        program = lowered.compile(options)
+        return lowered.compile(options)
+
+
+def serialized(program: Compiled) -> tuple:
     devices = program.runtime_executable().local_devices()  # type: ignore[union-attr]
-    place = devices[0].platform, [device.id for device in devices]
-    return program, (serialize_executable.serialize(program), *place)
+    return serialize_executable.serialize(program), devices[0].platform, [x.id for x in devices]
 
 
 def deserialized(stored: tuple) -> Compiled:

@@ -61,7 +61,7 @@ _programs, _traces = _Recent(), _Recent()
 
 
 def _layout(shapes: PyTree) -> str | None:
-    return forms.digest(jax.tree.structure(shapes))
+    return forms.digest(jax.tree.structure(shapes), whole=True)
 
 
 def _known_program(key: str) -> Compiled | None:
@@ -81,8 +81,8 @@ def _known_trace(form: str) -> _Trace | None:
 
 
 def _keep_trace(form: str, trace: _Trace) -> None:
-    _traces.keep(form, trace)
-    if trace.layout:
+    if trace.layout:  # or else its pytree holds something that belongs to this call alone
+        _traces.keep(form, trace)
         disk_cache.write(form, trace)
 
 
@@ -98,12 +98,11 @@ def _compile(
     described = text, tree, [(x.shape, x.dtype) for x in types], context, options
     key = hashlib.sha256(repr(described).encode()).hexdigest()
     if (program := _known_program(key)) is None:
-        if to_disk:
-            program, stored = compat.compile_and_serialize(lowered, options)
-            disk_cache.write(key, stored)
-        else:
-            program = lowered.compile(options)
+        program = compat.compile_apart(lowered, options) if to_disk else lowered.compile(options)
         _programs.keep(key, program)
+        if to_disk:
+            with suppress(jax.errors.JaxRuntimeError):  # an accelerator may not be able to
+                disk_cache.write(key, compat.serialized(program))
     return key, program
 
 
@@ -129,7 +128,8 @@ class _Call:
         self.jitted, self.level, self.one_core = owner.jitted, owner.level, owner.one_core
         self.data_size, leaves = owner.data_size, jax.tree.leaves(args)
         #: All but the program's text that decides what the compiler makes of it.
-        self.context = repr((compat.machine(), os.environ.get("XLA_FLAGS"), _placement(leaves)))
+        machine = compat.machine(policy.platform())
+        self.context = repr((machine, os.environ.get("XLA_FLAGS"), _placement(leaves)))
         options = self.level, self.one_core, self.data_size <= _FEW_DATA
         settings = repr(sorted(jax.config.values.items())), compat.validates()
         types = jax.tree.structure(args), [*map(jax.typeof, leaves)]

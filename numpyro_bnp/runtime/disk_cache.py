@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 
-#: The one switch: the path of another folder, or ``off``.
+#: The one switch: another place for the folder, or ``off``.
 VARIABLE = "NUMPYRO_BNP_CACHE"
 # The entries used longest ago are removed beyond these limits, which hold a few hundred models.
 _MOST_BYTES, _MOST_ENTRIES = 2**29, 4000
@@ -28,9 +28,9 @@ def _folder() -> Path | None:
     chosen = os.environ.get(VARIABLE, "")
     if chosen.lower() == "off" or not jax.config.values["jax_enable_compilation_cache"]:
         return None
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "numpyro_bnp")
+    place = chosen or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
-        folder = Path(chosen or usual).expanduser()
+        folder = Path(place, "numpyro_bnp").expanduser()
         folder.mkdir(0o700, parents=True, exist_ok=True)
         found = folder.stat()
     except (OSError, RuntimeError):  # the second is for a user with no home

@@ -89,6 +89,11 @@ def _tree(x: Any) -> Iterable[object]:
     return node, x.children(), node[0].gather_pytree_data_fields() if is_law else None
 
 
+def _fields_left_out(x: object) -> set[str]:
+    fields = dataclasses.fields(x) if dataclasses.is_dataclass(x) else ()
+    return {field.name for field in fields if not field.compare}
+
+
 def _attributes(x: object) -> Iterable[object]:
     """What an instance holds, without what it has cached or has marked as no part of its form."""
     # A transform's own state leaves out the inverse that it has cached.
@@ -96,8 +101,7 @@ def _attributes(x: object) -> Iterable[object]:
     named: dict[str, object] = {}
     for part in state if isinstance(state, tuple) else [state]:  # its dict, and then its slots
         named |= part or {}
-    fields = dataclasses.fields(x) if dataclasses.is_dataclass(x) else ()
-    left_out = {field.name for field in fields if not field.compare}
+    left_out = _fields_left_out(x)
     left_out |= {n for n in named if isinstance(getattr(type(x), n, None), cached_property)}
     return type(x), {name: named[name] for name in sorted(named.keys() - left_out)}
 
@@ -144,7 +148,8 @@ _traced_functions: WeakKeyDictionary[compat.Jaxpr, str] = WeakKeyDictionary()
 
 
 class _Describer:
-    def __init__(self) -> None:
+    def __init__(self, whole: bool = False) -> None:
+        self.whole = whole
         #: By id, each object met so far, kept alive so that no other gets its id, and its text.
         self.seen: dict[int, tuple[object, str]] = {}
         self.depth = 0
@@ -164,13 +169,18 @@ class _Describer:
         return self.seen[id(x)][1]
 
     def hash_of_parts(self, x: object) -> str:
+        if self.whole and _fields_left_out(x):
+            raise Formless(x)
         text = f"{type(x).__name__}({','.join(map(self.describe, _parts(x)))})"
         return hashlib.blake2b(text.encode(), digest_size=20).hexdigest()
 
 
-def digest(*objects: object) -> str | None:
-    """A hash of the objects' form, the same in every process; ``None`` if they have none."""
+def digest(*objects: object, whole: bool = False) -> str | None:
+    """A hash of the objects' form, the same in every process; ``None`` if they have none.
+
+    :param whole: whether to insist that it describes them wholly, with no field left out.
+    """
     try:
-        return _Describer().describe(objects)
+        return _Describer(whole).describe(objects)
     except Formless:
         return None

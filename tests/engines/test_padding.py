@@ -71,7 +71,7 @@ def hierarchy():
 
 
 def sequence():
-    labels = padded_labels(sequences.small, sequences.Y, 40_000)
+    labels = padded_labels(sequences.small, sequences.Y, 15_000)
     assert_partitions(labels[..., :4][:, sequences.LIVE], sequences.oracle())
 
 

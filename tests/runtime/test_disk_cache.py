@@ -63,7 +63,8 @@ def test_a_damaged_entry_is_compiled_and_written_again(folder, monkeypatch, dama
     def compiles():
         monkeypatch.setattr(compiled, "_programs", compiled._Recent())
         with compilations() as names:
-            assert float(compiled.jit(lambda x: 3 * x)(np.float32(2))) == 6
+            found = compiled.jit(lambda x: 3 * x)(np.float32(2))
+        assert float(found) == 6 and jax.typeof(found) == jax.typeof(np.float32(6))
         return len(names)
 
     assert [compiles(), compiles()] == [1, 0]
