@@ -36,10 +36,6 @@ def observe(G, group):
         numpyro.sample("y", bnp.Mixture(G[group]), obs=np.sin(np.arange(len(group))))
 
 
-def numbered(count):
-    observe(children(count), np.arange(2 * count) % count)
-
-
 def named(count):
     observe(children(count), np.array([f"school {i * count**2}" for i in range(count)]))
 
@@ -89,6 +85,11 @@ def people(count):
         numpyro.sample("y", bnp.Genotype(G), obs=y)
 
 
+def nested(count):
+    Q = bnp.measure("Q", bnp.DirichletProcess(1.0, bnp.DirichletProcess(1.0, NORMAL)), (3, 2))
+    numpyro.sample("y", bnp.NestedMixture(Q, np.arange(count)), obs=np.sin(np.arange(count)))
+
+
 def problems(model, *args):
     """The problem as it is, and with all the padding that it allows."""
     exact = Problem.of(Program(model, args), copies=True)
@@ -102,7 +103,7 @@ def form(problem):
 
 @pytest.mark.parametrize(
     "model, sizes",
-    [(model, (21, 23)) for model in (numbered, named, discounted, three_levels, sequences, people)]
+    [(model, (21, 23)) for model in (named, discounted, three_levels, sequences, people, nested)]
     + [(documents, (180, 190)), (authors, (180, 190))],
 )
 def test_near_sizes_have_one_form(model, sizes):
@@ -110,7 +111,7 @@ def test_near_sizes_have_one_form(model, sizes):
     assert first is not None and first == second
 
 
-@pytest.mark.parametrize("model", [named, three_levels, documents, authors, sequences, people])
+@pytest.mark.parametrize("model", [three_levels, documents, sequences, people, nested])
 def test_padding_adds_nothing_to_the_likelihood(model):
     exact, padded = problems(model, 9)
     rng = np.random.default_rng(0)

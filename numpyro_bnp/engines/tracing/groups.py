@@ -16,7 +16,7 @@ from numpyro_bnp.core import names
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.tracing.objects import Slot, map_arrays
-from numpyro_bnp.engines.tracing.padding import Bound
+from numpyro_bnp.engines.tracing.padding import Bound, with_padded_terms
 from numpyro_bnp.engines.tracing.recording import Recording, Statement
 from numpyro_bnp.engines.tracing.staging import Staged
 from numpyro_bnp.ops.padding import padded_groups, padded_size
@@ -128,4 +128,7 @@ def with_padded_groups(
     code = replace(staged.code, arguments=(inputs._replace(latents=latents, measures=parts),))
     recording = replace(recording, staged=replace(staged, code=code).with_result(statements))
     sizes = {n: shapes[n].padded if n in shapes else x for n, x in structure.latents.items()}
-    return recording, replace(structure, latents=sizes, nodes=nodes), shapes
+    structure = replace(structure, latents=sizes, nodes=nodes)
+    # Units that have a group each, as documents do, now add one for each new group.
+    sites = [site for site, measure in structure.terms.items() if measure in children]
+    return *with_padded_terms(recording, structure, sites), shapes

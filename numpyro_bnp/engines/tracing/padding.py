@@ -6,7 +6,9 @@ size alone.
 """
 
 import copy
+import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,6 +19,7 @@ from numpyro.distributions import constraints
 from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.protocols.likelihood import Likelihood
 from numpyro_bnp.core.protocols.terms import Term
+from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.tracing.objects import Slot
 from numpyro_bnp.engines.tracing.recording import AsGiven, Recording, Statement
 from numpyro_bnp.engines.tracing.staging import Staged
@@ -103,3 +106,15 @@ def padded(recording: Recording, sites: Collection[str]) -> tuple[Recording, dic
     in_use = _plates_in_use(statements)
     kept = [x for x in statements if x.message["type"] != "plate" or x.name in in_use]
     return Recording(staged.with_result(kept), recording.initial_params), terms
+
+
+def with_padded_terms(
+    recording: Recording, structure: Structure, sites: Collection[str]
+) -> tuple[Recording, Structure]:
+    """As :func:`padded`, with a structure that has the new numbers of rows."""
+    recording, terms = padded(recording, sites)
+    sizes = {
+        site: math.prod(term.label_shapes[""]) if term.label_shapes else term.num_labels
+        for site, term in terms.items()
+    }
+    return recording, replace(structure, num_rows=structure.num_rows | sizes)

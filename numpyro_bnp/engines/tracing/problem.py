@@ -5,7 +5,6 @@ rows and its priors' numbers are arguments of the compiled step. A fit keeps its
 not altered if the user later changes the variables that the model read.
 """
 
-import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -13,7 +12,6 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.data import checks
 from numpyro_bnp.engines.program import Program
@@ -21,7 +19,7 @@ from numpyro_bnp.engines.sharding import Sharded
 from numpyro_bnp.engines.tracing import groups
 from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.tracing.fitted import FittedModel
-from numpyro_bnp.engines.tracing.padding import padded
+from numpyro_bnp.engines.tracing.padding import with_padded_terms
 from numpyro_bnp.engines.tracing.recording import Recording
 from numpyro_bnp.ops import devices
 from numpyro_bnp.runtime import compat, forms
@@ -38,11 +36,6 @@ class _Form:
     fitted: FittedModel | None = field(default=None, compare=False)
     #: By site, for those that padding has lengthened.
     shapes: dict[str, groups.Shapes] = field(default_factory=dict, compare=False)
-
-
-def _num_labels(term: Term) -> int:
-    """As ``num_labels``, but from the shapes alone if they tell."""
-    return math.prod(term.label_shapes[""]) if term.label_shapes else term.num_labels
 
 
 @jax.tree_util.register_dataclass
@@ -101,12 +94,8 @@ class Problem:
         if not isinstance(self.arrays, Recording) or forms.digest(structure) is None:
             return self
         sites = structure.terms.keys() - structure.label_sites.keys() - structure.latents.keys()
-        recording, terms = padded(self.arrays, sites)
+        recording, structure = with_padded_terms(self.arrays, structure, sites)
         recording, structure, shapes = groups.with_padded_groups(recording, structure, measures)
-        if shapes:  # documents keep in step with their groups
-            recording, terms = padded(recording, terms)
-        sizes = {site: _num_labels(term) for site, term in terms.items()}
-        structure = replace(structure, num_rows=structure.num_rows | sizes)
         form = replace(self._form, structure=structure, shapes=shapes)
         return replace(self, arrays=recording, _form=form)
 

@@ -53,7 +53,8 @@ def regroup(
     """Draw the labels of some owners in turn, each given the other owners' and all the rows'."""
     inner, size, count = term.measure, term.outer.truncation, min(OFFERS, term.num_groups)
     pick_key, key = split_key(key)
-    picked = random.permutation(sampler_key(pick_key), term.num_groups)[:count]
+    shuffled = random.permutation(sampler_key(pick_key), term.num_groups)
+    picked = shuffled[jnp.argsort(~term.is_real[shuffled])[:count]]  # padding comes last
     # Each picked owner gets a cell to itself. The others are summed by their label.
     cells = owner_labels.at[picked].set(size + jnp.arange(count, dtype=owner_labels.dtype))
     summaries = _summarize_cells(term, labels, cells, size + count)
@@ -129,8 +130,8 @@ class Regroup(Move):
         term, old = cast(NestedRows, clusters.terms[self.site]), partition.labels[self.site]
         term, outer = replace(term, rows=term.completed(old).rows), term.outer.name
         owner_labels = regroup(keys(), clusters.hierarchy, term, old.labels, old.owners)
-        offers = min(OFFERS, term.num_groups)
-        tally: Tally = {f"{outer}_group": (offers, (owner_labels != old.owners).sum())}
+        offers, moved = jnp.minimum(OFFERS, term.is_real.sum()), owner_labels != old.owners
+        tally: Tally = {f"{outer}_group": (offers, (moved & term.is_real).sum())}
         if term.outer.truncation > 1:
             measures = Clusters(clusters.others[outer], {}, conjugate=False)
             order, accepted = reorder(keys(), measures, term.group_counts(owner_labels))

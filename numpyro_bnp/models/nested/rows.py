@@ -35,6 +35,11 @@ class NestedRows(MixtureRows):
     outer: Measure  #: the measure from which the owners draw
     num_groups: int = field(metadata={"static": True})  #: the number of owners
     known_groups: PerOwner | None = None  #: labels to impose on the owners; -1 leaves one free
+    real_groups: PerOwner | None = None  #: false for the owners that are padding
+
+    @property
+    def is_real(self) -> PerOwner:
+        return jnp.ones(self.num_groups, bool) if self.real_groups is None else self.real_groups
 
     @property
     def owner(self) -> PerRow:
@@ -95,4 +100,4 @@ class NestedRows(MixtureRows):
         return order[categorical(open_uniform(key, (self.num_groups,)), logits)]
 
     def group_counts(self, owner_labels: PerOwner) -> PerAtom:
-        return jnp.bincount(owner_labels, length=self.outer.truncation).astype(float)
+        return jnp.bincount(owner_labels, self.is_real.astype(float), length=self.outer.truncation)

@@ -6,10 +6,11 @@ the truncated sampler of Rodriguez, Dunson and Gelfand (2008).
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.special import logsumexp
 
@@ -31,6 +32,7 @@ from numpyro_bnp.models.nested.rows import NestedRows, PerOwner
 from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.keys import Keys, split_key
 from numpyro_bnp.ops.linalg import matmul
+from numpyro_bnp.ops.padding import padded_groups
 from numpyro_bnp.types import Arrays, Key, Options, PerRow, Scalar, Shape
 
 # A smaller probability of a label is set to zero. It changes no sum, and its products with the data
@@ -55,13 +57,21 @@ class NestedTerm(NestedRows, MixtureTerm):
     def take_units(self, units: Array) -> Self:
         return self
 
+    def padded(self) -> Self | None:
+        """The added owners have no rows, and their labels are not counted."""
+        if (longer := super().padded()) is None or self.owner.max() >= self.num_groups:
+            return None
+        real = np.arange(padded_groups(self.num_groups)) < self.num_groups
+        return replace(longer, num_groups=len(real), real_groups=cast(Array, real))
+
     def _expect(self, law: Family | None) -> tuple[Array, Summary, Arrays]:
         """The rows' part of the ELBO, the inner measures' summary and the outer measure's counts.
 
         In the variational law, each row's label depends on its owner's.
         """
         logits, frozen = self.group_logits(law), lax.stop_gradient(self)
-        shares, measure = jax.nn.softmax(lax.stop_gradient(logits)), frozen.measure
+        shares = jax.nn.softmax(lax.stop_gradient(logits)) * self.is_real[:, None]
+        measure = frozen.measure
         family = None if law is None else measure.flat_family
 
         def step(total: Summary, chunk: Rows, fresh: Array) -> Summary:
@@ -78,7 +88,8 @@ class NestedTerm(NestedRows, MixtureTerm):
         blank = None if family is None else no_statistics(family, self.rows)
         start = Summary(jnp.zeros(measure.group_log_weights.shape), blank)
         summary = fold_rows(step, start, frozen.rows, self._joint_width)
-        return logsumexp(logits, 1).sum(), summary, {self.outer.name: shares.sum(0)}
+        elbo = jnp.where(self.is_real, logsumexp(logits, 1), 0.0).sum()
+        return elbo, summary, {self.outer.name: shares.sum(0)}
 
     def expect(self, means: Means) -> Expectation:
         log_weights = means.log_weights.get(self.outer.name, self.outer.group_log_weights)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from functools import cache
 
 import jax
+import jax.numpy as jnp
 import moves
 import numpy as np
 import numpyro
@@ -28,7 +29,7 @@ from numpyro.infer import NUTS, Predictive
 from scipy import special, stats
 
 import numpyro_bnp as bnp
-from numpyro_bnp.models.nested import regroup
+from numpyro_bnp.models.nested import regroup, term
 
 slow = pytest.mark.slow
 Y, GROUP = np.array([-2.0, -1.2, 0.1, 1.5, 2.2]), np.array([0, 0, 1, 1, 2])
@@ -93,6 +94,25 @@ def test_enumeration_catches_a_planted_bug(monkeypatch):
     monkeypatch.setattr(regroup, "log_split_ways", lambda a, b: 0 * a)
     with pytest.raises(AssertionError, match="z scores"):
         check_gibbs(True)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+def test_a_fit_with_padded_groups_has_the_posterior(monkeypatch):
+    monkeypatch.setattr(term, "padded_groups", lambda count: count + 2)
+
+    def check():
+        options = {"num_chains": 2, "num_samples": 5000, "ess": 2000, "progress_bar": False}
+        found = bnp.fit(KEY, model_of(True), Y, **options)
+        expected = np.zeros(3)
+        for partition, mass in exact(True)[0].items():
+            expected[max(partition)] += mass
+        assert_mean(found._draws.num_clusters["Q"].reshape(-1, 1) == [1, 2, 3], expected)
+
+    check()
+    monkeypatch.setattr(term.NestedTerm, "is_real", jnp.ones(5, bool))  # padding that counts
+    with pytest.raises(AssertionError, match="z scores"):
+        check()
 
 
 @slow
