@@ -22,12 +22,15 @@ from numpyro_bnp.runtime import policy
 _FIXED = tuple(map(int, re.findall(r"\d+", version("jaxlib"))[:3])) >= (0, 11, 1)
 # jaxlib shares out a batch among its threads if it takes this many operations in all.
 _THREADING_THRESHOLD = 200_000
+# LAPACK takes a microsecond or more for each matrix, however small. Up to this size, a CPU is 2 to
+# 20 times as fast if it works on the whole batch at once. Speed only.
+_MOST_ELIMINATED = 16
 
 _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 _solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True)
 
 
-def _can_deadlock() -> bool:
+def can_deadlock() -> bool:
     return not _FIXED and policy.platform() == "cpu"
 
 
@@ -58,7 +61,7 @@ def _in_small_batches(fn: Callable[..., Array]) -> Callable[..., Array]:
 
 def solve_tril(tril: Array, right: Array) -> Array:
     """``inverse(tril) @ right``, for matrices with the same leading axes."""
-    if not _can_deadlock():
+    if not can_deadlock():
         return _solve(tril, right)
 
     def solver(transposed: bool) -> Callable[[object, Array], Array]:
@@ -68,13 +71,33 @@ def solve_tril(tril: Array, right: Array) -> Array:
     return lax.custom_linear_solve(product, right, solver(False), solver(True))
 
 
+def _is_tiny(matrix: Array) -> bool:
+    return policy.current().unrolls_short_loops and matrix.shape[-1] <= _MOST_ELIMINATED
+
+
+def _by_elimination(matrix: Array) -> Array:
+    """The Cholesky factors of a whole batch, by the outer-product form, one column at a time."""
+    size = matrix.shape[-1]
+    index = jnp.arange(size)
+
+    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
+        column = jnp.where(index[:, None] >= j, rest[j] / jnp.sqrt(rest[j, j]), 0.0)
+        return rest - column[:, None] * column, column
+
+    batch_last = ((matrix + matrix.mT) / 2).reshape(-1, size, size).transpose(1, 2, 0)
+    return lax.scan(eliminate, batch_last, index)[1].T.reshape(matrix.shape)
+
+
 def cholesky(matrix: Array) -> Array:
-    return _cholesky(matrix) if _can_deadlock() else jnp.linalg.cholesky(matrix)
+    """The lower factor. If the matrix is not positive definite, its diagonal holds NaN."""
+    is_own = can_deadlock() or _is_tiny(matrix)
+    return _cholesky(matrix) if is_own else jnp.linalg.cholesky(matrix)
 
 
 @jax.custom_jvp
 def _cholesky(matrix: Array) -> Array:
-    return _in_small_batches(jnp.linalg.cholesky)(matrix)
+    factorise = _by_elimination if _is_tiny(matrix) else _in_small_batches(jnp.linalg.cholesky)
+    return factorise(matrix)
 
 
 @_cholesky.defjvp
@@ -87,4 +110,4 @@ def _cholesky_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arra
 def qr_upper(matrix: Array) -> Array:
     """The factor R of a QR decomposition, with rows of either sign. It needs a custom gradient."""
     upper: Any = partial(jnp.linalg.qr, mode="r")
-    return _in_small_batches(upper)(matrix) if _can_deadlock() else upper(matrix)
+    return _in_small_batches(upper)(matrix) if can_deadlock() else upper(matrix)

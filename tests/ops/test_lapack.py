@@ -60,6 +60,24 @@ def test_no_batch_is_large_enough_to_be_shared_out(name, lead, dim, monkeypatch)
         assert math.prod(shapes[-1][:-2]) == 1 or math.prod(shapes[-1]) * dim < 200_000
 
 
+@pytest.mark.parametrize("lead, dim", [((), 1), ((3, 2), 16)])
+def test_tiny_matrices_have_the_factors_and_gradients_that_lapack_gives(lead, dim, x64):
+    a = matrices(2, *lead, dim=dim)
+    ours, theirs = (
+        value_and_slopes(lambda a, b, f=f: f(a + b))(a, a[0])
+        for f in (lapack.cholesky, jnp.linalg.cholesky)
+    )
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_allclose(found, expected, atol=1e-10)
+
+
+def test_only_a_singular_matrix_of_a_batch_is_raised():
+    batch = np.array([np.ones((3, 3)), np.diag([1.0, 4.0, 9.0])], np.float32)
+    singular, regular = jax.jit(linalg.cholesky)(batch)
+    assert_allclose(singular @ singular.T, batch[0], rtol=1e-3)
+    assert_allclose(regular, np.diag([1, 2, 3]), rtol=1e-7)
+
+
 def test_simultaneous_calls_on_two_threads_end():
     environment = os.environ | {"PJRT_NPROC": "2", "JAX_NUM_CPU_DEVICES": "1"}
     result = subprocess.run([sys.executable, __file__], env=environment, timeout=120)
