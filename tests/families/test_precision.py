@@ -42,8 +42,8 @@ def make(kind, data, size, seed):
     y, x = y.astype("f4"), np.c_[np.ones(ROWS), rng.normal(size=ROWS)].astype("f4")
     arguments = (y, x) if "Regression" in kind else (y,)
     base = getattr(families, kind).from_data(*arguments)
-    # Neither of these is read here. Without them, more of the data share a compiled program.
-    base = base.replace(template=base.template.replace(most_ties=1.0), earlier_default=None)
+    # This is not read here. Without it, more of the data share a compiled program.
+    base = base.replace(earlier_default=None)
     return base, Rows(*arguments)
 
 

@@ -1,7 +1,8 @@
 """The protocol of a conjugate family."""
 
 from abc import ABC, abstractmethod
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Self, SupportsFloat
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,16 @@ from numpyro_bnp.ops.pytree import Parametric, is_outdated
 from numpyro_bnp.types import AtomsByRows, Input, PerAtom, PerRow, PyTree
 
 Atoms = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Copies:
+    """How often a value occurs in the data. All compare equal, so none decides what is traced."""
+
+    count: float = field(compare=False)
+
+    def __float__(self) -> float:
+        return self.count
 
 
 class Family(Parametric, ABC):
@@ -44,7 +55,7 @@ class Family(Parametric, ABC):
     #: and :meth:`expected_log_likelihood` read ``rows.bounds``, so that censoring keeps conjugacy.
     censors = False
     #: For a prior that was learned from data, the most copies of one value that it allows for.
-    most_ties: float = np.inf
+    most_ties: SupportsFloat = np.inf
     #: Whether NaN marks a missing entry, with no need for ``missing=``.
     nan_is_missing = False
     #: The names of the statistics that may be negative, if that is known. The guide of a
