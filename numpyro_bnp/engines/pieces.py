@@ -7,7 +7,9 @@ are arguments of that program, so it serves other data too, and is not traced ag
 """
 
 import functools
+import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from jax.scipy.special import logsumexp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from numpyro_bnp.ops import lapack
 from numpyro_bnp.ops.keys import fold_in
 from numpyro_bnp.runtime import compat, memory, policy
 from numpyro_bnp.runtime.compiled import jit
@@ -33,6 +36,8 @@ BATCH_BYTES = 2**28
 # A CPU's piece has room for this many draws, however many there are. That is enough for the calls
 # to cost little, and the unused room is skipped. Speed only.
 _PIECE_DRAWS = 256
+# A CPU works on up to this many pieces at once. That bounds their memory, and changes no result.
+_MOST_THREADS = 4
 
 _ON_DEVICE: dict[np.ufunc, Callable[..., Array]] = {np.add: jnp.sum, np.logaddexp: logsumexp}
 
@@ -90,7 +95,7 @@ def _apply(room: int, most_bytes: float, fn: Partial, piece: _Piece) -> PyTree:
 
 
 def _reduce(by: Callable[..., Array], apply: Callable, fn: Partial, piece: _Piece) -> PyTree:
-    """The results of ``apply`` joined over the draws, and which of those there were."""
+    """The results of ``apply`` joined over the draws, and which entries of the piece were draws."""
     found = apply(fn, piece)
     counted = jnp.arange(_length(found)) < piece.size
 
@@ -131,8 +136,23 @@ class _Pieces:
 
     def results(self, run: jit, length: int) -> Iterator[tuple[int, PyTree]]:
         """The first draw of each piece, and what ``run`` gives for it, on the host."""
-        for start in range(0, self._size, length):
-            yield start, jax.device_get(run(self.fn, self.at(start)))
+        function = run.compile_ahead(self.fn, self.at(0)).result()
+
+        def one(start: int) -> tuple[int, PyTree]:
+            return start, jax.device_get(function(self.fn, self.at(start)))
+
+        starts = range(0, self._size, length)
+        if len(starts) == 1 or not self._suits_threads:
+            yield from map(one, starts)
+            return
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            yield from pool.map(policy.carried(one), starts)
+
+    @property
+    def _suits_threads(self) -> bool:
+        """Programs on several devices would wait for each other. A closure may hide such data."""
+        spread = {len(x.devices()) for x in jax.tree.leaves(self.fn)}
+        return spread == {1} and not (policy.current().batches_draws or lapack.can_deadlock())
 
 
 def map_in_pieces(

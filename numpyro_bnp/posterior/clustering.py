@@ -16,7 +16,7 @@ from numpyro_bnp.posterior.angles import fields_of
 from numpyro_bnp.posterior.columns import entry_names
 from numpyro_bnp.posterior.draws import Draws, require_scored
 from numpyro_bnp.posterior.labelling import Labelled, Target
-from numpyro_bnp.posterior.partitions.matching import shares_of_atoms
+from numpyro_bnp.posterior.partitions.matching import shares_of_atoms, with_empty_clusters
 from numpyro_bnp.posterior.profiles import Profiles, estimates
 from numpyro_bnp.types import Arrays, Input, Key, PyTree
 
@@ -175,17 +175,19 @@ class Clustering:
         :return: an array shaped ``(rows, clusters + 1)``, or ``(sequences, steps, clusters + 1)``
             with 0 in the padding. The last column is the probability of none of these clusters.
         """
-        clustered, samples, site = self._fit
-        draws = Draws(clustered.with_arguments(args, kwargs), samples).padded()
-        target = Target.choose(draws, site)
+        clustered, samples, _ = self._fit
+        return self._memberships(Draws(clustered.with_arguments(args, kwargs), samples))
+
+    def _memberships(self, draws: Draws) -> np.ndarray:
+        draws, target = draws.padded(), Target.choose(draws, self._fit[2])
 
         def one(key: Key, run: Run, shares: Array) -> tuple[Array, Arrays]:
             items, health = target.draw(key, run)
             return items.memberships(shares), health.log_likelihoods
 
-        probs, scores = draws.mean(one, self._shares)
+        probs, scores = draws.mean(one, with_empty_clusters(self._shares, 2))
         require_scored(jax.tree.map(np.isfinite, scores))
-        return draws.own_rows(target.site, probs, 0)
+        return draws.own_rows(target.site, probs, 0)[..., : len(self) + 1]
 
 
 def clusters(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -9,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.scipy.special import logsumexp
+from jax.tree_util import Partial
 from numpyro.distributions import Distribution, constraints
 
 from numpyro_bnp.core import censoring, kernels
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.protocols.likelihood import Likelihood
+from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import Run
@@ -80,6 +83,12 @@ def _scalar_sites(run: Run, drawn: Collection[str]) -> dict[str, _Observation]:
     return found
 
 
+def _has_one_law(term: RowTerm) -> bool:
+    """Whether all the rows have the same law."""
+    of_rows = term.rows.group, term.rows.covariates, term.rows.weight_features
+    return term.measure.initial is None and not jax.tree.leaves(of_rows)
+
+
 def _for_rows(
     key: Key, run: Run, site: str, fn: Callable[[_RowLaw, Array], Array], x: Array
 ) -> Array:
@@ -95,8 +104,8 @@ def _for_rows(
     term = term.given_other_labels(key)
     measure = term.measure
     rows = term.predictive_log_weights(observed), term.rows.group, term.rows.covariates
-    if measure.initial is None and not jax.tree.leaves((rows[1:], term.rows.weight_features)):
-        rows = rows[0][:1], None, None  # all the rows have one law
+    if _has_one_law(term):
+        rows = rows[0][:1], None, None
 
     def of_row(log_weights: Array, group: Array | None, covariates: PyTree) -> Array:
         atoms = measure.atoms_of(group, jnp.arange(measure.truncation))
@@ -137,15 +146,21 @@ class Curves:
         """Whether the observation takes only whole numbers."""
         return self._support.is_discrete
 
+    @cached_property
+    def _padded(self) -> Draws:
+        """Rows with laws of their own are not padded, as each costs a whole curve."""
+        term = self._draws.terms.get(self._site)
+        return self._draws.padded() if term and _has_one_law(term) else self._draws
+
     def _at(self, name: str, points: Input, fn: Callable[[_RowLaw, Array], Array]) -> np.ndarray:
         points, site = inputs.as_float(f"{name}: the points", points), self._site
         checks.require(f"{name}: each point", points, lambda x: ~np.isnan(x), "a number")
 
-        def one(key: Key, run: Run) -> Array:
-            return _for_rows(key, run, site, fn, jnp.ravel(points))
+        def one(x: Array, key: Key, run: Run) -> Array:
+            return _for_rows(key, run, site, fn, x)
 
         try:
-            found = np.asarray(self._draws.map(random.key(0), one))
+            found = np.asarray(self._padded.map(random.key(0), Partial(one, np.ravel(points))))
         except NotImplementedError:
             raise ValueError(
                 f"The distribution of site {site!r} does not have what {name} needs. Take it from "
@@ -185,10 +200,11 @@ class Curves:
         :param grid: the points :math:`y`, usually a vector.
         :return: an array shaped ``(draws, rows, points)``.
         """
+        is_discrete = self.is_discrete
 
         def hazard(law: _RowLaw, x: Array) -> Array:
             density = law.log_density(x)
-            at_risk = law.log_tail(x - 1 if self.is_discrete else x, upper=True)
+            at_risk = law.log_tail(x - 1 if is_discrete else x, upper=True)
             return jnp.where(density > -jnp.inf, jnp.exp(density - at_risk), 0.0)
 
         return self._at("hazard", grid, hazard)
@@ -202,9 +218,10 @@ class Curves:
         :return: an array shaped ``(draws, rows, probs)``, or ``(draws, rows)`` for a scalar.
         """
         checks.require("quantile: probs", probs, lambda q: (q > 0) & (q < 1), "between 0 and 1")
+        support = self._support
 
         def quantile(law: _RowLaw, q: Array) -> Array:
-            return censoring.quantile(lambda x: jnp.exp(law.log_tail(x, False)), self._support, q)
+            return censoring.quantile(lambda x: jnp.exp(law.log_tail(x, False)), support, q)
 
         return self._at("quantile", probs, quantile)
 

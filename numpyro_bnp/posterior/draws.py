@@ -3,9 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,12 +26,11 @@ from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.pieces import map_in_pieces, reduce_in_pieces
 from numpyro_bnp.engines.program import Program, flat_params, placeholder
 from numpyro_bnp.engines.run import Run
-from numpyro_bnp.engines.tracing.recording import Recording
 from numpyro_bnp.engines.tracing.refusals import check_observations
 from numpyro_bnp.engines.truncation import warn_if_truncated
 from numpyro_bnp.posterior.agreement import warn_if_frozen, warn_if_unmixed
 from numpyro_bnp.posterior.fingerprint import require_reproduced
-from numpyro_bnp.posterior.replay import Padded, can_pad, cut, play, recording_of
+from numpyro_bnp.posterior.replay import Replay
 from numpyro_bnp.runtime import compat, notices
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
 
@@ -188,10 +185,10 @@ class Draws:
         self.values: dict[str, Any] = {
             name: x.reshape(self.size, *shapes[name]) for name, x in draws.items()
         }
-        self._padded: Padded | None = None
+        self._replay = Replay(self.program, program)
         if not compat.is_tracing():
             if not verified and program.source is None:
-                require_reproduced(self.program, self.values, samples, lead, self._recording)
+                require_reproduced(self.program, self.values, samples, lead, self._replay.recording)
             of_bases = self._sites_of("base")  # a variational fit holds these at point estimates
             warn_if_frozen({n: x for n, x in self.values.items() if n not in of_bases}, lead)
 
@@ -214,10 +211,6 @@ class Draws:
         new.size, new.lead = kept.size, kept.shape
         return new
 
-    @cached_property
-    def _recording(self) -> Recording | None:
-        return recording_of(self.program, self.given_program)
-
     def padded(self, sites: Iterable[str] | None = None) -> "Draws":
         """The same draws, whose runs have rows that count for nothing at those sites that allow it.
 
@@ -226,12 +219,8 @@ class Draws:
 
         :param sites: the sites to pad. The default is all.
         """
-        outline, names = self.program.outline, self.terms if sites is None else sites
-        allowed = [name for name in names if can_pad(outline, name, self.terms[name])]
-        if not allowed or self._recording is None:
-            return self
-        new = copy.copy(self)
-        new._padded = Padded.of(self._recording, allowed)
+        new, terms = copy.copy(self), self.terms
+        new._replay = self._replay.padded(terms if sites is None else {x: terms[x] for x in sites})
         return new
 
     def own_rows(self, site: str, x: Any, axis: int | None = None) -> Any:
@@ -239,22 +228,12 @@ class Draws:
 
         :param axis: the first axis of the rows. By default it follows those of the draws.
         """
-        if self._padded is None or site not in self._padded.shapes:
-            return x
-        shapes = self._padded.shapes[site], self.terms[site].label_shapes[""]
-        return cut(x, len(self.lead) if axis is None else axis, *shapes)
+        return self._replay.own_rows(site, x, len(self.lead) if axis is None else axis)
 
     def _work(self, in_pieces: Callable[[Partial], T], fn: Callable[..., object]) -> T:
         """Hand ``in_pieces`` the work on one draw, with the model's numbers as its arguments."""
         fn = fn if isinstance(fn, Partial) else Partial(fn)
-        if self._padded is not None:
-            return in_pieces(Partial(_at_draw, Partial(play, self._padded.recording), fn))
-        if self._recording is not None:
-            # Some code must see its numbers, as a sampler of counts must see their total. Any other
-            # error will come again below.
-            with suppress(TypeError, ValueError):
-                return in_pieces(Partial(_at_draw, Partial(play, self._recording), fn))
-        return in_pieces(Partial(_at_draw, Partial(self.program.run), fn))
+        return self._replay.apply(lambda run: in_pieces(Partial(_at_draw, run, fn)))
 
     def map(self, key: Key, fn: Callable[..., T], *others: np.ndarray) -> T:
         """``fn(key, run, *others)`` for each draw. Each array in the result gains the draws' axes.

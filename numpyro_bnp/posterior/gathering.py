@@ -16,7 +16,7 @@ from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.engines.program import flat_params, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
-from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.ops.keys import Keys, split_key
 from numpyro_bnp.ops.pytree import is_outdated
 from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.columns import given_table
@@ -43,12 +43,12 @@ def _pointwise(run: Run, name: str) -> Array:
     outdated = is_outdated(type(base), ["log_prob_pointwise"], ["log_prob"])
     if hasattr(base, "log_prob_pointwise") and not outdated and mask is None:
         return base.log_prob_pointwise(value)
-    return fn.log_prob(value)
+    return run.log_prob(name) if run.sites[name]["scale"] is None else fn.log_prob(value)
 
 
-def _replicates(keys: Keys, run: Run, sites: Collection[str]) -> Arrays:
+def _replicates(key: Key, run: Run, sites: Collection[str]) -> Arrays:
     """A fresh draw of each of these sites that can be sampled."""
-    found = {}
+    keys, found = Keys(key), {}
     for name in sites:
         with suppress(NotImplementedError):
             found[name] = replicate(keys(), run.sites[name])
@@ -75,8 +75,13 @@ def _seen_rows(log_likelihood: Annotated[ArrayLike, "chains draws *rows"]) -> np
     return None if seen.all() or not seen.any() else seen
 
 
-def _observed_data(draws: Draws, sites: Collection[str]) -> Arrays:
+def _observed_data(draws: Draws, sites: Collection[str]) -> dict[str, Any]:
     """The data of these sites, which the model may compute from its arguments."""
+    given = {name: draws.program.outline.observed[name] for name in sites}
+    if all(isinstance(x, np.ndarray | Array) for x in given.values()):
+        return {
+            name: np.array(x, jax.dtypes.canonicalize_dtype(x.dtype)) for name, x in given.items()
+        }
 
     def observed(draw: Arrays) -> Arrays:
         values = draws.program.run(draw, draw=placeholder).observed
@@ -124,20 +129,29 @@ def gather(
     scored = [name for name in outline.observed if name not in hidden | unscored]
     replicated = [name for name in scored if name in arrays] if posterior_predictive else []
     subjects = Subjects.of(draws, integrate_out) if integrate_out else None
-    by_subject = subjects.owners if subjects else {}
+    by_subject, absent = list(subjects.owners if subjects else ()), draws.absent
 
     def one(key: Key, run: Run) -> tuple[dict[str, Any], ...]:
         keys = Keys(key)
         sizes = draw_labels(keys, run)[1]
         pointwise = {name: _pointwise(run, name) for name in scored}
         summaries = {f"{name}_log_likelihood": x.sum() for name, x in pointwise.items()}
-        summaries |= _of_measures(run, sizes, draws.absent)
+        summaries |= _of_measures(run, sizes, absent)
         kept = {n: x for n, x in pointwise.items() if log_likelihood and n not in by_subject}
         if log_likelihood and subjects:
             kept["+".join(by_subject)] = subjects.log_likelihood(keys(), run)
-        return summaries, kept, _replicates(keys, run, replicated), truncation_binds(run, sizes)
+        return summaries, kept, truncation_binds(run, sizes)
 
-    summaries, pointwise, replicates, binding = draws.map(key, one)
+    # Only a site whose log likelihood has an entry for each label can be cut back to its own rows.
+    terms = draws.terms.items()
+    padded = draws.padded(
+        n for n, x in terms if outline.fn(n).labels_each_row or x.event_axis == "step"
+    )
+    key, fresh_key = split_key(key)
+    summaries, pointwise, binding = padded.map(key, one)
+    pointwise = {name: padded.own_rows(name, x) for name, x in pointwise.items()}
+    # A replicate needs the site's own law, which is not padded.
+    replicates = draws.map(fresh_key, partial(_replicates, sites=replicated)) if replicated else {}
     warn_if_truncated(binding)
     summaries |= numbers_by_tokens(key, draws)
 

@@ -124,12 +124,14 @@ def _filled_rows(keys: Keys, term: RowTerm, labels: PerRow) -> Array:
 
 def complete(keys: Keys, run: Run, site: str) -> Array:
     """A site's data, with each missing or censored value drawn given all that is known."""
-    term, given = run.term(site).given_other_labels(keys()), jnp.asarray(run.sites[site]["value"])
+    term, given = run.term(site).given_other_labels(keys()), run.sites[site]["value"]
     values = _filled_rows(keys, term, term.draw_by_weight(keys()))
     values = values.reshape(*term.shape, *values.shape[1:])
+    if isinstance(given, Rows):  # ``impute_from`` has padded them
+        return values
     live = term.labelled if term.rows.live is not None else jnp.ones(term.rows.size, bool)
     live = live.reshape(term.shape + (1,) * (values.ndim - len(term.shape)))
-    return jnp.where(live, values, given)  # padding stays as it was given
+    return jnp.where(live, values, jnp.asarray(given))  # padding stays as it was given
 
 
 def imputable_sites(run: Run) -> list[str]:
@@ -145,6 +147,12 @@ def _checked_sites(run: Run) -> dict[str, tuple[Table | None, float | None]]:
             checks.require(what, x, np.isfinite, "finite", "Drop that row, or fill it in.")
         found[name] = given_table(run, name), angles.start_of(fn.row_support)
     return found
+
+
+def _can_pad(rows: Rows) -> bool:
+    """Padded rows are drawn too, so the kernel must be one that is sampled anyway. And sequences of
+    unequal lengths must keep the user's own padding."""
+    return rows.live is None and rows.active is not None
 
 
 def _warn_if_unmixed(site: str, values: np.ndarray, table: Table | None) -> None:
@@ -225,16 +233,19 @@ def impute_from(draws: Draws, key: Key) -> dict[str, Any]:
     sites = draws.program.survey(_checked_sites)
     if not sites:
         raise ValueError("impute needs an observed Mixture, HiddenMarkov or NestedMixture site.")
+    names = list(sites)
 
     def one(key: Key, run: Run) -> tuple[Arrays, Health]:
         keys = Keys(key)
-        return {name: complete(keys, run, name) for name in sites}, health(run, sites, {})
+        return {name: complete(keys, run, name) for name in names}, health(run, names, {})
 
+    draws = draws.padded(name for name in names if _can_pad(draws.terms[name].rows))
     completed, found = jax.device_get(draws.map(key, one))
     draws.report(found)
     results: dict[str, Any] = {}
     for name, (table, start) in sites.items():
-        values = completed[name]
+        values, given = draws.own_rows(name, completed[name]), draws.program.outline.observed[name]
+        values = values.astype(jnp.result_type(values, given.dtype), copy=False)
         _warn_if_unmixed(name, draws.along_one_axis(values), table)
         results[name] = values if table is None else CompletedTables(table, values, start)
     return results

@@ -17,8 +17,8 @@ from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.angles import angles_of_atoms
 from numpyro_bnp.posterior.assignments import draw_site, health, hierarchy_of, require_labels
 from numpyro_bnp.posterior.draws import Draws, Health, choose_site
+from numpyro_bnp.posterior.partitions.descent import chunks
 from numpyro_bnp.posterior.partitions.matching import Overlaps
-from numpyro_bnp.posterior.partitions.search import overlaps
 from numpyro_bnp.posterior.partitions.summaries import point_partition
 from numpyro_bnp.types import Input, Key, PyTree
 
@@ -123,6 +123,12 @@ class Labelled(NamedTuple):
         return central_partition(self.labels, loss)
 
     def overlaps(self, labels: np.ndarray) -> Overlaps:
-        live, slots = labels >= 0, self.weights.shape[1]
-        central = labels[live]
-        return np.array([overlaps(central, x[live], slots).T.astype(np.int32) for x in self.labels])
+        live, slots, width = labels >= 0, self.weights.shape[1], int(labels.max()) + 1
+        central, found = labels[live], np.empty((len(self.labels), slots, width), np.int32)
+        for some in chunks(len(found), max(labels.size, slots * width)):
+            part = self.labels[some][:, live]
+            cells = (np.arange(len(part))[:, None] * slots + part) * width + central
+            found[some] = np.bincount(cells.ravel(), minlength=found[some].size).reshape(
+                -1, slots, width
+            )
+        return found

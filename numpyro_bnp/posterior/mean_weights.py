@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+import jax
 import jax.numpy as jnp
 
 from numpyro_bnp.core.hierarchy import Hierarchy
@@ -78,4 +79,4 @@ def mean_weights_from(draws: Draws, key: Key) -> Arrays:
             raise ValueError("mean_weights needs a measure whose base is another measure.")
         return found
 
-    return draws.map(key, one)
+    return jax.device_put(draws.map(key, one))

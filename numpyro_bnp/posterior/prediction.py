@@ -1,12 +1,13 @@
 """New observations, one set for each draw."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from numpyro_bnp.core.labels import Labels
 from numpyro_bnp.core.protocols.likelihood import unwrap
@@ -17,6 +18,7 @@ from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import as_fitted
 from numpyro_bnp.posterior.fingerprint import require_reproduced
 from numpyro_bnp.posterior.imputation import complete, imputable_sites
+from numpyro_bnp.posterior.replay import Replay
 from numpyro_bnp.types import Arrays, Input, Key, Message
 
 
@@ -67,13 +69,18 @@ def predict(
         partly observed rows are then drawn given their other cells, and the rows of an urn given
         the fitted ones. ``None`` asks for replicates.
     """
-    program, size = as_fitted(program, samples, learns=False), len(next(iter(samples.values())))
+    given, program = program, as_fitted(program, samples, learns=False)
+    outline, replay = program.outline, Replay(program, given)
+    size, earlier = len(next(iter(samples.values()))), None
+    replicates, sites = fitted is None, [name for name in sites if name in outline.sites]
     if fitted is not None:  # the model may compute a prior from its new arguments
-        shapes = {name: (size, *x.shape) for name, x in program.outline.latents.items()}
+        shapes = {name: (size, *x.shape) for name, x in outline.latents.items()}
         latents = {name: x for name, x in samples.items() if x.shape == shapes.get(name)}
-        require_reproduced(program, cast(Arrays, latents), samples, (size,))
+        require_reproduced(program, cast(Arrays, latents), samples, (size,), replay.recording)
+        if any(isinstance(outline.fn(name), _DependsOnEarlierRows) for name in sites):
+            earlier = as_fitted(fitted, samples, learns=False)
 
-    def one(key: Key, values: Arrays) -> Arrays:
+    def one(run_model: Callable[..., Run], key: Key, values: Arrays) -> Arrays:
         keys = Keys(key)
 
         def choose(site: Message) -> Array:
@@ -88,19 +95,20 @@ def predict(
                 )
             return values[name]
 
-        run = program.run(draw=choose)
+        run = run_model(draw=choose)
 
         def draw(name: str) -> Array:
-            if fitted is not None and isinstance(fn := run.fn(name), _DependsOnEarlierRows):
-                before = as_fitted(fitted, samples, learns=False).run(draw=choose)
+            if earlier is not None and isinstance(fn := run.fn(name), _DependsOnEarlierRows):
+                before = earlier.run(draw=choose)
                 return fn.sample_after(keys(), before.fn(name), before.sites[name]["value"])
             if name in run.latents:
                 return run.latents[name]
-            if fitted is None:
+            if replicates:
                 return replicate(keys(), run.sites[name])
             return _given_cells(keys(), run, name)
 
-        return {name: draw(name) for name in sites if name in run.sites}
+        return {name: draw(name) for name in sites}
 
     what, cure = f"Predicting for {size} draws", "Pass fewer rows at a time."
-    return jax.device_get(map_in_pieces(one, key, size, dict(samples), what, cure))
+    draws = {name: x for name, x in samples.items() if name not in outline.records}
+    return replay.apply(lambda run: map_in_pieces(Partial(one, run), key, size, draws, what, cure))

@@ -23,6 +23,7 @@ from numpyro_bnp.posterior import angles
 from numpyro_bnp.posterior.columns import as_any_table
 from numpyro_bnp.posterior.draws import Draws, choose_site
 from numpyro_bnp.posterior.mixing import named_interval
+from numpyro_bnp.posterior.partitions.matching import with_empty_clusters
 from numpyro_bnp.types import Key, PyTree
 
 if TYPE_CHECKING:
@@ -80,12 +81,7 @@ def _moments_of_atoms(run: Run, site: str) -> Moments:
 
         return [_pooled(counted[:, None] / counted.sum(), *pair) for pair in jax.vmap(of_row)(rows)]
 
-    found = []
-    by_column = jax.vmap(of_atom)(term.measure.flat_atoms)
-    for column, (mean, variance) in zip(as_any_table(run, site).schema, by_column, strict=True):
-        end = len(column.levels) or None  # a kernel may pad its categories to one length
-        found.append((mean[:, :end], variance[:, :end]))
-    return found
+    return jax.vmap(of_atom)(term.measure.flat_atoms)
 
 
 def _members(
@@ -127,7 +123,10 @@ class Profiles:
             raise ValueError(
                 "describe needs a kernel with a mean and a variance. Use summary() instead."
             ) from None
-        size = shares.shape[2] * sum(mean.shape[1] for mean, _ in shapes)
+        # A kernel may pad its categories to one length.
+        pairs = zip(table.schema, shapes, strict=True)
+        widths = [len(column.levels) or mean.shape[1] for column, (mean, _) in pairs]
+        size = shares.shape[2] * sum(widths)
         most = min(max(_MOST_NUMBERS // size, _LEAST_DRAWS), _MOST_DRAWS)
         kept, some = draws.evenly_spaced(most).ravel(), draws.thinned(most)
 
@@ -137,15 +136,17 @@ class Profiles:
         def of_clusters(key: Key, run: Run, members: Array) -> Moments:
             weights = members[..., None]
             # An atom with no weight may have infinite moments, which must not reach the sum.
-            pairs = jax.tree.map(
-                lambda x: jnp.where(weights > 0, x, 0), _moments_of_atoms(run, site)
-            )
+            moments = zip(_moments_of_atoms(run, site), widths, strict=True)
+            pairs = ([jnp.where(weights > 0, x[:, :n], 0) for x in pair] for pair, n in moments)
             return [_pooled(weights, *pair) for pair in pairs]
 
         if isinstance(table.values, jax.ShapeDtypeStruct):  # they are latent, or computed
             table = table.replace(values=some.mean(rows))
-        members = _members(atom_weights[kept], shares[kept])
+        if draws.terms[site].rows.covariates is None:  # the moments then read no row
+            some = some.padded()
+        members = with_empty_clusters(_members(atom_weights[kept], shares[kept]), 1)
         by_cluster = some.along_one_axis(some.map(random.key(0), of_clusters, members))
+        by_cluster = jax.tree.map(lambda x: x[:, : shares.shape[2] - 1], by_cluster)
         moments = {}
         for column, pair in zip(table.schema, by_cluster, strict=True):
             mean, variance = (x.astype(np.result_type(x, float)) for x in pair)

@@ -5,9 +5,9 @@ weights of the root would not serve: they follow how many of its children use an
 many tokens do.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from numpyro_bnp.core.protocols.terms import CountTerm
 from numpyro_bnp.core.shares import in_use
@@ -38,24 +38,31 @@ def most_draws_to_count(draws: Draws) -> int:
     return COUNTED_DRAWS if needs_fit else draws.size
 
 
-def expected_tokens(key: Key, run: Run, draws: Draws) -> Arrays:
-    """By root that has a site of counts, the tokens on each atom in one run of the draws' model.
+def token_counter(draws: Draws) -> Partial:
+    """A function of a key and a run: by root that has a site of counts, the tokens on each atom.
 
-    They include any rows with labels, and are shaped as the atoms are.
+    They are expected numbers that include any rows with labels, and are shaped as the atoms are.
     """
-    sites, tokens = count_sites(draws), Arrays()
-    of_rows = draw_labels(Keys(key), run)[1] if sites else {}
-    for site, root in sites.items():
-        measure = run.measure(root)
-        shape = (*measure.pool_shape, measure.truncation)
-        if root in draws.fitted_counts:
-            tokens[root] = measure.by_pool(jnp.asarray(draws.fitted_counts[root])).reshape(shape)
-            continue
-        term = run.term(site)
-        has_weights = term.measure.name not in draws.absent
-        of_site = term.expected_sizes(hierarchy_of(run, term.measure), has_weights)
-        tokens[root] = tokens.get(root, of_rows.get(root, 0)) + of_site.reshape(shape)
-    return tokens
+    sites, absent = count_sites(draws), draws.absent
+    fitted = {
+        root: draws.fitted_counts[root] for root in {*sites.values()} & {*draws.fitted_counts}
+    }
+
+    def count(fitted: Arrays, key: Key, run: Run) -> Arrays:
+        tokens, of_rows = Arrays(), draw_labels(Keys(key), run)[1] if sites else {}
+        for site, root in sites.items():
+            measure = run.measure(root)
+            shape = (*measure.pool_shape, measure.truncation)
+            if root in fitted:
+                tokens[root] = measure.by_pool(jnp.asarray(fitted[root])).reshape(shape)
+                continue
+            term = run.term(site)
+            has_weights = term.measure.name not in absent
+            of_site = term.expected_sizes(hierarchy_of(run, term.measure), has_weights)
+            tokens[root] = tokens.get(root, of_rows.get(root, 0)) + of_site.reshape(shape)
+        return tokens
+
+    return Partial(count, fitted)
 
 
 def numbers_by_tokens(key: Key, draws: Draws) -> Arrays:
@@ -68,11 +75,11 @@ def numbers_by_tokens(key: Key, draws: Draws) -> Arrays:
     if not words:
         return {}
 
-    def one(key: Key, run: Run) -> Arrays:
-        tokens = expected_tokens(key, run, draws).items()
+    def one(count: Partial, key: Key, run: Run) -> Arrays:
+        tokens = count(key, run).items()
         return {f"{root}_num_{words[root]}": in_use(x).sum(-1) for root, x in tokens}
 
     most = most_draws_to_count(draws)
-    counted = jax.device_get(draws.thinned(most).map(key, one))
+    counted = draws.thinned(most).map(key, Partial(one, token_counter(draws)))
     last_counted = np.arange(draws.lead[-1]) // draws.spacing(most)
     return {name: x.take(last_counted, len(draws.lead) - 1) for name, x in counted.items()}

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import jax
 from jax import random
+from jax.tree_util import Partial
 
 from numpyro_bnp.core.shares import in_use
 from numpyro_bnp.engines.program import Program
@@ -18,7 +18,7 @@ from numpyro_bnp.engines.truncation import (
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.assignments import draw_labels, draw_site
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.tokens import expected_tokens, most_draws_to_count
+from numpyro_bnp.posterior.tokens import most_draws_to_count, token_counter
 from numpyro_bnp.types import Arrays, Input, Key, Scalar
 
 # A limit is checked at about this many draws, so that a warning needs it overrun in three or more.
@@ -68,11 +68,11 @@ def check_truncation(
 def check_truncation_from(draws: Draws) -> dict[str, TruncationCheck]:
     """:func:`check_truncation`, of draws that have been checked against their model."""
 
-    def one(key: Key, run: Run) -> dict[str, tuple[Scalar, Scalar, Scalar]]:
+    def one(count: Partial, key: Key, run: Run) -> dict[str, tuple[Scalar, Scalar, Scalar]]:
         weights = {name: run.measure(name).pool_weights for name in roots}
         # A measure from which nothing draws labels or tokens can go only by its weights.
         sizes = {name: in_use(x) for name, x in weights.items()} | draw_labels(Keys(key), run)[1]
-        sizes |= {name: in_use(x) for name, x in expected_tokens(key, run, draws).items()}
+        sizes |= {name: in_use(x) for name, x in count(key, run).items()}
         binds = truncation_binds(run, sizes)
         return {
             name: ((sizes[name] > 0).sum(-1).max(), binds[name], last_atoms(run, name, x).mean())
@@ -85,7 +85,8 @@ def check_truncation_from(draws: Draws) -> dict[str, TruncationCheck]:
         for name, message in outline.messages.items()
         if outline.measure(name).parent is None and message["weights"].sites
     ]
-    found = jax.device_get(draws.thinned(most_draws_to_count(draws)).map(random.key(0), one))
+    some = draws.thinned(most_draws_to_count(draws)).padded()
+    found = some.map(random.key(0), Partial(one, token_counter(draws)))
     return {
         name: TruncationCheck(
             enough=bool(binds.mean() <= TOLERATED),

@@ -26,18 +26,24 @@ from numpyro_bnp.types import Arrays, Input, Key, PyTree
 
 def _map_sites(fn: Callable[[Key, SequenceRows], Array], key: Key, draws: Draws) -> Arrays:
     """``fn(key, term)`` for each ``HiddenMarkov`` site at each draw."""
+    if not (sites := draws.program.outline.sites_of(HiddenMarkov)):
+        raise ValueError("This function needs a model with a HiddenMarkov site.")
 
     def one(key: Key, run: Run) -> tuple[Arrays, Health]:
-        terms, keys = {name: run.term(name) for name in run.sites_of(HiddenMarkov)}, Keys(key)
-        if not terms:
-            raise ValueError("This function needs a model with a HiddenMarkov site.")
-        scores = {name: run.log_prob(name).sum() for name in terms}
-        return {name: fn(keys(), term) for name, term in terms.items()}, Health(scores, {}, {})
+        keys, scores = Keys(key), {name: run.log_prob(name).sum() for name in sites}
+        return {name: fn(keys(), run.term(name)) for name in sites}, Health(scores, {}, {})
 
     results, health = draws.map(key, one)
     draws.report(health)
     warn_of_overruns(draws)
-    return jax.tree.map(jnp.asarray, results)
+    return results
+
+
+def _by_step(fn: Callable[[SequenceRows], Array], draws: Draws) -> Arrays:
+    """As :func:`_map_sites`, for a result that has an entry for each step and draws nothing."""
+    draws = draws.padded()
+    results = _map_sites(lambda _, term: fn(term), random.key(0), draws)
+    return {name: jax.device_put(draws.own_rows(name, x)) for name, x in results.items()}
 
 
 def state_marginals(
@@ -64,7 +70,7 @@ def state_marginals(
 
 def state_marginals_from(draws: Draws) -> Arrays:
     """:func:`state_marginals`, of draws that have been checked against their model."""
-    return _map_sites(lambda _, term: term.marginals(), random.key(0), draws)
+    return _by_step(lambda term: term.marginals(), draws)
 
 
 def best_paths(
@@ -90,7 +96,7 @@ def best_paths(
 
 def best_paths_from(draws: Draws) -> Arrays:
     """:func:`best_paths`, of draws that have been checked against their model."""
-    return _map_sites(lambda _, t: t.shaped(t.best_labels()), random.key(0), draws)
+    return _by_step(lambda term: term.shaped(term.best_labels()), draws)
 
 
 def step_log_likelihood(
@@ -116,7 +122,7 @@ def step_log_likelihood(
 
 def step_log_likelihood_from(draws: Draws) -> Arrays:
     """:func:`step_log_likelihood`, of draws that have been checked against their model."""
-    return _map_sites(lambda _, term: term.log_prob_steps(), random.key(0), draws)
+    return _by_step(lambda term: term.log_prob_steps(), draws)
 
 
 def _future_rows(term: SequenceRows, future: Input, horizon: int) -> PyTree:
@@ -244,4 +250,7 @@ def forecast_from(
 ) -> Arrays:
     """:func:`forecast`, of draws that have been checked against their model."""
     horizon = checks.size("horizon", horizon)
-    return _map_sites(lambda k, t: _forecast(k, t, horizon, future), key, draws)
+    if not callable(future):  # a lone sequence gains only steps, of which the forecast has none
+        terms = draws.terms.items()
+        draws = draws.padded(site for site, x in terms if len(x.label_shapes.get("", ())) == 1)
+    return jax.device_put(_map_sites(lambda k, t: _forecast(k, t, horizon, future), key, draws))

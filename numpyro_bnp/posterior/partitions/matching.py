@@ -16,6 +16,8 @@ from typing import Annotated, TypeAlias
 
 import numpy as np
 
+from numpyro_bnp.ops.padding import padded_size
+
 #: How many of each atom's rows the partition puts in each cluster.
 Overlaps: TypeAlias = Annotated[np.ndarray, "draws slots clusters"]
 
@@ -24,6 +26,8 @@ Overlaps: TypeAlias = Annotated[np.ndarray, "draws slots clusters"]
 _STEPS = 100
 # A share that is not ruled out stays above this, so that each cluster has an atom in every draw.
 _LEAST_SHARE = 1e-12
+# Most clusterings have no more clusters than this, and so share a compiled program. Speed only.
+_PADDING_STEP = 8
 
 
 def _partners(overlaps: Overlaps) -> tuple[np.ndarray, np.ndarray]:
@@ -50,22 +54,41 @@ def _expected_labels(overlaps: Overlaps, atoms: np.ndarray, paired: np.ndarray) 
 
 def _likeliest_shares(counts: np.ndarray, allowed: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """The weights of the allowed rows of ``expected`` that best explain each row of ``counts``."""
-    shares = counts * allowed.astype(float)
+    # NumPy is slow along a short last axis, so the clusters come first.
+    counts, allowed = counts.T.astype(float, "C"), allowed.T.astype(float, "C")
+    shares, least = counts * allowed, _LEAST_SHARE * allowed
     for _ in range(_STEPS):
-        shares *= (counts / np.maximum(shares @ expected, _LEAST_SHARE**2)) @ expected.T
-        shares = np.maximum(shares / shares.sum(1, keepdims=True), _LEAST_SHARE * allowed)
-    return shares
+        shares *= expected @ (counts / np.maximum(expected.T @ shares, _LEAST_SHARE**2))
+        shares = np.maximum(shares / shares.sum(0), least)
+    return shares.T
 
 
 def shares_of_atoms(overlaps: Overlaps) -> Annotated[np.ndarray, "draws slots clusters+1"]:
     """Each cluster's share of each atom. The last column is 1 for the atoms with no rows."""
+    # Most atoms are empty, so each draw's others are moved to the front, and the rest are cut off.
+    is_empty = np.einsum("sak->sa", overlaps) == 0
+    slots = is_empty.argsort(1, stable=True)[:, : (~is_empty).sum(1).max()]
+    kept = np.arange(len(slots))[:, None], slots
+    shares = np.zeros((*is_empty.shape, overlaps.shape[2] + 1), np.float32)
+    shares[*kept, :-1], shares[..., -1] = _shares(overlaps[kept]), is_empty
+    return shares
+
+
+def _shares(overlaps: Overlaps) -> Annotated[np.ndarray, "draws slots clusters"]:
     atoms, paired = _partners(overlaps)
     draws, clusters = paired.nonzero()
     partners = draws, atoms[paired]
     allowed = overlaps > 0  # no cluster has a share of an atom that holds none of its rows
     allowed[partners] &= ~paired[draws]
     allowed[*partners, clusters] = True
-    shares = np.concatenate([allowed, ~allowed.any(2, keepdims=True)], 2).astype(np.float32)
+    shares = allowed.astype(np.float32)
     divided, expected = allowed.sum(2) > 1, _expected_labels(overlaps, atoms, paired)
-    shares[divided, :-1] = _likeliest_shares(overlaps[divided], allowed[divided], expected)
+    shares[divided] = _likeliest_shares(overlaps[divided], allowed[divided], expected)
     return shares
+
+
+def with_empty_clusters(shares: np.ndarray, axis: int) -> np.ndarray:
+    """Add zeros along the axis of the clusters, up to one of a few lengths."""
+    widths = [(0, 0)] * shares.ndim
+    widths[axis] = 0, padded_size(shares.shape[axis], _PADDING_STEP) - shares.shape[axis]
+    return np.pad(shares, widths)

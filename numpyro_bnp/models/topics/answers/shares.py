@@ -9,7 +9,7 @@ from jax import random
 from scipy.optimize import linear_sum_assignment
 
 from numpyro_bnp.posterior.draws import Draws
-from numpyro_bnp.posterior.tokens import COUNTED_DRAWS, count_sites, expected_tokens
+from numpyro_bnp.posterior.tokens import COUNTED_DRAWS, count_sites, token_counter
 from numpyro_bnp.types import Input
 
 ByDraw: TypeAlias = Annotated[np.ndarray, "draws atoms"]
@@ -88,7 +88,7 @@ class MatchedTopics(NamedTuple):
         if root not in count_sites(draws).values():
             return self
         some = draws.thinned(COUNTED_DRAWS)
-        found = some.map(random.key(0), lambda key, run: expected_tokens(key, run, draws)[root])
+        found = some.map(random.key(0), token_counter(draws))[root]
         tokens = np.asarray(found)
         if not tokens.any():
             return self
