@@ -131,7 +131,8 @@ class _Call:
         machine = compat.machine(policy.platform())
         self.context = repr((machine, os.environ.get("XLA_FLAGS"), _placement(leaves)))
         options = self.level, self.one_core, self.data_size <= _FEW_DATA
-        settings = repr(sorted(jax.config.values.items())), compat.validates()
+        config = sorted(jax.config.values.items()), jax.sharding.get_abstract_mesh()
+        settings = repr(config), compat.validates()
         types = jax.tree.structure(args), [*map(jax.typeof, leaves)]
         described = owner.fn, types, options, self.context, settings, forms.SOFTWARE
         self.form = None if compat.active_handlers() else forms.digest(*described)

@@ -143,8 +143,8 @@ def _parts(x: Any) -> Iterable[object]:
     return *reduced[:3], *(list(items or ()) for items in reduced[3:5])
 
 
-#: The hashes of JAX's traced functions, which never change and which many models share.
-_traced_functions: WeakKeyDictionary[compat.Jaxpr, str] = WeakKeyDictionary()
+#: The hashes of JAX's traced functions, and of objects whose class says ``never_changes``.
+_remembered: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 
 
 class _Describer:
@@ -157,10 +157,10 @@ class _Describer:
     def describe(self, x: object) -> str:
         if x is None or type(x) in (bool, int, float, complex, str, bytes):
             return repr(x)
-        if isinstance(x, compat.Jaxpr):
-            if x not in _traced_functions:
-                _traced_functions[x] = _Describer().hash_of_parts(x)
-            return _traced_functions[x]
+        if not self.whole and (isinstance(x, compat.Jaxpr) or hasattr(type(x), "never_changes")):
+            if x not in _remembered:
+                _remembered[x] = _Describer().hash_of_parts(x)
+            return _remembered[x]
         if id(x) not in self.seen:
             self.seen[id(x)] = x, f"cycle {self.depth}"
             self.depth += 1
