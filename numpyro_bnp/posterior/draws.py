@@ -208,7 +208,7 @@ class Draws:
         """The draws that :meth:`evenly_spaced` picks."""
         new, kept = copy.copy(self), self.evenly_spaced(most)
         new.values = {name: np.asarray(x)[kept.ravel()] for name, x in self.values.items()}
-        new.size, new.lead = kept.size, kept.shape
+        new.size, new.lead, new._replay = kept.size, kept.shape, copy.copy(self._replay)
         return new
 
     def padded(self, sites: Iterable[str] | None = None) -> "Draws":
