@@ -19,6 +19,7 @@ from numpyro.util import is_prng_key
 
 from numpyro_bnp.data.copies import own_copy
 from numpyro_bnp.engines.tracing.objects import Slot, arrays_in, map_arrays
+from numpyro_bnp.ops import on_host
 from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.compat import Instruction, Literal
 from numpyro_bnp.runtime.compiled import jit
@@ -189,11 +190,13 @@ class Staged:
         if self.reads(part, self.code.arguments):
             return None
         alone = self.with_result(part, effects=False)
-        steps = alone.code.instructions
+        evaluation = alone.begin()
         with compat.eval_context():
-            return jax.device_get(
-                jit(Staged.build_result, level=0)(alone) if steps else alone.build_result()
-            )
+            try:
+                on_host.run(alone.code.instructions, evaluation.values)
+            except (NotImplementedError, TypeError):  # NumPy cannot read a random key, say
+                return jax.device_get(jit(Staged.build_result, level=0)(alone))
+            return jax.device_get(evaluation.build(alone.code.result))
 
     def build_result(self) -> Any:
         return self.begin().build(self.code.result)
