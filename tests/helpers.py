@@ -64,11 +64,12 @@ def vi(model, *args, steps=200, seed=0, x=None, missing=None, **options):
 
 
 @contextmanager
-def compilations():
+def compilations(stage="backend_compile"):
+    """The programs that reach a stage. All that are traced to run reach `jaxpr_to_mlir_module`."""
     names = []
 
     def note(event, seconds, **about):
-        names.extend([about.get("fun_name")] * event.endswith("backend_compile_duration"))
+        names.extend([about.get("fun_name")] * event.endswith(f"{stage}_duration"))
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:

@@ -141,7 +141,8 @@ class NaturalSVI:
     def _prepare(
         self, program: Program, num_steps: int | None = None, seed: Sequence[int] = ()
     ) -> Stepper:
-        source = make_source(program, self.batch_size, num_steps, list(seed))
+        has_own_moves = isinstance(self.moves, Sequence) and self.moves  # which would see padding
+        source = make_source(program, self.batch_size, num_steps, list(seed), not has_own_moves)
         constraints = param_constraints(source.program)
         layout = Layout.make(source.structure, constraints, self.moves, self.optimizer)
         return Stepper(source, layout)

@@ -5,16 +5,18 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import random
+from jax.tree_util import Partial
 
 from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.data import checks
 from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.program import Program, flat_params
 from numpyro_bnp.engines.tracing.fitted import FittedModel
+from numpyro_bnp.engines.tracing.problem import Problem
+from numpyro_bnp.engines.tracing.recording import Recording
 from numpyro_bnp.engines.truncation import raised_in
 from numpyro_bnp.engines.variational.draws import draw_posterior, mean_law
 from numpyro_bnp.engines.variational.guide import Guide, NaturalELBO, natural_params, to_params
@@ -41,6 +43,10 @@ if TYPE_CHECKING:
 # that limit there are as many as the usual call takes, and never too few to show a spread.
 _MOST_NUMBERS = 2**27
 _LEAST_DRAWS, _USUAL_DRAWS = 10, 1000
+
+
+def _draw(layout: Layout, state: State, problem: Problem, key: Key, _: tuple[()]) -> Arrays:
+    return draw_posterior(Objective(layout, problem.program), state, key)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -164,17 +170,13 @@ class VariationalFit(BaseFit):
             ``MCMC.get_samples``.
         """
         num_samples = checks.size("num_samples", num_samples)
-        objective = self._objective
-
-        def one(key: Key, _: tuple[()]) -> Arrays:
-            return draw_posterior(objective, self._state, key)
-
+        one = Partial(partial(_draw, self._layout), self._state, self._problem)
         what, cure = f"Keeping {num_samples:,} draws", "Lower num_samples or the truncation."
         samples = map_in_pieces(one, rng_key, num_samples, (), what, cure)
-        samples = jax.tree.map(jnp.asarray, samples)
+        samples = jax.device_put(samples)
         for name, x in flat_params(self._layout.constrain(self._state.learned.params)).items():
             samples[name] = np.broadcast_to(x, (num_samples, *x.shape))
-        warn_of_wild_sites(objective.program, samples)
+        warn_of_wild_sites(self._data.unchanged(), samples)
         return samples
 
     def save(self, path: PathLike) -> None:
@@ -189,8 +191,11 @@ class VariationalFit(BaseFit):
         storage.FORMAT.write(path, self._arrays | self._fingerprint | extras)
 
     @property
-    def _objective(self) -> Objective:
-        return Objective(self._layout, self._data.unchanged())
+    def _problem(self) -> Problem:
+        program, structure = self._data.unchanged(), self._layout.structure
+        if isinstance(program.model, Recording):
+            return Problem.calling(Program, program.model, structure).padded()
+        return Problem.calling(lambda _: program, None, structure)
 
     @property
     def _raised(self) -> dict[str, int]:
@@ -202,7 +207,7 @@ class VariationalFit(BaseFit):
 
     @cached_property
     def _fingerprint(self) -> dict[str, np.ndarray]:
-        return storage.fingerprint_of(self._objective, self._state)
+        return storage.fingerprint_of(self._layout, self._state, self._problem, self._data.program)
 
     @property
     def _default_draws(self) -> int:
@@ -215,7 +220,9 @@ class VariationalFit(BaseFit):
         node = self._layout.structure.nodes.get(name)
         if node is None or not (node.terms and node.conjugate and node.collapsed):
             return None
-        return jax.device_get(jit(partial(mean_law, self._objective, name))(self._state))
+        return jax.device_get(
+            jit(partial(mean_law, self._layout, name))(self._state, self._problem)
+        )
 
     @cached_property
     def _samples(self) -> dict[str, np.ndarray]:

@@ -6,6 +6,7 @@ answer, so a fingerprint describes the priors. It leaves out the rows, which may
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -15,10 +16,11 @@ from jax import Array
 
 from numpyro_bnp.core.migrations import as_in_variational_file
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import with_raised
 from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.objective import Objective, family_of
-from numpyro_bnp.engines.variational.state import State
+from numpyro_bnp.engines.variational.state import Layout, State
 from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.posterior.fingerprint import require_same
 from numpyro_bnp.runtime.archives import Format, flattened, group
@@ -43,16 +45,16 @@ def _named(state: State) -> Arrays:
     return arrays | {f"optimizer:{i}": x for i, x in enumerate(jax.tree.leaves(state.optimizer))}
 
 
-def fingerprint_of(objective: Objective, state: State) -> dict[str, np.ndarray]:
-    """The fingerprint of the model's priors, and of the names of its groups and levels.
+def _priors(layout: Layout, state: State, problem: Problem) -> Arrays:
+    """The part of a fingerprint that describes the model's priors.
 
     Processes and families are described by their parameters. A site's prior may be of any class,
     so it is described by *probes*: its log density at a few points near the fit. Atoms with no
     closed form are also probed by their recorded values there.
     """
-    structure = objective.layout.structure
+    structure, objective = layout.structure, Objective(layout, problem.program)
 
-    def probe(state: State, offset: Scalar) -> Arrays:
+    def probe(offset: Scalar) -> Arrays:
         position = Arrays()
         for normals in state.concentrations, state.learned.normals:
             position |= normals.at(dict.fromkeys(normals.loc, offset))
@@ -63,19 +65,26 @@ def fingerprint_of(objective: Objective, state: State) -> dict[str, np.ndarray]:
             found |= {name: jnp.arcsinh(run.records[name]).mean() for name in records}
         return {name: jnp.nan_to_num(x) for name, x in found.items()}
 
-    def read(state: State) -> Arrays:
-        run = objective.centre(state)
-        parts = [(n, part) for n in run.messages for part in (run.process(n), family_of(run, n))]
-        parameters = {
-            f"{name}:{type(part).__name__}:{field}": value
-            for name, part in parts
-            if part is not None
-            for field, value in part.arrays().items()
-        }
-        probes = jax.vmap(probe, (None, 0))(state, cast(Array, _PROBE_OFFSETS))
-        return flattened({"prior": parameters, "probe": probes, "names": run.names})
+    run = objective.centre(state)
+    parts = [(n, part) for n in run.messages for part in (run.process(n), family_of(run, n))]
+    parameters = {
+        f"{name}:{type(part).__name__}:{field}": value
+        for name, part in parts
+        if part is not None
+        for field, value in part.arrays().items()
+    }
+    return flattened({"prior": parameters, "probe": jax.vmap(probe)(cast(Array, _PROBE_OFFSETS))})
 
-    return jax.device_get(jit(read)(state))
+
+def fingerprint_of(
+    layout: Layout, state: State, problem: Problem, program: Program
+) -> dict[str, np.ndarray]:
+    """The fingerprint of a problem's priors, and of the names of its groups and levels.
+
+    :param program: the user's own, from which the problem was made.
+    """
+    priors = jit(partial(_priors, layout))(state, problem)
+    return jax.device_get(priors | flattened({"names": program.outline.names}))
 
 
 def _is_key(x: Array) -> bool:
@@ -94,7 +103,9 @@ def restored(what: str, arrays: Mapping[str, Any], stepper: Stepper) -> State:
     :param what: how errors name the source of the arrays.
     """
     state = _filled(what, dict(arrays), stepper.blank(Batch()))
-    now = fingerprint_of(Objective(stepper.layout, stepper.source.problem.small.program), state)
+    now = fingerprint_of(
+        stepper.layout, state, stepper.source.problem.small, stepper.source.program
+    )
     if not group(arrays, "probe"):  # the files of release 0.1.0 have none
         now = {key: x for key, x in now.items() if not key.startswith("probe:")}
     require_same(what, arrays, now, "Use the priors of the fit.")

@@ -3,13 +3,14 @@
 import copy
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple, Self, cast
 
 import jax
 import numpy as np
 
 from numpyro_bnp.core.clusters import Clusters
-from numpyro_bnp.core.protocols.terms import Expecting
+from numpyro_bnp.core.protocols.terms import CountTerm, Expecting
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import Run
@@ -49,10 +50,25 @@ class Batch(NamedTuple):
 BATCH_LAYOUT = Batch(SHARED, SHARED, BY_ROW, SHARED)  # type: ignore[arg-type]
 
 
+def _of_terms(problem: Problem, *attributes: str) -> list[dict[str, int]]:
+    """Some static attributes of the terms that one device has, each by site."""
+    found: list[dict[str, int]] = []
+
+    def read(problem: Problem) -> None:
+        run = problem.program.run(draw=placeholder)
+        terms = {name: run.term(name) for name in problem.structure.terms}
+        found.extend({n: getattr(term, x) for n, term in terms.items()} for x in attributes)
+
+    jax.eval_shape(problem.spread(read, (BY_ROW,), SHARED), problem)
+    return found
+
+
 class Source:
     """A problem whose data fit on the device, and batches of the rows of its likelihoods.
 
-    Sizes count units, each of which has up to ``rows_per_unit`` rows.
+    Sizes count units, each of which has up to ``rows_per_unit`` rows. They leave out any padding.
+
+    :param pads: whether the problem may be padded, so that other data can share its programs.
     """
 
     problem: Problem
@@ -61,9 +77,9 @@ class Source:
     program: Program
     rows_per_unit = row_cost = 1
 
-    def __init__(self, program: Program, batch_size: int | None) -> None:
-        self._bind(program)
-        self._measure_terms()
+    def __init__(self, program: Program, batch_size: int | None, pads: bool) -> None:
+        self.pads = pads
+        self._measure_terms(self._bind(program))
         self.observed = [name for name in self.sizes if name not in self.structure.latents]
         self.size = max((self.sizes[name] for name in self.observed), default=0)
         if sharded := self.problem.sharded:
@@ -74,31 +90,34 @@ class Source:
             )
         self.batch_size = batch_size if batch_size and batch_size < self.size else None
 
-    def _bind(self, program: Program) -> None:
-        self.problem = problem = Problem.of(program).on_device()
+    def _bind(self, program: Program) -> Problem:
+        """Adopt this model, and return its problem without any padding."""
+        exact = Problem.of(program)
+        # The steps over a corpus take their effort from its sizes, so padding would change them.
+        has_counts = any(issubclass(x, CountTerm) for x in exact.structure.term_types.values())
+        problem = exact.padded() if self.pads and not has_counts else exact
+        self.problem = problem = problem.on_device()
         self.original = cast(FittedModel, problem.fitted).program
         self.program = problem.small.program if problem.sharded else self.original
+        return exact
 
-    def _measure_terms(self) -> None:
+    def _measure_terms(self, exact: Problem) -> None:
         for site, kind in self.structure.term_types.items():
             if not issubclass(kind, Expecting):
                 raise ValueError(
                     f"Site {site!r} has no variational step: its {kind.__name__} is not a "
                     "protocols.Expecting. Use AutoGibbs."
                 )
-
-        def measure(problem: Problem) -> None:
-            run = problem.program.run(draw=placeholder)
-            terms = {name: run.term(name) for name in self.structure.terms}
-            self.sizes = {name: term.num_units for name, term in terms.items()}  # on one device
-            self.rows_per_unit = max((term.rows_per_unit for term in terms.values()), default=1)
-            self.row_cost = max((term.row_cost for term in terms.values()), default=1)
-
-        jax.eval_shape(self.problem.spread(measure, (BY_ROW,), SHARED), self.problem)
+        self.sizes, rows, costs = _of_terms(exact, "num_units", "rows_per_unit", "row_cost")
+        self.rows_per_unit, self.row_cost = (max(x.values(), default=1) for x in (rows, costs))
 
     @property
     def structure(self) -> Structure:
         return self.problem.structure
+
+    @cached_property
+    def _padded_sizes(self) -> dict[str, int]:
+        return _of_terms(self.problem, "num_units")[0]
 
     @property
     def batchable(self) -> bool:
@@ -149,4 +168,6 @@ class Source:
             count = min(math.ceil(size * total / self.size), total)
             numbers[name] = np.sort(rng.choice(total, count, replace=False)).astype(np.int32)
             scales[name] = total / max(count, 1)
+            if count == total:  # with the padding, its size is one that other data share
+                numbers[name] = np.arange(self._padded_sizes[name], dtype=np.int32)
         return Batch(numbers, scales)

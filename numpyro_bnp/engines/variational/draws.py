@@ -7,9 +7,10 @@ from jax import Array, lax
 from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.engines.program import placeholder
 from numpyro_bnp.engines.run import Run
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.variational import levels
 from numpyro_bnp.engines.variational.objective import Objective
-from numpyro_bnp.engines.variational.state import State
+from numpyro_bnp.engines.variational.state import Layout, State
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import LOG_2PI
 from numpyro_bnp.types import Arrays, Key, Message
@@ -58,10 +59,10 @@ def draw_posterior(objective: Objective, state: State, key: Key) -> Arrays:
     return {name: x for name, x in values.items() if name not in layout.structure.local_sites}
 
 
-def mean_law(objective: Objective, root: str, state: State) -> tuple[Array, Family]:
+def mean_law(layout: Layout, root: str, state: State, problem: Problem) -> tuple[Array, Family]:
     """The geometric mean weights and the law of the atoms, for a root that has closed forms."""
-    run = objective.centre(state)
-    counts = levels.seat(objective.layout.structure, run, state.summaries).counts[root]
+    run = Objective(layout, problem.program).centre(state)
+    counts = levels.seat(layout.structure, run, state.summaries).counts[root]
     law = run.measure(root).flat_family.posterior(state.summaries[root].statistics)
     weights = jax.nn.softmax(run.process(root).expected_log_weights(counts))
     return weights.reshape(-1, counts.shape[-1]).mean(0), law

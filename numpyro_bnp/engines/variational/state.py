@@ -5,7 +5,7 @@ sites. Those others are independent normals in unconstrained space.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 import jax
@@ -91,8 +91,9 @@ class Layout:
     sampled: tuple[str, ...]  #: sites that get reparameterised gradients
     constraints: dict[str, Constraint]  #: of the model's params
     proposers: list[tuple[str, Proposer]]  #: each with its root
-    #: Each with its root, and whether it may edit the fit as well as set its step sizes.
-    schedules: list[tuple[str, Schedule, bool]]
+    #: Each with its root, and whether it may edit the fit as well as set its step sizes. They
+    #: change as the fit goes on, and only the host reads them.
+    schedules: list[tuple[str, Schedule, bool]] = field(compare=False)
     optimizer: optax.GradientTransformation  #: of the sampled sites and the params
 
     @classmethod

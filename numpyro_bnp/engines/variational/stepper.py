@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -13,7 +12,6 @@ from numpyro_bnp.engines.start import require_finite
 from numpyro_bnp.engines.truncation import raised
 from numpyro_bnp.engines.variational import growth, start, steps
 from numpyro_bnp.engines.variational.batches import BATCH_LAYOUT, Batch, Source
-from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Layout, State
 from numpyro_bnp.engines.variational.steps import Pace, StepInfo
 from numpyro_bnp.engines.variational.verdict import Sizes
@@ -45,8 +43,7 @@ class Stepper:
         self._step = jit(spread(partial(steps.step, layout), inputs, (SHARED, info)))
         self._first_params = jit(partial(start.first_params, source.program))
         self._rescale = jit(partial(steps.rescale, layout, source.observed))
-        self._widen = jit(lambda *args: growth.widen(layout, self.blank(Batch()), *args))
-        self._count = jit(lambda state, problem: Objective(layout, problem.program).counts(state))
+        self._count = jit(partial(steps.counts, layout))
 
     def counts(self, state: State) -> Arrays:
         """By measure, the expected rows on each atom, with those of its descendants."""
@@ -80,6 +77,7 @@ class Stepper:
         if sizes := self.needed_truncations(state, roots):
             source = self.source.with_truncations(sizes)
             self._adopt(source, replace(self.layout, structure=source.structure))
+            self._widen = jit(partial(growth.widen, self.layout, self.blank(Batch())))
         return bool(sizes)
 
     def rescale(self, state: State, factor: float) -> State:
@@ -99,8 +97,8 @@ class Stepper:
         labels = self._init.eval_shape(*self._init_arguments(jax.random.key(0), batch))[1]
         mesh = self.source.problem.mesh
         place = mesh and NamedSharding(mesh, BY_ROW)
-        held = {n: jnp.full(x.shape, -1, jnp.int32, device=place) for n, x in labels.items()}
-        return batch._replace(held=held)
+        held = {name: np.full(x.shape, -1, np.int32) for name, x in labels.items()}
+        return batch._replace(held=jax.device_put(held, place))
 
     def blank(self, batch: Batch) -> State:
         """The shapes of a state."""

@@ -109,3 +109,8 @@ def rescale(
         old = summaries[name]
         summaries[name] = combine(family_of(run, name), old, old, (factor, 0.0))
     return state._replace(summaries=summaries)
+
+
+def counts(layout: Layout, state: State, problem: Problem) -> Arrays:
+    """By measure, the expected rows on each atom, with those of its descendants."""
+    return Objective(layout, problem.program).counts(state)

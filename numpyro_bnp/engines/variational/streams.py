@@ -49,17 +49,17 @@ class HostSource(Source, ABC):
         self.size, self.batch_size, self.available = size, batch_size, available
         #: A sample on which the model is analysed, and which the result keeps.
         self.first = self._take(np.random.default_rng(0), self.sample_size)
-        self._bind(program)
-        self._measure_terms()
+        self._measure_terms(self._bind(program))
         self.observed = self._row_sites()
 
     @abstractmethod
     def _take(self, rng: np.random.Generator, size: int) -> dict[str, PyTree]:
         """Random rows of each argument that has them, by its name or its position as a string."""
 
-    def _bind(self, program: Program) -> None:
+    def _bind(self, program: Program) -> Problem:
         self.original, self.program = program, _with_rows(program, self.first)
         self.problem = Problem.calling(partial(_with_rows, program), self.first).on_device()
+        return self.problem
 
     @property
     def sample_size(self) -> int:
@@ -137,9 +137,9 @@ class StreamSource(HostSource):
 
 
 def make_source(
-    program: Program, batch_size: int | None, num_steps: int | None, seed: list[int]
+    program: Program, batch_size: int | None, num_steps: int | None, seed: list[int], pads: bool
 ) -> Source:
-    """The last two arguments matter only to a stream, as :class:`Shuffler` describes."""
+    """``num_steps`` and ``seed`` matter only to a stream, as :class:`Shuffler` describes."""
     arguments = _arguments(program)
     streams = [name for name, x in arguments.items() if isinstance(x, Stream)]
     if len(streams) > 1:
@@ -151,7 +151,7 @@ def make_source(
     elif batch_size and any(isinstance(x, np.memmap) for x in arguments.values()):
         source = MappedSource(program.with_own_arguments(), batch_size)
     else:
-        source = Source(program, batch_size)
+        source = Source(program, batch_size, pads)
     for site, kind in source.structure.term_types.items():
         if (streams or batch_size) and not cast(type[Expecting], kind).batchable:
             raise ValueError(

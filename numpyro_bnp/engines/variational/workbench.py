@@ -109,10 +109,12 @@ class Editor:
         self._move_atoms = jit(partial(_move_atoms, layout, root))
 
     def _compile(self, fn: Callable[..., PyTree], on_rows: bool) -> jit:
+        layout, root = self.layout, self.root  # ``self`` holds the data, and so has no form
+
         def call(
             state: State, problem: Problem, batch: Batch | None, by_device: tuple, args: tuple
         ) -> PyTree:
-            return fn(_view(self.layout, self.root, state, problem, batch), *by_device, *args)
+            return fn(_view(layout, root, state, problem, batch), *by_device, *args)
 
         inputs = SHARED, BY_ROW, BATCH_LAYOUT, BY_ROW, SHARED
         return jit(self.source.problem.spread(call, inputs, SHARED) if on_rows else call)
