@@ -1,6 +1,8 @@
 """How the estimator fits its model: which engine runs, for how long, and what is kept of it."""
 
 import math
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 
 from numpyro_bnp.core.table import Table
 from numpyro_bnp.engines.gibbs import AutoGibbs
-from numpyro_bnp.engines.program import Model, Program, placeholder
+from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.fitting import ConvergenceWarning, NaturalSVI
 from numpyro_bnp.fitting.progress import Progress
@@ -47,14 +49,16 @@ def engine_for(table: Table) -> str:
     return "gibbs" if small else "variational"
 
 
-def padded(table: Table) -> Table:
-    """Add wholly missing rows, which change nothing, so that similar sizes share one program.
+def anonymous(model: Any, table: Table) -> Program:
+    """The estimator's model on bare cells, with a base that knows only the kind of each column.
 
-    The length becomes a multiple of 32, or for a long table one of eight sizes in each doubling.
+    The names, levels and origins of columns are static, so they would keep a table from using the
+    programs that were traced for another. No draw depends on them.
     """
-    step = max(32, 2 ** len(table).bit_length() // 16)
-    blank = np.full((step - len(table) % step, table.shape[1]), np.nan)
-    return table.replace(values=np.concatenate([table.values, blank]))
+    (base, *others), cells = model.args, np.asarray(table.values)
+    base.check_values("X", cells, ~np.isnan(cells))  # while its errors can name the columns
+    base = base.replace(schema=None, names=tuple(range(table.shape[1])), earlier_default=None)
+    return Program(partial(model.func, base, *others), (cells,))
 
 
 def affordable_sweeps(base: Any, table: Table) -> int:
@@ -72,11 +76,11 @@ def affordable_sweeps(base: Any, table: Table) -> int:
     return max(_GIBBS_WORK // work, _LEAST_SWEEPS)
 
 
-def _affordable_draws(model: Model, table: Table) -> int:
+def _affordable_draws(program: Program) -> int:
     """The default number of draws from a variational fit, whose model has its last truncation."""
 
     def draw() -> PyTree:
-        run = Program(model, (table,)).run(draw=placeholder)
+        run = program.run(draw=placeholder)
         return run.latents, run.records
 
     fitting = _BYTES_OF_DRAWS // memory.num_bytes(jax.eval_shape(draw))
@@ -85,8 +89,7 @@ def _affordable_draws(model: Model, table: Table) -> int:
 
 def draw_by_gibbs(
     key: Key,
-    model: Model,
-    table: Table,
+    program: Program,
     num_samples: int | None,
     max_sweeps: int | None,
     max_seconds: float | None,
@@ -96,8 +99,8 @@ def draw_by_gibbs(
     length = max(math.ceil((num_samples or _DRAWS) / _CHAINS), FEWEST_DRAWS)
     loop = ChainLoop(
         split_key(key, _CHAINS),
-        AutoGibbs(model, verbose=False),
-        Program(model, (padded(table),)),
+        AutoGibbs(program.model, verbose=False),
+        program,
         Progress(_CHAINS, length, min(_ESS, length), _R_HAT),
         StoppingRule.up_to(max_sweeps),
         max_bytes=_BYTES_OF_DRAWS if num_samples is None else math.inf,
@@ -110,13 +113,13 @@ def draw_by_gibbs(
 
 
 def draw_by_variational_fit(
-    key: Key, model: Model, table: Table, num_samples: int | None, verbose: bool
+    key: Key, program: Program, num_samples: int | None, verbose: bool
 ) -> tuple[Samples, bool]:
     """The draws, and whether the fit stopped changing."""
-    table, (key, draw_key) = padded(table), split_key(key)
-    batch_size = _BATCH_SIZE if len(table) > _MOST_ROWS_IN_A_STEP else None
-    result = NaturalSVI(model, batch_size, verbose=False).run(
-        key, _STEPS, table, progress_bar=verbose
+    (cells,), (key, draw_key) = program.args, split_key(key)
+    batch_size = _BATCH_SIZE if len(cells) > _MOST_ROWS_IN_A_STEP else None
+    result = NaturalSVI(program.model, batch_size, verbose=False).run(
+        key, _STEPS, cells, progress_bar=verbose
     )
     if result.interrupted:
         raise KeyboardInterrupt
@@ -126,30 +129,33 @@ def draw_by_variational_fit(
             "NaturalSVI on this estimator's model_ and table_.",
             ConvergenceWarning,
         )
-    size = num_samples or _affordable_draws(result.model, table)
+    size = num_samples or _affordable_draws(replace(program, model=result.model))
     return jax.device_get(result.sample_posterior(draw_key, size)), result.converged
 
 
-def probabilities(found: Clustering, table: Table) -> np.ndarray:
+def probabilities(found: Clustering, program: Program) -> np.ndarray:
     """Each row's probability of each cluster, given that it is in one of them."""
-    probs = found.memberships(padded(table))[: len(table), :-1].astype(float)
+    draws = Draws(program, found._fit[1], verified=True)
+    probs = found._memberships(draws)[:, :-1].astype(float)
     probs += 1e-300 * found.weights.mean(0)  # for a row that is far from every cluster
     probs /= probs.sum(1, keepdims=True)
     return probs
 
 
-def clustering(key: Key, model: Model, samples: Samples, table: Table) -> Clustering:
+def clustering(key: Key, program: Program, samples: Samples, fitted: Program) -> Clustering:
     """The clustering in which each row is in its most probable cluster, as ``predict`` finds it.
 
     A cluster of the point partition that is no row's most probable one is given up, and the atoms
     are matched anew to those that remain.
+
+    :param fitted: the program with the names of its columns, for the result to describe them by.
     """
-    step = math.ceil(len(samples["G_weights"]) / draws_to_label(len(table)))
+    step = math.ceil(len(samples["G_weights"]) / draws_to_label(len(program.args[0])))
     some = samples if step == 1 else {name: x[::step] for name, x in samples.items()}
-    drawn = Labelled.draw(Draws(Program(model, (table,)), some, verified=True), key)
-    labels = drawn.point_partition("vi")
+    drawn = Labelled.draw(Draws(program, some, verified=True), key)
+    drawn, labels = drawn._replace(fit=(fitted, some, None)), drawn.point_partition("vi")
     while True:
         found = Clustering._of(drawn, labels)
-        used, labels = np.unique(probabilities(found, table).argmax(1), return_inverse=True)
+        used, labels = np.unique(probabilities(found, program).argmax(1), return_inverse=True)
         if len(used) == len(found):
             return found._relabelled(labels)

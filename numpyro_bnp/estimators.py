@@ -25,11 +25,11 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.estimator_fitting import (
     Samples,
     affordable_sweeps,
+    anonymous,
     clustering,
     draw_by_gibbs,
     draw_by_variational_fit,
     engine_for,
-    padded,
     probabilities,
 )
 from numpyro_bnp.ops.keys import split_key
@@ -97,7 +97,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         ``"ignore"``, which overrides their default types.
     :param engine: ``"gibbs"`` runs :func:`~numpyro_bnp.fit` to an R-hat of 1.05 and 100 effective
         draws. ``"variational"`` runs :class:`~numpyro_bnp.NaturalSVI` for up to 300 steps, in
-        batches of 4,096 if there are more than about 50,000 rows. ``"auto"`` is Gibbs for up to
+        batches of 4,096 if there are more than 50,000 rows. ``"auto"`` is Gibbs for up to
         3,000 rows, as long as the rows times the square of the columns are at most 500,000.
     :param num_samples: how many posterior draws to keep. Gibbs rounds it up to share it among four
         chains. By default it is 1,000, or fewer if those would take over 128 MB, as they do from
@@ -204,12 +204,13 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         return bnp.as_table(X, like, types=types, verbose=self.verbose)
 
     def _draw(self, key: Key, engine: str, model: partial, table: Table) -> tuple[Samples, bool]:
+        program = anonymous(model, table)
         if engine == "variational":
-            return draw_by_variational_fit(key, model, table, self.num_samples, self.verbose)
+            return draw_by_variational_fit(key, program, self.num_samples, self.verbose)
         sweeps, seconds = self.max_sweeps, self.max_seconds
         if sweeps is None and seconds is None:
             sweeps = affordable_sweeps(model.args[0], table)
-        return draw_by_gibbs(key, model, table, self.num_samples, sweeps, seconds, self.verbose)
+        return draw_by_gibbs(key, program, self.num_samples, sweeps, seconds, self.verbose)
 
     def fit(self, X: Input, y: object = None) -> Self:
         """Fit the mixture to the rows of a table.
@@ -229,7 +230,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         engine = engine_for(table) if self.engine == "auto" else self.engine
         key, cluster_key = split_key(self._key())
         samples, converged = self._draw(key, engine, model, table)
-        found = clustering(cluster_key, model, samples, table)
+        found = clustering(cluster_key, anonymous(model, table), samples, Program(model, (table,)))
         # Nothing is kept until now, so that a fit that is interrupted leaves no half of itself.
         self.model_, self.samples_, self.table_, self.clustering_ = model, samples, table, found
         self.engine_, self.converged_, self._is_frame = engine, converged, is_into_dataframe(X)
@@ -264,7 +265,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         :return: an array shaped ``(rows, n_components_)``, whose rows sum to 1.
         """
         table = self._new_rows(X)
-        return probabilities(self.clustering_, table)
+        return probabilities(self.clustering_, anonymous(self.model_, table))
 
     def predict(self, X: Input) -> np.ndarray:
         """Find the most probable cluster of each row.
@@ -286,8 +287,8 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         :return: an array shaped ``(rows,)``.
         """
         table = self._new_rows(X)
-        draws = Draws(Program(self.model_, (padded(table),)), self.samples_, verified=True)
-        return draws.log_predictive_density("y")[: len(table)]
+        draws = Draws(anonymous(self.model_, table), self.samples_, verified=True)
+        return draws.log_predictive_density("y")
 
     def score(self, X: Input, y: object = None) -> float:
         """Compute the mean log posterior predictive density of the rows. Higher is better.
@@ -317,5 +318,6 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         drawn = bnp.impute(self._key(), self.model_, some, self.table_.replace(values=blank))["y"]
         values = drawn.values.swapaxes(0, 1).reshape(-1, blank.shape[1])[:size]
         frame = self.table_.replace(values=values[:0]).to_frame(values)
-        labels = probabilities(self.clustering_, self.table_.replace(values=values)).argmax(1)
+        program = anonymous(self.model_, self.table_.replace(values=values))
+        labels = probabilities(self.clustering_, program).argmax(1)
         return frame if self._is_frame else frame.to_numpy(float), labels
