@@ -267,23 +267,14 @@ class Mixture(Likelihood):
         possible = _where_rows(self.support(point), point, self.support.feasible_like(point))
         return jnp.where(lower < upper, possible, lower), (lower, upper)
 
-    def _filled_on_host(self, value: np.ndarray, flags: np.ndarray) -> np.ndarray:
-        """Put a possible value in each gap. JAX would compile that anew for each number of rows."""
-        with compat.eval_context():
-            stand_in = self.support.feasible_like(np.zeros(self.event_shape, np.float32))
-        return np.where(flags, np.asarray(stand_in), value)
-
     def bind(self, value: Input, mask: Input = None, name: str | None = None) -> MixtureTerm:
         """Pair the mixture with observations. Rows where ``mask`` is false are left out."""
         name = name or f"obs= of {self._title}"
         value = self.convert(name, value)
         shape = self.row_shape(name, value)
         covariates, groups, known = self._layout(shape)
-        missing, gaps, seen = self._missing_rows(flags := self.gaps_in(value), shape)
+        missing, gaps, seen = self._missing_rows(self.gaps_in(value), shape)
         integers = self.support.is_discrete and not jnp.issubdtype(value.dtype, jnp.floating)
-        on_host = all(isinstance(x, np.ndarray) for x in (value, flags))
-        if is_filled := on_host and seen is not None and mask is None and self.bounds is None:
-            value = self._filled_on_host(value, flags)
         value = as_rows(value, shape, self.event_dim).astype(int if integers else float)
         value, bounds = (value, None) if self.bounds is None else self._censored_rows(shape)
         active = None if mask is None else as_rows(mask, shape)
@@ -297,8 +288,7 @@ class Mixture(Likelihood):
                 x = x if missing is None else jnp.where(missing, stand_in, x)
                 return _where_rows(active, x, stand_in)
 
-            if not is_filled:
-                value, bounds = jax.tree.map(harmless, (value, bounds))
+            value, bounds = jax.tree.map(harmless, (value, bounds))
             covariates = jax.tree.map(
                 lambda x: _where_rows(active | _finite_rows(x), x, jnp.ones_like(x)), covariates
             )
