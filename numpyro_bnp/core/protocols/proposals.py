@@ -26,8 +26,8 @@ Sizes = TypeVar("Sizes", np.ndarray, Array)
 def is_cluster(sizes: Sizes) -> Sizes:
     """Whether atoms with these expected numbers of rows count as clusters.
 
-    They do if that number rounds to one or more. Every count of a variational fit's clusters uses
-    this rule, in its edits, its truncations and its verdict.
+    They do if that number rounds to one or more. A variational fit uses this rule in its edits and
+    its truncations. So does its verdict, but for clusters of tokens, which go by their shares.
     """
     return sizes > 0.5
 
@@ -83,6 +83,10 @@ class Workbench(Protocol):
         """``fn(fitted, by_device, *args)`` on each device, with its own part of ``by_device``."""
 
 
+#: By site, the mean and the log scale of its normal law, when unconstrained.
+SiteLaws = Mapping[str, tuple[Array, Array]]
+
+
 class Newborn(NamedTuple):
     """New atoms with no closed form. Their sites are unconstrained, and laid out by slot."""
 
@@ -99,6 +103,8 @@ class Proposal(NamedTuple):
     :param emptied: whether each atom goes back to the prior, shaped ``(slots,)``, or ``None``.
     :param cost: the gain in the objective that the trial must exceed. By default any gain will do.
     :param newborn: the starting values of new atoms that have no closed form, or ``None``.
+    :param laws: by name, the unconstrained mean and log scale of any other site that the edit
+        changes, among those that are fitted by gradients.
     """
 
     summaries: Summaries
@@ -106,6 +112,7 @@ class Proposal(NamedTuple):
     emptied: np.ndarray | None = None
     cost: float = 0.0
     newborn: Newborn | None = None
+    laws: SiteLaws = {}
 
 
 class Proposer(ABC):
@@ -124,6 +131,14 @@ class Proposer(ABC):
     def obstacle(self, structure: Structure, root: str) -> str:
         """Why it cannot run on this hierarchy; empty if it can."""
         return structure.nodes[root].renumbering_obstacle
+
+    def first_laws(self, clusters: Clusters, labels: Arrays) -> SiteLaws:
+        """The ``laws`` of a :class:`Proposal` that suit a fit's starting labels. It is traced."""
+        return {}
+
+    def lacks_atoms(self, bench: Workbench) -> bool:
+        """Whether an open truncation should grow, even if the fit leaves atoms empty."""
+        return False
 
     @abstractmethod
     def __call__(

@@ -79,11 +79,19 @@ class Search:
         :param age: how many steps the state has had.
         """
         state = self.improve(rng, state, thorough=True)
-        while self.stepper.raise_truncations(state, roots) or self.rows_are_new:
+        while self._raise_truncations(state, roots) or self.rows_are_new:
             self.rows_are_new, self.loss_to_beat = False, np.inf
             state = self._or_fresh_start(rng, self.stepper.widened(state), age)
             state = self.improve(rng, state, thorough=True)
         return state
+
+    def _raise_truncations(self, state: State, roots: Collection[str]) -> bool:
+        lacking = [
+            root
+            for root, proposer in self.stepper.layout.proposers
+            if proposer.lacks_atoms(self.stepper.bench(root, state, self.batch, {}))
+        ]
+        return self.stepper.raise_truncations(state, roots, lacking)
 
     def _passes(self, state: State) -> Iterator[tuple[float, State]]:
         """The loss before each of endless full steps, and the state after it."""
@@ -128,21 +136,21 @@ class Search:
         :param present_loss: from the number of a pass to the loss of the present state there.
         """
         num_passes = _TRIAL_PASSES if node.conjugate else _GRADIENT_TRIAL_PASSES
-        lags: list[float] = []
+        by_gradients, lags = not (node.conjugate and node.collapsed), list[float]()
         for i, (loss, state) in enumerate(islice(self._passes(trial), num_passes)):
             if not np.isfinite(loss):
                 return None
             goal = min(present_loss(i) - cost, self.loss_to_beat) - self._least_gain(loss)
             lags.append(loss - goal)
-            if not node.conjugate or (len(node.levels) > 1 and i < _PASSES_FOR_TABLES):
+            if by_gradients or (len(node.levels) > 1 and i < _PASSES_FOR_TABLES):
                 continue
             if lags[-1] < 0:
                 self.loss_to_beat = np.inf if self.noisy else loss
                 return state
             if i > 1 and lags[-1] > _MAX_PASSES_TO_CATCH_UP * (lags[-2] - lags[-1]):
                 return None
-        # Atoms that move by gradients are judged only now, by the later half of their passes.
-        return state if not node.conjugate and np.mean(lags[num_passes // 2 :]) < 0 else None
+        # Atoms or weights that move by gradients are judged only now, by the later passes.
+        return state if by_gradients and np.mean(lags[num_passes // 2 :]) < 0 else None
 
     def _or_fresh_start(self, rng: np.random.Generator, state: State, age: int) -> State:
         """The present clusters, unless a fresh start overtakes them by the time it is as old.

@@ -57,8 +57,7 @@ def init(
         )
 
     params = jax.tree.map(lambda x: jnp.asarray(x, float), layout.unconstrain(params))
-    learned = Learned(normals(layout.sampled), params, first_estimates(run, layout.estimated))
-    summaries, labels = dict[str, Summary](), Arrays()
+    sampled, summaries, labels = normals(layout.sampled), dict[str, Summary](), Arrays()
     for root in structure.roots:
         clusters = batch.clusters(run, structure, root)
         first = start_terms(keys, clusters, "start_fit", batch.scales)
@@ -69,6 +68,9 @@ def init(
         levels = clusters.hierarchy.log_weights.items()
         summaries |= {n: Summary(jnp.zeros(x.shape), None) for n, x in levels} | first.summaries
         labels |= first.labels
+        for proposer in (proposer for name, proposer in layout.proposers if name == root):
+            sampled = sampled.with_laws(proposer.first_laws(clusters, first.labels))
+    learned = Learned(sampled, params, first_estimates(run, layout.estimated))
     state = State(summaries, normals(layout.integrated), learned, layout.optimizer.init(learned))
     return _settle_atoms(Objective(layout, program), state, batch, labels), labels, failures
 

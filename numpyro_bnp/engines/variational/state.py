@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.constraints import Constraint
 
-from numpyro_bnp.core.protocols.proposals import Proposer, Schedule
+from numpyro_bnp.core.protocols.proposals import Proposer, Schedule, SiteLaws
 from numpyro_bnp.core.protocols.terms import Expecting
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import Summary
@@ -54,6 +54,12 @@ class Normals(NamedTuple):
     def at(self, noise: Arrays) -> Arrays:
         """The sites' values at these standard normal deviates."""
         return {n: loc + jnp.exp(self.log_scale[n]) * noise[n] for n, loc in self.loc.items()}
+
+    def with_laws(self, laws: SiteLaws) -> "Normals":
+        return Normals(
+            self.loc | {name: loc for name, (loc, _) in laws.items()},
+            self.log_scale | {name: log_scale for name, (_, log_scale) in laws.items()},
+        )
 
     def noise(self, keys: Keys) -> Arrays:
         return {

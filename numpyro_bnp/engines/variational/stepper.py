@@ -1,6 +1,6 @@
 """The compiled programs of one fit, as the host calls them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -66,15 +66,23 @@ class Stepper:
             return state
         return self._widen(state, self.source.problem.small)
 
-    def needed_truncations(self, state: State, roots: Iterable[str]) -> dict[str, int]:
-        """Larger truncations for those of these roots that have too few atoms, and may get more."""
+    def needed_truncations(
+        self, state: State, roots: Iterable[str], lacking: Collection[str] = ()
+    ) -> dict[str, int]:
+        """Larger truncations for those of these roots that have too few atoms, and may get more.
+
+        :param lacking: roots that have too few, whatever their clusters' sizes.
+        """
         sizes, nodes = self.sizes(state), self.layout.structure.nodes
-        binding = {root: growth.binding(sizes[root]) for root in roots if nodes[root].weight_sites}
+        roots = (root for root in roots if nodes[root].weight_sites)
+        binding = {root: root in lacking or growth.binding(sizes[root]) for root in roots}
         return raised(self.source.program, binding)
 
-    def raise_truncations(self, state: State, roots: Iterable[str]) -> bool:
+    def raise_truncations(
+        self, state: State, roots: Iterable[str], lacking: Collection[str] = ()
+    ) -> bool:
         """Adopt the :meth:`needed_truncations`, and say whether there were any."""
-        if sizes := self.needed_truncations(state, roots):
+        if sizes := self.needed_truncations(state, roots, lacking):
             source = self.source.with_truncations(sizes)
             self._adopt(source, replace(self.layout, structure=source.structure))
             self._widen = jit(partial(growth.widen, self.layout, self.blank(Batch())))

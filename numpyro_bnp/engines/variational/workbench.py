@@ -131,7 +131,8 @@ class Editor:
 
     def apply(self, state: State, proposal: Proposal) -> State:
         """The trial state that a proposal describes."""
-        state = state._replace(summaries=proposal.summaries)
+        learned = state.learned._replace(normals=state.learned.normals.with_laws(proposal.laws))
+        state = state._replace(summaries=proposal.summaries, learned=learned)
         sources, emptied = proposal.sources, proposal.emptied
         if self.node.conjugate or sources is None:
             return state

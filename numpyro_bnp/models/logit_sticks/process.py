@@ -13,10 +13,12 @@ from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.core.protocols.moves import Move
 from numpyro_bnp.core.protocols.process import Process, Weights
+from numpyro_bnp.core.protocols.proposals import Proposer
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.models.logit_sticks.edits import EditSticks
 from numpyro_bnp.models.logit_sticks.moves import RedrawSticks
+from numpyro_bnp.models.logit_sticks.proposals import StickEdits
 from numpyro_bnp.models.mixture.gibbs.choice import can_deal_in_turn
 from numpyro_bnp.ops import sticks
 from numpyro_bnp.ops.linalg import matmul
@@ -187,3 +189,7 @@ class LogitStickBreakingProcess(Process):
         node = structure.nodes[root]
         deals = bool(node.terms) and node.conjugate and can_deal_in_turn(structure, root)
         return EditSticks(options["split_merge"], deals), RedrawSticks()
+
+    @classmethod
+    def proposers(cls, root: str, structure: Structure) -> Sequence[Proposer]:
+        return (StickEdits(structure, root),)

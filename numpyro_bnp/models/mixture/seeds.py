@@ -15,7 +15,7 @@ from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
 from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import Keys, split_key
-from numpyro_bnp.types import Arrays, Key, PerAtom, PerRow
+from numpyro_bnp.types import Arrays, Key, PerAtom, PerRow, Scalar
 
 # The seeds are chosen among at most this many rows, over all the devices. That is dozens for each
 # atom, and bears only on the start.
@@ -23,6 +23,9 @@ _SEED_ROWS = 4096
 # Before the first seed, every row with data has this squared distance, which is larger than any in
 # standardised columns. The second number keeps a draw possible once every row is a seed.
 _FAR, _NEAR = 1e6, 1e-12
+# With this many times the seeds, rows that spread smoothly come at most as many times closer to
+# theirs. Twice that shows separate clumps. A false alarm costs only the time of more atoms.
+_MORE_SEEDS = 4
 
 
 def features(rows: Rows) -> Annotated[Array, "rows columns"]:
@@ -41,6 +44,7 @@ class _Seeds(NamedTuple):
     mean: Annotated[Array, "columns"]
     spread: Annotated[Array, "columns"]
     known: PerAtom  #: whether some rows are known to have this label
+    distances: PerRow  #: of the sampled rows from their nearest seeds, squared; NaN without data
 
     def nearest(self, num_clusters: int, rows: Rows) -> PerRow:
         """Each row's known label, or else its nearest among the first seeds and the known ones."""
@@ -69,13 +73,22 @@ def _seeds(key: Key, rows: Rows, size: int) -> _Seeds:
         return jnp.minimum(distance, jnp.square(x - seed).sum(1)), seed
 
     far = jnp.where(jnp.isnan(data).all(1), 0.0, _FAR)
-    seeds = lax.scan(pick, far, open_uniform(seed_key, (size,)))[1]
+    distances, seeds = lax.scan(pick, far, open_uniform(seed_key, (size,)))
+    distances = jnp.where(far > 0, distances, jnp.nan)
     if rows.known is None:
-        return _Seeds(seeds, mean, spread, jnp.zeros(size, bool))
+        return _Seeds(seeds, mean, spread, jnp.zeros(size, bool), distances)
     has_label = (rows.known == jnp.arange(size)[:, None]).astype(float)
     count = has_label.sum(1, keepdims=True)
     seeds = jnp.where(count > 0, linalg.matmul(has_label, x) / count, seeds)
-    return _Seeds(seeds, mean, spread, count[:, 0] > 0)
+    return _Seeds(seeds, mean, spread, count[:, 0] > 0, distances)
+
+
+def has_more_clumps(key: Key, rows: Rows, size: int) -> Scalar:
+    """Whether the rows lie in tight clumps, of which ``size`` seeds miss a quarter or more."""
+    coarse, fine = (_seeds(key, rows, count).distances for count in (size, _MORE_SEEDS * size))
+    closer = jnp.sqrt(jnp.nanquantile(coarse, 0.75) / jnp.nanquantile(fine, 0.75))
+    # Rows that are few, or tied, come closer merely by being seeds.
+    return (closer > 2 * _MORE_SEEDS) & (jnp.nanquantile(fine, 0.25) > 0)
 
 
 def seed_labels(key: Key, terms: Mapping[str, MixtureRows], num_clusters: int) -> Arrays:

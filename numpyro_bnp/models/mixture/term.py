@@ -77,10 +77,17 @@ class ExpectingRows(SampledRows, Expecting[Assignment]):
 
     @classmethod
     def start_fit(cls, keys: Keys, clusters: Clusters, scales: Mapping[str, ArrayLike]) -> Start:
-        """Start with as many clusters as atoms. Merges and deletions remove those not needed."""
+        """Start with as many clusters as atoms. Merges and deletions remove those not needed.
+
+        The seeds ignore the weights' features. Along any that do not matter they would be wasted,
+        and leave one atom for several clusters.
+        """
         terms = cast(Mapping[str, MixtureRows], clusters.terms)
         count = clusters.process.usable_atoms(clusters.measure.truncation)
-        labels = seed_labels(keys(), terms, count)
+        plain = {
+            s: replace(x, rows=x.rows._replace(weight_features=None)) for s, x in terms.items()
+        }
+        labels = seed_labels(keys(), plain, count)
         return Start(all_first_labels(keys, terms, labels, lambda truncation: truncation), {})
 
     @classmethod

@@ -9,12 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.core.protocols.proposals import Fitted, Proposal, Workbench, is_cluster
-from numpyro_bnp.core.summaries import Summaries
-from numpyro_bnp.models.mixture.variational.edits import Edit, apply_edit, plan_edit
+from numpyro_bnp.models.mixture.variational.edits import copy_atom, plan_edit
 from numpyro_bnp.models.mixture.variational.proposals import ClusterEdits
 from numpyro_bnp.models.spatial.relaxation import Relaxation
-from numpyro_bnp.ops.indexing import take_rows
-from numpyro_bnp.types import AtomCounts, Scalar
+from numpyro_bnp.types import AtomCounts
 
 # A search proposes births for at most this many atoms: those with the most stray rows. Each
 # costs a trial, and the next search goes on to the others.
@@ -34,18 +32,6 @@ def _regions(
     seating, name = fitted.seating(), fitted.clusters.measure.name
     counts, relaxed = seating.counts[name], cast(Relaxation, seating.relaxed[name])
     return counts, relaxed.alive, lax.map(relaxed.merge_gains, jnp.arange(counts.shape[1]))
-
-
-def _copy_atom(
-    fitted: Fitted, edit: Edit, atom: Scalar, shares: Annotated[Array, "2"]
-) -> Summaries:
-    """Apply a birth whose two halves are these shares of one atom's statistics."""
-    measure, halves = fitted.clusters.measure, None
-    if fitted.clusters.conjugate:
-        statistics = fitted.summaries[measure.name].statistics
-        pair, both = take_rows((measure.flat_family, statistics), jnp.full(2, atom))
-        halves = jax.vmap(lambda family, s, share: family.rescale(s, share))(pair, both, shares)
-    return apply_edit(fitted, edit, halves)
 
 
 class RegionEdits(ClusterEdits):
@@ -76,4 +62,4 @@ class RegionEdits(ClusterEdits):
                 half = edit.statistics[:, 0] - len(strays)
                 by_index = np.where(half >= 0, (sides.T / shares)[:, np.maximum(half, 0)], 1.0)
                 edit = edit._replace(group_shares=by_index)
-                yield edit.proposal(bench.call(_copy_atom, edit, k, shares))
+                yield edit.proposal(bench.call(copy_atom, edit, k, shares))

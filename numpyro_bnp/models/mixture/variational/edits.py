@@ -5,7 +5,7 @@ nothing.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import Array
 from numpyro_bnp.core.protocols.proposals import Fitted, Newborn, Proposal, is_cluster
 from numpyro_bnp.core.summaries import Summaries, Summary
 from numpyro_bnp.ops.indexing import take_rows
-from numpyro_bnp.types import Arrays, PyTree
+from numpyro_bnp.types import Arrays, PyTree, Scalar
 
 # Sorting leaves atoms with fewer expected rows than this in their order, since a trial that only
 # shuffled them would be wasted. It is too little to make a truncation bind.
@@ -125,3 +125,13 @@ def apply_edit(fitted: Fitted, edit: Edit, halves: PyTree) -> Summaries:
         statistics = root.flat_family.merge(*(take_rows(options, s) for s in edit.statistics.T))
     summaries[root.name] = summaries[root.name]._replace(statistics=statistics)
     return summaries
+
+
+def copy_atom(fitted: Fitted, edit: Edit, atom: Scalar, shares: Annotated[Array, "2"]) -> Summaries:
+    """Apply a birth whose two halves are these shares of one atom's statistics."""
+    measure, halves = fitted.clusters.measure, None
+    if fitted.clusters.conjugate:
+        statistics = fitted.summaries[measure.name].statistics
+        pair, both = take_rows((measure.flat_family, statistics), jnp.full(2, atom))
+        halves = jax.vmap(lambda family, s, share: family.rescale(s, share))(pair, both, shares)
+    return apply_edit(fitted, edit, halves)

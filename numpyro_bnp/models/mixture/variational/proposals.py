@@ -11,10 +11,11 @@ from numpyro_bnp.data.shards import blocks_of
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.mixture.variational.births import (
     NO_SPLITS,
+    Splits,
     log_prior_of_split,
     score_merges_and_splits,
 )
-from numpyro_bnp.models.mixture.variational.edits import apply_edit, plan_edit
+from numpyro_bnp.models.mixture.variational.edits import Edit, apply_edit, plan_edit
 from numpyro_bnp.models.mixture.variational.gradient_births import score_splits
 
 # These rules of thumb only choose what to propose, and so bear on the speed and the reach of a
@@ -76,6 +77,13 @@ class ClusterEdits(Proposer):
         """Proposals that a subclass puts before all the others in a thorough search."""
         return iter(())
 
+    def proposal(self, bench: Workbench, edit: Edit, splits: Splits) -> Proposal:
+        """The trial state after an edit, whose births come from ``splits``."""
+        proposal = edit.proposal(bench.call(apply_edit, edit, splits.halves))
+        if self.node.conjugate or not self.has_kernels:
+            return proposal
+        return proposal._replace(newborn=edit.newborn(splits.halves))
+
     def __call__(
         self, bench: Workbench, rng: np.random.Generator, thorough: bool
     ) -> Iterator[Proposal]:
@@ -114,15 +122,13 @@ class ClusterEdits(Proposer):
             born = [(t, splits.parents[t], splits.shares(t)) for t in births]
             edit = plan_edit(by_pool, pairs, born, deleted)
             if edit is not None and (merges or births or deleted or edit.changes_order):
-                proposal = edit.proposal(bench.call(apply_edit, edit, splits.halves))
-                if not self.node.conjugate and self.has_kernels:
-                    proposal = proposal._replace(newborn=edit.newborn(splits.halves))
-                yield proposal
+                yield self.proposal(bench, edit, splits)
 
         merges = [m for m in order if gains[m] > 0]
         if merges or births:
             yield from edited(merges, births)
-        yield from edited()
+        if self.node.collapsed:  # the best order of other weights need not be that of their sizes
+            yield from edited()
         if not thorough:
             return
         for m in [m for m in order if gains[m] > 0 or overlap[m] > _SLIGHT_OVERLAP][:_SINGLE_TRIES]:
