@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from numpyro_bnp.core.protocols.child import Child
 from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
+from numpyro_bnp.ops.special import floored
 from numpyro_bnp.types import Arrays, AtomCounts, PerRow, PyTree, Scalar
 
 # A histogram of the sizes of local groups has its bins at equal steps of log(1 + size). They lie
@@ -63,12 +64,13 @@ def local_totals(tables: AtomCounts, group_sizes: PerRow) -> Arrays:
     Its concentration can be updated from these alone, so nothing is stored for each group.
     """
     spots = jnp.minimum(jnp.log1p(group_sizes) / _BIN_WIDTH, len(_BIN_SIZES) - 1)
-    histogram = jnp.maximum(1 - jnp.abs(spots[:, None] - np.arange(len(_BIN_SIZES))), 0.0).sum(0)
+    shares = jnp.maximum(1 - jnp.abs(spots[:, None] - np.arange(len(_BIN_SIZES))), 0.0)
+    histogram = jnp.where(group_sizes[:, None] > 0, shares, 0.0).sum(0)  # the rest may be padding
     return {"tables": tables, "lengths": histogram}
 
 
 def log_prob_local(child: Child, totals: Arrays) -> Scalar:
     """The log likelihood of the groups' shared concentration, given :func:`local_totals`."""
     histogram = totals["lengths"]
-    mean_tables = totals["tables"].sum() / histogram.sum()
+    mean_tables = totals["tables"].sum() / floored(histogram.sum())
     return (histogram * child.log_prob_tables(mean_tables, _BIN_SIZES)).sum()

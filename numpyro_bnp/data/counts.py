@@ -41,6 +41,8 @@ class Counts(Parametric):
     dtype = np.dtype(np.int32)
     #: A static upper bound on the sum of the counts, or 0 if none is known.
     num_tokens = 0
+    #: If ``longest`` has been rounded up, what it was before. This is an array, and so not static.
+    unrounded_longest: Array | np.ndarray | None = None
 
     def __init__(
         self,
@@ -56,7 +58,12 @@ class Counts(Parametric):
         self.longest, self.capacity = num_words, len(words)
 
     def _children(self) -> tuple[str, ...]:
-        return "starts", "sizes", "words", "counts"
+        return "starts", "sizes", "words", "counts", "unrounded_longest"
+
+    @property
+    def true_longest(self) -> Array | np.ndarray | int:
+        """``longest`` as it would be with no padding."""
+        return self.longest if self.unrounded_longest is None else self.unrounded_longest
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -92,7 +99,7 @@ class Counts(Parametric):
 
     def tocsr(self) -> sparse.csr_array:
         """The counts as a SciPy sparse array."""
-        starts, sizes, words, counts = (np.asarray(x) for x in jax.tree.leaves(self))
+        starts, sizes, words, counts = map(np.asarray, jax.tree.leaves(self)[:4])
         pointers = np.append(0, np.cumsum(sizes))
         at = np.repeat(starts - pointers[:-1], sizes) + np.arange(pointers[-1])
         return sparse.csr_array((counts[at], words[at], pointers), self.shape)
@@ -122,7 +129,8 @@ def with_rounded_bounds(corpus: Counts, num_documents: int) -> Counts:
     in_an_octave = _BOUNDS_IN_AN_OCTAVE if corpus.longest <= _FEW_ENTRIES else 1
     longest = min(padded_size(corpus.longest, 1, in_an_octave), corpus.num_words)
     padded = padded_counts(corpus.tocsr(), num_documents, room(corpus.capacity))
-    return padded.replace(longest=longest, num_tokens=room(corpus.num_tokens))
+    bounds = {"longest": longest, "num_tokens": room(corpus.num_tokens)}
+    return padded.replace(**bounds, unrounded_longest=np.asarray(corpus.true_longest, np.int32))
 
 
 def _from_pairs(

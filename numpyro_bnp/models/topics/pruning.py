@@ -59,10 +59,10 @@ _CLASHING_SHARE = 0.1
 _TRIVIAL_SHARE = 1e-3
 
 
-def local_iterations(corpus: Counts, group_size: int = 1) -> int:
+def local_iterations(corpus: Counts, group_size: int = 1) -> Scalar | int:
     """How often a step updates the weights of a document, or of a group of so many."""
-    longest = min(group_size * corpus.longest, corpus.num_words)
-    return min(max(_LOCAL_WORK // longest, _LEAST_ITERATIONS), _MOST_ITERATIONS)
+    longest = jnp.minimum(corpus.true_longest * float(group_size), corpus.num_words)
+    return jnp.clip(_LOCAL_WORK // longest, _LEAST_ITERATIONS, _MOST_ITERATIONS).astype(int)
 
 
 def step_size(i: Array | int) -> Array | float:

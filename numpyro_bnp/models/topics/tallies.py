@@ -123,7 +123,7 @@ def word_totals(corpus: Counts, weights: Array) -> Array:
 
 
 def expected_tallies(
-    corpus: Counts, topics: Array, prior: Array, iterations: int
+    corpus: Counts, topics: Array, prior: Array, iterations: Scalar | int
 ) -> tuple[Tallies, Array]:
     """Share out each count among the topics. Also returns each document's log likelihood.
 

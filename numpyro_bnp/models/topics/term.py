@@ -109,14 +109,14 @@ class DocumentTerm(DocumentRows, CountTerm[Drawn], Expecting[Drawn]):
     def expected_sizes(self, hierarchy: Hierarchy, has_weights: bool) -> PoolsByAtoms:
         """Weights that the draws leave out are fitted as in a variational step, for longer."""
         measure, (corpus, groups) = self.measure, self.rows
+        iterations = 0 if has_weights else 2 * local_iterations(corpus)
         if has_weights:
-            weights, iterations = jnp.exp(measure.log_weights_of(groups)), 0
+            weights = jnp.exp(measure.log_weights_of(groups))
         else:
             above = measure.parent_groups.ravel()[groups]
             concentration = hierarchy.levels[measure.name].process.concentration
             weights = jnp.exp(hierarchy.parent(measure.name).log_weights_of(above))
             weights *= jnp.broadcast_to(concentration, measure.batch_shape).ravel()[groups, None]
-            iterations = 2 * local_iterations(corpus)
         if measure.num_pools > 1:  # a document has no weight on the topics of other pools
             pools = jax.nn.one_hot(jnp.asarray(measure.pool_of_group)[groups], measure.num_pools)
             weights = (pools[..., None] * weights[:, None]).reshape(len(weights), -1)
