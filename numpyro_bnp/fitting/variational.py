@@ -27,10 +27,11 @@ from numpyro_bnp.types import Key
 
 def _result(stepper: Stepper, run: Trajectory, verdict: Verdict, num_rows: int) -> VariationalFit:
     source, state = stepper.source, stepper.widened(run.state)
-    losses, counts, data = np.array(run.losses, float), stepper.counts(state), source.fitted_model()
-    return VariationalFit(
-        losses, counts, stepper.layout, state, verdict, data, num_rows, source.keeps_rows
-    )
+    layout = replace(stepper.layout, structure=source.problem.true_structure)
+    counts = storage.with_groups(stepper.counts(state), layout.structure)
+    state = storage.state_with_groups(state, layout.structure)
+    losses, data = np.array(run.losses, float), source.fitted_model()
+    return VariationalFit(losses, counts, layout, state, verdict, data, num_rows, source.keeps_rows)
 
 
 def _resume(loop: Loop, key: Key, fit: VariationalFit) -> Trajectory:

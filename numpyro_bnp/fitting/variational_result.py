@@ -1,6 +1,6 @@
 """The result of ``NaturalSVI``."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -170,7 +170,8 @@ class VariationalFit(BaseFit):
             ``MCMC.get_samples``.
         """
         num_samples = checks.size("num_samples", num_samples)
-        one = Partial(partial(_draw, self._layout), self._state, self._problem)
+        layout, problem = self._padded
+        one = Partial(partial(_draw, layout), self._state, problem)
         what, cure = f"Keeping {num_samples:,} draws", "Lower num_samples or the truncation."
         samples = map_in_pieces(one, rng_key, num_samples, (), what, cure)
         samples = jax.device_put(samples)
@@ -191,11 +192,14 @@ class VariationalFit(BaseFit):
         storage.FORMAT.write(path, self._arrays | self._fingerprint | extras)
 
     @property
-    def _problem(self) -> Problem:
+    def _padded(self) -> tuple[Layout, Problem]:
+        """What to compile for, with all the padding that leaves the shapes of the draws alone."""
         program, structure = self._data.unchanged(), self._layout.structure
-        if isinstance(program.model, Recording):
-            return Problem.calling(Program, program.model, structure).padded()
-        return Problem.calling(lambda _: program, None, structure)
+        if not isinstance(program.model, Recording):
+            return self._layout, Problem.calling(lambda _: program, None, structure)
+        local = [name for name, node in structure.nodes.items() if node.local]
+        problem = Problem.calling(Program, program.model, structure).padded(local)
+        return replace(self._layout, structure=problem.structure), problem
 
     @property
     def _raised(self) -> dict[str, int]:
@@ -207,7 +211,8 @@ class VariationalFit(BaseFit):
 
     @cached_property
     def _fingerprint(self) -> dict[str, np.ndarray]:
-        return storage.fingerprint_of(self._layout, self._state, self._problem, self._data.program)
+        layout, problem = self._padded
+        return storage.fingerprint_of(layout, self._state, problem, self._data.program)
 
     @property
     def _default_draws(self) -> int:
@@ -220,9 +225,8 @@ class VariationalFit(BaseFit):
         node = self._layout.structure.nodes.get(name)
         if node is None or not (node.terms and node.conjugate and node.collapsed):
             return None
-        return jax.device_get(
-            jit(partial(mean_law, self._layout, name))(self._state, self._problem)
-        )
+        layout, problem = self._padded
+        return jax.device_get(jit(partial(mean_law, layout, name))(self._state, problem))
 
     @cached_property
     def _samples(self) -> dict[str, np.ndarray]:

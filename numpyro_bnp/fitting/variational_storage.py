@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.core.migrations import as_in_variational_file
+from numpyro_bnp.core.structure import Node, Structure
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import with_raised
@@ -91,6 +92,24 @@ def _is_key(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def with_groups(counts: Arrays, structure: Structure) -> Arrays:
+    """Counts by measure, with empty groups added or dropped at the end to suit a structure."""
+
+    def resized(x: Array, node: Node) -> Array:
+        if node.local or node.levels or len(x) == (size := node.shape[0]):
+            return x
+        kept = np.asarray(x)[:size]
+        return jax.device_put(np.pad(kept, [(0, size - len(kept)), (0, 0)]))
+
+    return {name: resized(x, structure.nodes[name]) for name, x in counts.items()}
+
+
+def state_with_groups(state: State, structure: Structure) -> State:
+    counts = with_groups({name: x.counts for name, x in state.summaries.items()}, structure)
+    summaries = {name: x._replace(counts=counts[name]) for name, x in state.summaries.items()}
+    return state._replace(summaries=summaries)
+
+
 def to_arrays(state: State, raised: Mapping[str, int]) -> dict[str, Any]:
     """The state, and the truncations that were raised."""
     arrays = {n: jax.random.key_data(x) if _is_key(x) else x for n, x in _named(state).items()}
@@ -102,7 +121,10 @@ def restored(what: str, arrays: Mapping[str, Any], stepper: Stepper) -> State:
 
     :param what: how errors name the source of the arrays.
     """
-    state = _filled(what, dict(arrays), stepper.blank(Batch()))
+    blank = stepper.blank(Batch())
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), blank.summaries)
+    like = state_with_groups(blank._replace(summaries=zeros), stepper.source.problem.true_structure)
+    state = state_with_groups(_filled(what, dict(arrays), like), stepper.layout.structure)
     now = fingerprint_of(
         stepper.layout, state, stepper.source.problem.small, stepper.source.program
     )

@@ -34,6 +34,7 @@ class _Form:
     program_of: Callable[[PyTree], Program]  #: from the problem's ``arrays``
     sharded: Sharded | None = None
     fitted: FittedModel | None = field(default=None, compare=False)
+    true_structure: Structure | None = field(default=None, compare=False)  #: before any padding
     #: By site, for those that padding has lengthened.
     shapes: dict[str, groups.Shapes] = field(default_factory=dict, compare=False)
 
@@ -96,7 +97,9 @@ class Problem:
         sites = structure.terms.keys() - structure.label_sites.keys() - structure.latents.keys()
         recording, structure = with_padded_terms(self.arrays, structure, sites)
         recording, structure, shapes = groups.with_padded_groups(recording, structure, measures)
-        form = replace(self._form, structure=structure, shapes=shapes)
+        form = replace(
+            self._form, structure=structure, true_structure=self.structure, shapes=shapes
+        )
         return replace(self, arrays=recording, _form=form)
 
     def cut(self, sites: Arrays) -> Arrays:
@@ -118,6 +121,11 @@ class Problem:
     @property
     def structure(self) -> Structure:
         return self._form.structure
+
+    @property
+    def true_structure(self) -> Structure:
+        """The structure without any padding, which no step may read."""
+        return self._form.true_structure or self.structure
 
     @property
     def fitted(self) -> FittedModel | None:

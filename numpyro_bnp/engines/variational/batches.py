@@ -93,9 +93,11 @@ class Source:
     def _bind(self, program: Program) -> Problem:
         """Adopt this model, and return its problem without any padding."""
         exact = Problem.of(program)
-        # The steps over a corpus take their effort from its sizes, so padding would change them.
-        has_counts = any(issubclass(x, CountTerm) for x in exact.structure.term_types.values())
-        problem = exact.padded() if self.pads and not has_counts else exact
+        structure = exact.structure
+        corpora = (site for site, x in structure.term_types.items() if issubclass(x, CountTerm))
+        # If documents share weights, a step's effort follows their number, which padding changes.
+        pads = self.pads and all(structure.nodes[structure.terms[site]].local for site in corpora)
+        problem = exact.padded(structure.nodes) if pads else exact
         self.problem = problem = problem.on_device()
         self.original = cast(FittedModel, problem.fitted).program
         self.program = problem.small.program if problem.sharded else self.original

@@ -13,6 +13,7 @@ from numpyro_bnp.engines.variational.batches import Batch, Source
 from numpyro_bnp.engines.variational.state import Layout
 from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.engines.variational.steps import Pace
+from numpyro_bnp.fitting.variational_storage import state_with_groups
 
 
 def mixture(y, base):
@@ -91,3 +92,65 @@ def test_a_fit_to_other_data_traces_and_compiles_nothing(model, batch_size, tmp_
     with compilations("jaxpr_to_mlir_module") as names:
         use(117, 1)
     assert not names
+
+
+def topics(count):
+    counts = np.random.default_rng(count).multinomial(108, np.full(200, 1 / 200), count)
+    alpha = numpyro.sample("alpha", dist.Gamma(2.0, 2.0))
+    base = bnp.families.Categorical(np.full(200, 0.1))
+    G0 = bnp.measure("G0", bnp.DirichletProcess(1.0, base), 8)
+    with numpyro.plate("documents", count):
+        G = bnp.measure("G", bnp.DirichletProcess(alpha, G0))
+        numpyro.sample("y", bnp.BagOfWords(G), obs=counts)
+
+
+def schools(count):
+    y, base = data(2 * count)
+    alpha = numpyro.sample("alpha", dist.Gamma(2.0, 2.0))
+    G0 = bnp.measure("G0", bnp.DirichletProcess(1.0, base), 8)
+    with numpyro.plate("groups", count):
+        G = bnp.measure("G", bnp.DirichletProcess(alpha, G0))
+    with numpyro.plate("data", len(y)):
+        numpyro.sample("y", bnp.Mixture(G[np.arange(len(y)) % count]), obs=y)
+
+
+def nested_schools(count):
+    y, base = data(2 * count)
+    Q = bnp.measure("Q", bnp.DirichletProcess(1.0, bnp.DirichletProcess(1.0, base)), (3, 4))
+    numpyro.sample("y", bnp.NestedMixture(Q, np.arange(len(y)) % count), obs=y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [topics, schools, nested_schools])
+def test_a_step_with_padded_groups_equals_the_exact_one(model, x64):
+    sources = (Source(Program(model, (21,)), None, pads) for pads in (False, True))
+    exact, padded = (Stepper(x, Layout.make(x.structure, {}, True)) for x in sources)
+    assert padded.layout.structure != exact.layout.structure
+    start = exact.begin(KEY, exact.prepare(Batch()))
+
+    def step(stepper):
+        state = state_with_groups(start, stepper.layout.structure)
+        state, info = stepper.step(state, stepper.prepare(Batch()), Pace(KEY))
+        return jax.tree.leaves((state_with_groups(state, exact.layout.structure), info.loss))
+
+    for ours, theirs in zip(step(padded), step(exact), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+@pytest.mark.parametrize("model", [topics, schools])
+def test_a_fit_to_other_groups_shares_the_steps_and_shows_no_padding(model, tmp_path):
+    vi(model, 21, steps=20).get_samples()
+    with compilations("jaxpr_to_mlir_module") as names:
+        fit = vi(model, 23, steps=20)
+    assert not names
+    fit.save(path := tmp_path / "fit.npz")
+    engine = bnp.NaturalSVI(model, verbose=False)
+    jax.tree.map(np.testing.assert_array_equal, engine.load(path, 23).params, fit.params)
+    engine.run(KEY, 1, 23, init_state=fit, progress_bar=False)
+    assert np.isfinite(jax.jit(lambda x: fit.elbo.loss(KEY, x, model, fit.guide, 23))(fit.params))
+    if model is schools:
+        assert fit.counts["G"].shape == fit.get_samples()["G_weights"].shape[1:] == (23, 8)
+        with pytest.raises(ValueError, match=r"\(23, 8\) there and \(22, 8\) here"):
+            engine.load(path, 22)
