@@ -45,7 +45,7 @@ def resized(sites: Arrays, shapes: Mapping[str, Shape]) -> Arrays:
     return sites | {name: _resized(sites[name], shapes[name]) for name in sites.keys() & shapes}
 
 
-class _Child(NamedTuple):
+class _PaddedChild(NamedTuple):
     """A child measure with more groups."""
 
     process: Any  #: whose base is indexed by ``parent_groups``
@@ -53,7 +53,9 @@ class _Child(NamedTuple):
     log_weights: Slot  #: a new argument of the recording
 
 
-def _padded_child(staged: Staged, structure: Structure, statement: Statement) -> _Child | None:
+def _padded_child(
+    staged: Staged, structure: Structure, statement: Statement
+) -> _PaddedChild | None:
     """``None`` unless the measure is a leaf in one plate, whose groups differ only in parent."""
     name, process = statement.name, statement.message["process"]
     node, base = structure.nodes[name], process.base
@@ -68,11 +70,11 @@ def _padded_child(staged: Staged, structure: Structure, statement: Statement) ->
     old = staged.code.arguments[0].measures[name][0]
     like = jax.ShapeDtypeStruct((len(groups), node.shape[1]), old.like.dtype)
     new = Slot(-1 - old.number, like)  # no other slot has a negative number
-    return _Child(process.replace(base=base.replace(index=groups)), groups, new)
+    return _PaddedChild(process.replace(base=base.replace(index=groups)), groups, new)
 
 
 def _restated(
-    staged: Staged, children: Mapping[str, _Child]
+    staged: Staged, children: Mapping[str, _PaddedChild]
 ) -> tuple[list[Statement], dict[str, Shapes]]:
     """The statements with these children in place, and the shapes of the groups' names."""
 
