@@ -14,6 +14,7 @@ from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.draws import Draws, as_fitted
 from numpyro_bnp.posterior.gathering import Gathered, gather, portable
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
+from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Input, Key
 
 _STATISTIC_NAMES = {
@@ -165,7 +166,8 @@ def to_arviz(
     """
     import arviz  # imported late: it is slow to load, and accelerator images often lack it
 
-    draw_key, key = split_key(random.key(0) if rng_key is None else rng_key)
+    key = random.key(0) if rng_key is None else rng_key
+    draw_key, key = jit(lambda key: tuple(split_key(key)), level=0)(key)
     if hasattr(fit, "_export"):
         exported = fit._export(draw_key, num_samples, args, kwargs)
     else:

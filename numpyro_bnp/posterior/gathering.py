@@ -16,7 +16,7 @@ from numpyro_bnp.data.counts import Counts
 from numpyro_bnp.engines.program import flat_params, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
-from numpyro_bnp.ops.keys import Keys, split_key
+from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.pytree import is_outdated
 from numpyro_bnp.posterior.assignments import draw_labels
 from numpyro_bnp.posterior.columns import given_table
@@ -27,6 +27,9 @@ from numpyro_bnp.posterior.subjects import Subjects
 from numpyro_bnp.posterior.tokens import numbers_by_tokens
 from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Input, Key
+
+# The labels take a draw's first few keys, as in every answer. Any number far beyond those will do.
+_STREAM_OF_REPLICATES = 2**30
 
 
 def portable(name: str) -> str:
@@ -48,7 +51,7 @@ def _pointwise(run: Run, name: str) -> Array:
 
 def _replicates(key: Key, run: Run, sites: Collection[str]) -> Arrays:
     """A fresh draw of each of these sites that can be sampled."""
-    keys, found = Keys(key), {}
+    keys, found = Keys(fold_in(key, _STREAM_OF_REPLICATES)), {}
     for name in sites:
         with suppress(NotImplementedError):
             found[name] = replicate(keys(), run.sites[name])
@@ -147,11 +150,10 @@ def gather(
     padded = draws.padded(
         n for n, x in terms if outline.fn(n).labels_each_row or x.event_axis == "step"
     )
-    key, fresh_key = split_key(key)
     summaries, pointwise, binding = padded.map(key, one)
     pointwise = {name: padded.own_rows(name, x) for name, x in pointwise.items()}
     # A replicate needs the site's own law, which is not padded.
-    replicates = draws.map(fresh_key, partial(_replicates, sites=replicated)) if replicated else {}
+    replicates = draws.map(key, partial(_replicates, sites=replicated)) if replicated else {}
     warn_if_truncated(binding)
     summaries |= numbers_by_tokens(key, draws)
 

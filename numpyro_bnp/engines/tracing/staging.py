@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,7 @@ class Code:
     constant_slots: tuple[int, ...]
     arguments: PyTree  #: of slots
     result: Any  #: with slots in the place of its arrays
+    never_changes: ClassVar[bool] = True  #: so its form is worked out once
 
     @cached_property
     def _makers(self) -> dict[int, int]:
