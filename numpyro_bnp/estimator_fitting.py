@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -47,18 +46,6 @@ def engine_for(table: Table) -> str:
     rows, columns = table.shape
     small = rows <= _MOST_GIBBS_ROWS and rows * columns**2 <= _MOST_GIBBS_SIZE
     return "gibbs" if small else "variational"
-
-
-def anonymous(model: Any, table: Table) -> Program:
-    """The estimator's model on bare cells, with a base that knows only the kind of each column.
-
-    The names, levels and origins of columns are static, so they would keep a table from using the
-    programs that were traced for another. No draw depends on them.
-    """
-    (base, *others), cells = model.args, np.asarray(table.values)
-    base.check_values("X", cells, ~np.isnan(cells))  # while its errors can name the columns
-    base = base.replace(schema=None, names=tuple(range(table.shape[1])), earlier_default=None)
-    return Program(partial(model.func, base, *others), (cells,))
 
 
 def affordable_sweeps(base: Any, table: Table) -> int:
@@ -116,10 +103,10 @@ def draw_by_variational_fit(
     key: Key, program: Program, num_samples: int | None, verbose: bool
 ) -> tuple[Samples, bool]:
     """The draws, and whether the fit stopped changing."""
-    (cells,), (key, draw_key) = program.args, split_key(key)
-    batch_size = _BATCH_SIZE if len(cells) > _MOST_ROWS_IN_A_STEP else None
+    (table,), (key, draw_key) = program.args, split_key(key)
+    batch_size = _BATCH_SIZE if len(table) > _MOST_ROWS_IN_A_STEP else None
     result = NaturalSVI(program.model, batch_size, verbose=False).run(
-        key, _STEPS, cells, progress_bar=verbose
+        key, _STEPS, table, progress_bar=verbose
     )
     if result.interrupted:
         raise KeyboardInterrupt
@@ -142,18 +129,16 @@ def probabilities(found: Clustering, program: Program) -> np.ndarray:
     return probs
 
 
-def clustering(key: Key, program: Program, samples: Samples, fitted: Program) -> Clustering:
+def clustering(key: Key, program: Program, samples: Samples) -> Clustering:
     """The clustering in which each row is in its most probable cluster, as ``predict`` finds it.
 
     A cluster of the point partition that is no row's most probable one is given up, and the atoms
     are matched anew to those that remain.
-
-    :param fitted: the program with the names of its columns, for the result to describe them by.
     """
     step = math.ceil(len(samples["G_weights"]) / draws_to_label(len(program.args[0])))
     some = samples if step == 1 else {name: x[::step] for name, x in samples.items()}
     drawn = Labelled.draw(Draws(program, some, verified=True), key)
-    drawn, labels = drawn._replace(fit=(fitted, some, None)), drawn.point_partition("vi")
+    labels = drawn.point_partition("vi")
     while True:
         found = Clustering._of(drawn, labels)
         used, labels = np.unique(probabilities(found, program).argmax(1), return_inverse=True)

@@ -13,7 +13,6 @@ import numpy as np
 import numpyro.distributions as dist
 
 from numpyro_bnp.core.product import Block
-from numpyro_bnp.core.protocols.family import Copies
 from numpyro_bnp.core.table import Column, Table
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.families import Columns, DiagonalNormal, MultivariateNormal, Poisson
@@ -53,8 +52,6 @@ def _plain(x: Any) -> Any:
         return {"part": _NAMES[type(x)]} | {name: _plain(value) for name, value in fields.items()}
     if type(x) is tuple:
         return tuple(map(_plain, x))
-    if type(x) is Copies:
-        return float(x)
     return np.asarray(x) if isinstance(x, jax.Array) else x
 
 

@@ -25,7 +25,6 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.estimator_fitting import (
     Samples,
     affordable_sweeps,
-    anonymous,
     clustering,
     draw_by_gibbs,
     draw_by_variational_fit,
@@ -204,7 +203,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         return bnp.as_table(X, like, types=types, verbose=self.verbose)
 
     def _draw(self, key: Key, engine: str, model: partial, table: Table) -> tuple[Samples, bool]:
-        program = anonymous(model, table)
+        program = Program(model, (table,))
         if engine == "variational":
             return draw_by_variational_fit(key, program, self.num_samples, self.verbose)
         sweeps, seconds = self.max_sweeps, self.max_seconds
@@ -230,7 +229,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         engine = engine_for(table) if self.engine == "auto" else self.engine
         key, cluster_key = split_key(self._key())
         samples, converged = self._draw(key, engine, model, table)
-        found = clustering(cluster_key, anonymous(model, table), samples, Program(model, (table,)))
+        found = clustering(cluster_key, Program(model, (table,)), samples)
         # Nothing is kept until now, so that a fit that is interrupted leaves no half of itself.
         self.model_, self.samples_, self.table_, self.clustering_ = model, samples, table, found
         self.engine_, self.converged_, self._is_frame = engine, converged, is_into_dataframe(X)
@@ -265,7 +264,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         :return: an array shaped ``(rows, n_components_)``, whose rows sum to 1.
         """
         table = self._new_rows(X)
-        return probabilities(self.clustering_, anonymous(self.model_, table))
+        return probabilities(self.clustering_, Program(self.model_, (table,)))
 
     def predict(self, X: Input) -> np.ndarray:
         """Find the most probable cluster of each row.
@@ -287,7 +286,7 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         :return: an array shaped ``(rows,)``.
         """
         table = self._new_rows(X)
-        draws = Draws(anonymous(self.model_, table), self.samples_, verified=True)
+        draws = Draws(Program(self.model_, (table,)), self.samples_, verified=True)
         return draws.log_predictive_density("y")
 
     def score(self, X: Input, y: object = None) -> float:
@@ -318,6 +317,6 @@ class DirichletProcessMixture(DensityMixin, BaseEstimator):
         drawn = bnp.impute(self._key(), self.model_, some, self.table_.replace(values=blank))["y"]
         values = drawn.values.swapaxes(0, 1).reshape(-1, blank.shape[1])[:size]
         frame = self.table_.replace(values=values[:0]).to_frame(values)
-        program = anonymous(self.model_, self.table_.replace(values=values))
+        program = Program(self.model_, (self.table_.replace(values=values),))
         labels = probabilities(self.clustering_, program).argmax(1)
         return frame if self._is_frame else frame.to_numpy(float), labels

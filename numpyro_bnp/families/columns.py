@@ -63,6 +63,7 @@ class Columns(ProductFamily):
     """
 
     nan_is_missing = True
+    host_only = *ProductFamily.host_only, "names"
 
     def __init__(self, families: Mapping[Hashable, Family | Hyperprior]) -> None:
         if not isinstance(families, Mapping) or not families:

@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from numpyro_bnp.core.coordinates import Sample
-from numpyro_bnp.core.protocols.family import Atoms, Copies, Family
+from numpyro_bnp.core.protocols.family import Atoms, Family
 from numpyro_bnp.core.protocols.hyperprior import Hyperprior
 from numpyro_bnp.families.summaries import WIDTH, Scales
 from numpyro_bnp.ops.indexing import compact, take_rows
@@ -125,7 +125,7 @@ class LearnedNormal(LearnedFamily):
     event_dims = {"template": 0, "spread": 1, "step": 1, "ties": 1}
 
     def __init__(self, template: Any, scales: Scales) -> None:
-        self.template = template.replace(most_ties=Copies(float(scales.ties.min())))
+        self.template = template.replace(most_ties=float(scales.ties.min()))
         self.spread, self.step, self.ties = scales
 
     def _log_laws(self, pooling: float) -> dict[str, dist.Logistic]:

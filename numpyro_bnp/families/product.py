@@ -128,7 +128,7 @@ class ProductFamily(Family, Hyperprior):
 
     @property
     def most_ties(self) -> float:  # type: ignore[override]
-        return min(float(part.most_ties) for part in self.parts)
+        return min(part.most_ties for part in self.parts)
 
     @property
     def is_conjugate(self) -> bool:

@@ -47,6 +47,8 @@ def _fingerprint(what: str, program: Program, at: Named) -> Named:
         return densities, run.observed, run.names
 
     densities, observed, names = jax.device_get(jit(survey, level=0)(at))
+    # The levels in a schema are no part of a form, so the trace may be that of another table.
+    names |= {site: x for site, x in program.outline.names.items() if site in observed}
     checksums = {name: _checksum(x) for name, x in observed.items()}
     return flattened({"at": at, "densities": densities, "checksums": checksums, "names": names})
 

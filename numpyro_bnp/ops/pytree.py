@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Collection, Iterable
-from typing import Any, Self, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +31,27 @@ def is_outdated(cls: type, derived: Collection[str], sources: Collection[str]) -
     return False
 
 
+@dataclass(frozen=True, eq=False)
+class _HostOnly:
+    """A static value that is no part of a form. JAX's own caches still tell two of them apart."""
+
+    value: Any = field(compare=False)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _HostOnly) and self.value == other.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
 class Parametric:
     """A pytree whose leaves are the attributes named in ``event_dims``. The others are static."""
 
     #: For each array attribute, how many of its trailing axes belong to one entry of a batch. An
     #: attribute may also be another such object, whose entry is then 0.
     event_dims: Any = {}
+    #: Static attributes that no step reads, so that a trace can serve other values of them.
+    host_only: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -46,13 +62,15 @@ class Parametric:
 
     def _flatten(self) -> tuple[list[PyTree], _Static]:
         names = self._children()
-        static = tuple(sorted((k, v) for k, v in vars(self).items() if k not in names))
+        hidden = {k: _HostOnly(v) for k, v in vars(self).items() if k in self.host_only}
+        static = tuple(sorted((k, v) for k, v in (vars(self) | hidden).items() if k not in names))
         return [getattr(self, name) for name in names], (names, static)
 
     @classmethod
     def _unflatten(cls, aux: _Static, children: Iterable[PyTree]) -> Self:
         new = object.__new__(cls)
-        vars(new).update(aux[1], **dict(zip(aux[0], children, strict=True)))
+        static = {k: v.value if isinstance(v, _HostOnly) else v for k, v in aux[1]}
+        vars(new).update(static, **dict(zip(aux[0], children, strict=True)))
         return new
 
     def replace(self, **attributes: object) -> Self:

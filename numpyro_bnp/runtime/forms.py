@@ -6,7 +6,8 @@ name the functions and classes of this package and of its dependencies, whose fi
 :data:`SOFTWARE`. Anything of the user's own has no form, and is traced anew each time. A model does
 have one, once it has been recorded as plain operations.
 
-A field of a dataclass with ``compare=False`` is no part of its form. No traced code may read it.
+A field of a dataclass with ``compare=False`` is no part of its form, and nor is an attribute that a
+class lists in ``host_only``. No traced code may read those.
 """
 
 import dataclasses
@@ -91,7 +92,8 @@ def _tree(x: Any) -> Iterable[object]:
 
 def _fields_left_out(x: object) -> set[str]:
     fields = dataclasses.fields(x) if dataclasses.is_dataclass(x) else ()
-    return {field.name for field in fields if not field.compare}
+    unread = {name for name in getattr(type(x), "host_only", ()) if name in vars(x)}
+    return unread | {field.name for field in fields if not field.compare}
 
 
 def _attributes(x: object) -> Iterable[object]:

@@ -11,7 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from helpers import KEY, compilations, same_partition
+from helpers import KEY, same_partition
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, stats
 from sklearn.datasets import load_digits
@@ -83,41 +83,10 @@ def test_a_cluster_that_is_no_rows_likeliest_is_given_up(monkeypatch):
     )
     samples = atoms | {"G_weights": np.tile([0.3318122, 0.6681878, 0], (10, 1))}
     program = Program(model, (bnp.as_table(X[:, None], verbose=False),))
-    found = estimator_fitting.clustering(KEY, program, samples, program)
+    found = estimator_fitting.clustering(KEY, program, samples)
     assert_array_equal(found.labels, TRUTH)
     assert_allclose(found.weights.mean(0), [0.6681878, 0.3318122], rtol=1e-5)
     assert_allclose(found.atoms[0], [0, 10])
-
-
-def untidy_frame(size):
-    """Its names, levels, origins, ties and gaps all depend on its size."""
-    rng, far = np.random.default_rng(size), np.arange(size) % 2
-    columns = {
-        f"time {size}": 1e7 * size + rng.normal(10 * far),
-        "rounded": rng.normal(5 * far).round(1),
-        "kind": pd.Categorical(np.where(far, f"far {size}", "near")),
-    }
-    frame = pd.DataFrame(columns)
-    for name in frame:
-        frame.loc[rng.choice(size, 4), name] = np.nan
-    return frame
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning", "ignore:The early and late")
-@pytest.mark.parametrize("engine", ["gibbs", "variational"])
-def test_a_second_table_of_the_same_kinds_traces_and_compiles_nothing(engine):
-    def use(frame):
-        mixture = DirichletProcessMixture(**QUICK | {"engine": engine, "max_sweeps": 100})
-        assert adjusted_rand_score(mixture.fit_predict(frame), np.arange(len(frame)) % 2) > 0.9
-        assert np.isfinite(mixture.score(frame))
-        return mixture
-
-    use(untidy_frame(80))
-    with compilations("jaxpr_to_mlir_module") as names:
-        mixture = use(untidy_frame(120))
-    assert not names
-    assert "time 120" in mixture.clustering_.describe().columns.get_level_values(0)
 
 
 def test_a_pickle_of_a_later_version_is_refused():

@@ -1,8 +1,7 @@
 """The protocol of a conjugate family."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Self, SupportsFloat
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,16 +21,6 @@ from numpyro_bnp.ops.pytree import Parametric, is_outdated
 from numpyro_bnp.types import AtomsByRows, Input, PerAtom, PerRow, PyTree
 
 Atoms = dict[str, Array]
-
-
-@dataclass(frozen=True)
-class Copies:
-    """How often a value occurs in the data. All compare equal, so none decides what is traced."""
-
-    count: float = field(compare=False)
-
-    def __float__(self) -> float:
-        return self.count
 
 
 class Family(Parametric, ABC):
@@ -55,7 +44,7 @@ class Family(Parametric, ABC):
     #: and :meth:`expected_log_likelihood` read ``rows.bounds``, so that censoring keeps conjugacy.
     censors = False
     #: For a prior that was learned from data, the most copies of one value that it allows for.
-    most_ties: SupportsFloat = np.inf
+    most_ties: float = np.inf
     #: Whether NaN marks a missing entry, with no need for ``missing=``.
     nan_is_missing = False
     #: The names of the statistics that may be negative, if that is known. The guide of a
@@ -63,6 +52,7 @@ class Family(Parametric, ABC):
     signed_statistics: tuple[str, ...] | None = None
     #: If the priors were made from a table, how its columns were encoded.
     schema: Schema | None = None
+    host_only: ClassVar[tuple[str, ...]] = "most_ties", "schema"
 
     def __init_subclass__(cls) -> None:
         """If a subclass changes what a shortcut was derived from, give it the general form."""

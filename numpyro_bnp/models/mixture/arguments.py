@@ -153,7 +153,7 @@ def check_values(
 
 
 def warn_of_large_weights(name: str, weights: Any, family: Family) -> None:
-    trusted = _TIMES_COPIES * float(family.most_ties) + _MORE_COPIES
+    trusted = _TIMES_COPIES * family.most_ties + _MORE_COPIES
     if isinstance(weights, np.ndarray) and weights.max() > trusted:
         notices.warn(
             f"{name} has weights of up to {weights.max():g}, but its learned prior saw the rows "
