@@ -30,7 +30,7 @@ from numpyro_bnp.engines.tracing.refusals import check_observations
 from numpyro_bnp.engines.truncation import warn_if_truncated
 from numpyro_bnp.posterior.agreement import warn_if_frozen, warn_if_unmixed
 from numpyro_bnp.posterior.fingerprint import require_reproduced
-from numpyro_bnp.posterior.replay import Replay
+from numpyro_bnp.posterior.playback import Playback
 from numpyro_bnp.runtime import compat, notices
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
 
@@ -185,10 +185,12 @@ class Draws:
         self.values: dict[str, Any] = {
             name: x.reshape(self.size, *shapes[name]) for name, x in draws.items()
         }
-        self._replay = Replay(self.program, program)
+        self._playback = Playback(self.program, program)
         if not compat.is_tracing():
             if not verified and program.source is None:
-                require_reproduced(self.program, self.values, samples, lead, self._replay.recording)
+                require_reproduced(
+                    self.program, self.values, samples, lead, self._playback.recording
+                )
             of_bases = self._sites_of("base")  # a variational fit holds these at point estimates
             warn_if_frozen({n: x for n, x in self.values.items() if n not in of_bases}, lead)
 
@@ -208,7 +210,7 @@ class Draws:
         """The draws that :meth:`evenly_spaced` picks."""
         new, kept = copy.copy(self), self.evenly_spaced(most)
         new.values = {name: np.asarray(x)[kept.ravel()] for name, x in self.values.items()}
-        new.size, new.lead, new._replay = kept.size, kept.shape, copy.copy(self._replay)
+        new.size, new.lead, new._playback = kept.size, kept.shape, copy.copy(self._playback)
         return new
 
     def padded(self, sites: Iterable[str] | None = None) -> "Draws":
@@ -220,7 +222,9 @@ class Draws:
         :param sites: the sites to pad. The default is all.
         """
         new, terms = copy.copy(self), self.terms
-        new._replay = self._replay.padded(terms if sites is None else {x: terms[x] for x in sites})
+        new._playback = self._playback.padded(
+            terms if sites is None else {x: terms[x] for x in sites}
+        )
         return new
 
     def own_rows(self, site: str, x: Any, axis: int | None = None) -> Any:
@@ -228,12 +232,12 @@ class Draws:
 
         :param axis: the first axis of the rows. By default it follows those of the draws.
         """
-        return self._replay.own_rows(site, x, len(self.lead) if axis is None else axis)
+        return self._playback.own_rows(site, x, len(self.lead) if axis is None else axis)
 
     def _work(self, in_pieces: Callable[[Partial], T], fn: Callable[..., object]) -> T:
         """Hand ``in_pieces`` the work on one draw, with the model's numbers as its arguments."""
         fn = fn if isinstance(fn, Partial) else Partial(fn)
-        return self._replay.apply(lambda run: in_pieces(Partial(_at_draw, run, fn)))
+        return self._playback.apply(lambda run: in_pieces(Partial(_at_draw, run, fn)))
 
     def map(self, key: Key, fn: Callable[..., T], *others: np.ndarray) -> T:
         """``fn(key, run, *others)`` for each draw. Each array in the result gains the draws' axes.

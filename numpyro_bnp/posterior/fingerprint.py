@@ -24,7 +24,7 @@ from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing.recording import Recording
 from numpyro_bnp.posterior.mixing import evenly_spread
-from numpyro_bnp.posterior.replay import play
+from numpyro_bnp.posterior.playback import play
 from numpyro_bnp.runtime import compat, notices
 from numpyro_bnp.runtime.archives import group
 from numpyro_bnp.runtime.compiled import jit

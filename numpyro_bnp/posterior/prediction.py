@@ -18,7 +18,7 @@ from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import as_fitted
 from numpyro_bnp.posterior.fingerprint import require_reproduced
 from numpyro_bnp.posterior.imputation import complete, imputable_sites
-from numpyro_bnp.posterior.replay import Replay
+from numpyro_bnp.posterior.playback import Playback
 from numpyro_bnp.types import Arrays, Input, Key, Message
 
 
@@ -70,13 +70,13 @@ def predict(
         the fitted ones. ``None`` asks for replicates.
     """
     given, program = program, as_fitted(program, samples, learns=False)
-    outline, replay = program.outline, Replay(program, given)
+    outline, playback = program.outline, Playback(program, given)
     size, earlier = len(next(iter(samples.values()))), None
     replicates, sites = fitted is None, [name for name in sites if name in outline.sites]
     if fitted is not None:  # the model may compute a prior from its new arguments
         shapes = {name: (size, *x.shape) for name, x in outline.latents.items()}
         latents = {name: x for name, x in samples.items() if x.shape == shapes.get(name)}
-        require_reproduced(program, cast(Arrays, latents), samples, (size,), replay.recording)
+        require_reproduced(program, cast(Arrays, latents), samples, (size,), playback.recording)
         if any(isinstance(outline.fn(name), _DependsOnEarlierRows) for name in sites):
             earlier = as_fitted(fitted, samples, learns=False)
 
@@ -111,4 +111,6 @@ def predict(
 
     what, cure = f"Predicting for {size} draws", "Pass fewer rows at a time."
     draws = {name: x for name, x in samples.items() if name not in outline.records}
-    return replay.apply(lambda run: map_in_pieces(Partial(one, run), key, size, draws, what, cure))
+    return playback.apply(
+        lambda run: map_in_pieces(Partial(one, run), key, size, draws, what, cure)
+    )

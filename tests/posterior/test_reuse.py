@@ -20,7 +20,7 @@ from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.tracing.staging import Staged
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.gathering import gather
-from numpyro_bnp.posterior.replay import Replay
+from numpyro_bnp.posterior.playback import Playback
 
 
 @contextmanager
@@ -38,12 +38,12 @@ def nothing_is_traced_or_compiled():
 @contextmanager
 def calling_the_model():
     """With no recording there is no padding, and a model of the user's is traced each time."""
-    recording = vars(Replay)["recording"]
-    Replay.recording = None
+    recording = vars(Playback)["recording"]
+    Playback.recording = None
     try:
         yield
     finally:
-        Replay.recording = recording
+        Playback.recording = recording
 
 
 def rows(size):
@@ -159,7 +159,7 @@ def test_an_answer_keeps_nothing_of_its_model_or_its_data():
     bnp.clusters(KEY, model, samples, *args)
     draws = as_draws(model, samples, *args).padded()
     draws.log_predictive_density("y")
-    watched = [*map(weakref.ref, (model, args[0], draws._replay.recording.staged.code))]
+    watched = [*map(weakref.ref, (model, args[0], draws._playback.recording.staged.code))]
     del model, samples, args, draws
     gc.collect()
     assert [x() for x in watched] == [None] * 3

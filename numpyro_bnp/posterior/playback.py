@@ -34,7 +34,7 @@ def _can_pad(outline: Run, site: str, term: Any) -> bool:
     return is_plain and is_summed and isinstance(term, RowTerm) and [*term.reported] == [""]
 
 
-class Replay:
+class Playback:
     """Runs a program from a recording if it can, and otherwise by calling the model.
 
     :param given: the program before it took the params and the truncations of the draws. If that
@@ -64,7 +64,7 @@ class Replay:
         return recording if recording.is_complete else None
 
     def padded(self, terms: Mapping[str, Any]) -> Self:
-        """The replay with more rows at those of these terms' sites that allow it."""
+        """The playback with more rows at those of these terms' sites that allow it."""
         sites = [site for site, x in terms.items() if _can_pad(self._program.outline, site, x)]
         if not sites or self.recording is None:
             return self
