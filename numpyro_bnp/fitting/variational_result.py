@@ -198,7 +198,9 @@ class VariationalFit(BaseFit):
         if not isinstance(program.model, Recording):
             return self._layout, Problem.calling(lambda _: program, None, structure)
         local = [name for name, node in structure.nodes.items() if node.local]
-        problem = Problem.calling(Program, program.model, structure).padded(local)
+        problem = Problem.calling(Program, program.model, structure)
+        if self._keeps_rows:  # or else only a sample was recorded, without its terms
+            problem = problem.padded(local)
         return replace(self._layout, structure=problem.structure), problem
 
     @property
