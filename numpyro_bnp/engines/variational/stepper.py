@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -104,9 +105,13 @@ class Stepper:
         """
         labels = self._init.eval_shape(*self._init_arguments(jax.random.key(0), batch))[1]
         mesh = self.source.problem.mesh
-        place = mesh and NamedSharding(mesh, BY_ROW)
-        held = {name: np.full(x.shape, -1, np.int32) for name, x in labels.items()}
-        return batch._replace(held=jax.device_put(held, place))
+
+        def free(like: jax.ShapeDtypeStruct) -> jax.Array:
+            if mesh is None:  # JAX would compile a program to fill it
+                return jax.device_put(np.full(like.shape, -1, np.int32))
+            return jnp.full(like.shape, -1, jnp.int32, device=NamedSharding(mesh, BY_ROW))
+
+        return batch._replace(held=jax.tree.map(free, labels))
 
     def blank(self, batch: Batch) -> State:
         """The shapes of a state."""
