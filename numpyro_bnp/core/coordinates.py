@@ -25,7 +25,7 @@ from numpyro_bnp.types import Key, Shape
 Sample = Callable[[str, Distribution], Array]
 
 
-class _Coordinate(OrderedFields):
+class _Coordinate(OrderedFields, Distribution):
     """A distribution that takes its parameters by position, in the order of ``arg_constraints``."""
 
     support = constraints.real

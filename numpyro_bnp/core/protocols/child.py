@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.scipy.special import logsumexp
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
 
 from numpyro_bnp.core.coordinates import LogGamma, Sample
 from numpyro_bnp.core.ordered import OrderedFields
@@ -31,7 +31,7 @@ class Seated(NamedTuple):
     tables: AtomCounts
 
 
-class GammaPairs(OrderedFields):
+class GammaPairs(OrderedFields, Distribution):
     """Real coordinates of ``Dirichlet(a + counts)``, with ``a = exp(log_concentration)``.
 
     Dirichlet weights are normalised gamma variables, and a ``Gamma(a)`` variable is ``Gamma(a + 1)

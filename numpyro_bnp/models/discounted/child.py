@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
 
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.ordered import OrderedFields
@@ -32,7 +32,7 @@ LEAST_DISCOUNT = 1e-3
 _NOT_A_CELL = 2**31 - 1
 
 
-class StableMasses(OrderedFields):
+class StableMasses(OrderedFields, Distribution):
     """Real coordinates of the masses, given ``seated`` counts and tables, or else of their prior.
 
     A coordinate is the log of the parent's weight over the mass to the power ``d``, less a shift

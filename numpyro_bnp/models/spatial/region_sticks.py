@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
-from numpyro.distributions import biject_to, constraints
+from numpyro.distributions import Distribution, biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
 from numpyro_bnp.core.ordered import OrderedFields
@@ -106,7 +106,7 @@ def fix_regions(support: _Support) -> _FixRegions:
     return _FixRegions(support.layout)
 
 
-class RegionSticks(UnknownShapes, OrderedFields):
+class RegionSticks(UnknownShapes, OrderedFields, Distribution):
     """Each region's mass is ``Gamma(masses)``, and its atoms break ``Beta(1, masses)`` sticks.
 
     A value is one vector: the regions' :class:`GammaPairs`, a standard normal for each atom, and

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
 from scipy.special import expn
 
 from numpyro_bnp.core.coordinates import LogitBeta, Sample
@@ -27,7 +27,7 @@ from numpyro_bnp.types import AtomCounts, Input, Key, LogWeights, PerAtom, Shape
 _MOST_EXPONENT = 600
 
 
-class _TiltedSticks(OrderedFields):
+class _TiltedSticks(OrderedFields, Distribution):
     """The logits of the sticks, which depend on one another, given ``counts``."""
 
     arg_constraints = {
