@@ -98,7 +98,7 @@ class Runner:
 
     :param keys: one for each chain, like those that :meth:`start` will get. So is ``given``.
     :param block_size: the most draws that one call of :meth:`advance` will be asked for.
-    :param check: takes the bytes of one draw before the steps are compiled, and may refuse the run.
+    :param check: takes the bytes of one draw before anything is compiled, and may refuse the run.
     :param resumes: whether the caller has the states already, and so will not call :meth:`start`.
     """
 
@@ -129,11 +129,8 @@ class Runner:
         if self.batched:
             init, advance = jax.vmap(init, (0, None, 0)), jax.vmap(advance, (0, None, None))
 
-        # The start is compiled while the steps are traced.
         key, given = self._by_member(keys, given)[0]
         starting = jit(init, level=0, data=problem)
-        if not resumes:
-            self._init = starting.compile_ahead(key, problem, given)
         like = starting.eval_shape(key, problem, given)[0]
         if problem.sharded:  # only a real state shows how it lies on the devices
             like = starting(key, problem, given)[0]
@@ -146,6 +143,8 @@ class Runner:
         self.block_size = lead[-1]
         check(memory.num_bytes(block) // math.prod(lead))
         self._advance = advancing.compile_ahead(*arguments)
+        if not resumes:  # the steps take longest to compile, so they go first
+            self._init = starting.compile_ahead(key, problem, given)
 
     def _by_member(self, keys: Key, given: PyTree) -> list[tuple[Key, PyTree]]:
         if self.batched:

@@ -136,6 +136,7 @@ def variational_step(model):
     """
     from numpyro_bnp.core.summaries import Summary, no_statistics
     from numpyro_bnp.engines.program import Program, placeholder
+    from numpyro_bnp.engines.tracing.analysis import analyse
     from numpyro_bnp.engines.variational import levels, state
     from numpyro_bnp.engines.variational.objective import Objective
     from numpyro_bnp.models.mixture.variational.expectation import expect_rows
@@ -144,6 +145,7 @@ def variational_step(model):
     layout, program = stepper.layout, stepper.source.problem.program
     structure, target = layout.structure, Objective(layout, program)
     terms = [site for root in structure.roots.values() for site in root.terms]
+    true_rows = analyse(Program(model)).num_rows  # the rest are padding
     children = [n for n, node in structure.nodes.items() if node.collapsed and not node.levels]
 
     def at(q, point):
@@ -173,7 +175,8 @@ def variational_step(model):
         with replaced(stand_ins):
             value, found = target.targets(KEY, now)
         value -= now.concentrations.entropy() + now.learned.normals.entropy()
-        return value, (slopes, dict(zip(terms, r, strict=True)), found.summaries)
+        r = {site: x[: true_rows[site]] for site, x in zip(terms, r, strict=True)}
+        return value, (slopes, r, found.summaries)
 
     def step(q, point):
         (value, (slopes, r, q)), others = jax.value_and_grad(elbo, has_aux=True)(point, q)

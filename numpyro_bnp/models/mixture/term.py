@@ -32,7 +32,8 @@ _SEEDED_ROWS = 4096
 # Beyond this many features, conditioning on the rest of a row with gaps costs about this many
 # times as much as scoring a whole row. Speed only.
 _FEW_FEATURES, _COST_OF_GAPS = 4, 4
-# Few rows are padded to a multiple of this. That many cost little beside the rest of a step.
+# Few rows are padded to a multiple of this. That many cost little beside the rest of a step. Twice
+# as many cost 2% of a sweep if each row is a single number under a conjugate kernel. Speed only.
 _PADDING_STEP = 64
 
 
@@ -103,7 +104,10 @@ class MixtureTerm(ExpectingRows, RowTerm[Assignment]):
     def padded(self) -> Self | None:
         if (size := self.rows.size) > MOST_PADDED_ROWS:
             return None
-        rows = self.rows.padded(size, padded_size(size, _PADDING_STEP))
+        numbers = sum(x.size for x in jax.tree.leaves(self.rows._replace(active=None)))
+        is_cheap = self.conjugate and numbers == size > _PADDING_STEP
+        step = 2 * _PADDING_STEP if is_cheap else _PADDING_STEP
+        rows = self.rows.padded(size, padded_size(size, step))
         measure = self.measure.replace(index=None)  # the rows hold their groups
         return replace(self, measure=measure, rows=rows, shape=(rows.size,))
 
