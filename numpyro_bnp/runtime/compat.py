@@ -4,6 +4,7 @@ When a new release of NumPyro or JAX breaks something, the repair belongs here.
 """
 
 import copyreg
+import hashlib
 import os
 import re
 import sys
@@ -174,6 +175,12 @@ def _jaxpr_parts(jaxpr: Jaxpr, folders: Iterable[Path]) -> list[object]:
     return [*parts, read(jaxpr.outvars)]
 
 
+def _contents(constant: Any) -> tuple:
+    """An array that is written into a program, and so is part of its form however large it is."""
+    array = np.asarray(constant)
+    return str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).digest()
+
+
 def parts_of(x: Any, folders: Iterable[Path]) -> Iterable[object] | None:
     """Plain objects that describe one of JAX's own, or ``None`` if it needs no special treatment.
 
@@ -181,13 +188,13 @@ def parts_of(x: Any, folders: Iterable[Path]) -> Iterable[object] | None:
     :raises TypeError: if ``x`` depends on other code.
     """
     if isinstance(x, Jaxpr):
-        return getattr(x, "consts", ()), *_jaxpr_parts(x, folders)
+        return [*map(_contents, getattr(x, "consts", ()))], *_jaxpr_parts(x, folders)
     if isinstance(x, ClosedJaxpr):  # which is a class of its own only in older releases
-        return x.consts, x.jaxpr
+        return [*map(_contents, x.consts)], x.jaxpr
     if isinstance(x, Instruction):
         return _operation(x.primitive, x.params, folders), x.context, x.inputs, x.outputs
     if isinstance(x, Literal):
-        return np.asarray(x.val), x.aval
+        return _contents(x.val), x.aval
     printed = ShapedArray | jax.ShapeDtypeStruct | jax.Device | jax.sharding.Sharding | np.dtype
     meshes = jax.sharding.Mesh | jax.sharding.AbstractMesh | jax.sharding.PartitionSpec
     if isinstance(x, printed | meshes) or type(x).__name__ == "JaxprEqnContext":

@@ -33,6 +33,7 @@ def different_things():
         *map(staged, [jnp.sin, jnp.cos, lambda x: x + 1, lambda x: x + 2, lambda x: x[1:]]),
         *map(staged, [lambda x: x[:2], lambda x: x - jnp.sin(x), lambda x: jnp.sin(x) - x]),
         *(staged(jax.jit(lambda x, c=c: c * x)) for c in (3.0, 4.0, np.ones(3), np.zeros(3))),
+        *(staged(jax.jit(lambda x, c=c: x[:, None] * c)) for c in (np.ones(99), np.zeros(99))),
         *map(staged, [jax.nn.relu, jax.nn.softplus]),
     ]
 
