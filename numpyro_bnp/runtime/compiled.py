@@ -87,13 +87,15 @@ def _keep_trace(form: str, trace: _Trace) -> None:
 
 
 def _compile(
-    lowered: Lowered, context: str, options: dict, to_disk: bool
+    lowered: Lowered, form: str | None, context: str, options: dict, to_disk: bool
 ) -> tuple[str | None, Compiled]:
     """Compile, or find the program that has the same text. It also gives the key, if any."""
     text = lowered.as_text()
-    # The text omits the body of a callback or an outside array, so it cannot identify the program.
+    # The text omits the body of a callback or an outside array. Only a form can identify those.
     if "callback" in text or "jax.const" in text:
-        return None, lowered.compile(options)
+        if form is None:
+            return None, lowered.compile(options)
+        text += form
     types, tree = jax.tree.flatten((lowered.args_info, lowered.out_info))
     described = text, tree, [(x.shape, x.dtype) for x in types], context, options
     key = hashlib.sha256(repr(described).encode()).hexdigest()
@@ -101,7 +103,8 @@ def _compile(
         program = compat.compile_apart(lowered, options) if to_disk else lowered.compile(options)
         _programs.keep(key, program)
         if to_disk:
-            with suppress(jax.errors.JaxRuntimeError):  # an accelerator may not be able to
+            # Not every device can serialize, and only a recent JAX can with outside arrays.
+            with suppress(jax.errors.JaxRuntimeError, NotImplementedError):
                 disk_cache.write(key, compat.serialized(program))
     return key, program
 
@@ -166,7 +169,7 @@ class _Call:
 
         def finish() -> Function:
             options = compat.compiler_options(level if few else None, self.one_core)
-            key, program = _compile(lowered, self.context, options, to_disk)
+            key, program = _compile(lowered, self.form, self.context, options, to_disk)
             if self.form and key:
                 trace = _Trace(key, jax.device_get(constants), self.shapes, _layout(self.shapes))
                 _keep_trace(self.form, trace)
