@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -91,17 +92,17 @@ def _compile(
 ) -> tuple[str | None, Compiled]:
     """Compile, or find the program that has the same text. It also gives the key, if any."""
     text = lowered.as_text()
+    make = partial(compat.compile_apart, lowered) if to_disk else lowered.compile
     # The text omits the body of a callback or an outside array. Only a form can identify those.
     if "callback" in text or "jax.const" in text:
         if form is None:
-            return None, lowered.compile(options)
+            return None, make(options)
         text += form
     types, tree = jax.tree.flatten((lowered.args_info, lowered.out_info))
     described = text, tree, [(x.shape, x.dtype) for x in types], context, options
     key = hashlib.sha256(repr(described).encode()).hexdigest()
     if (program := _known_program(key)) is None:
-        program = compat.compile_apart(lowered, options) if to_disk else lowered.compile(options)
-        _programs.keep(key, program)
+        _programs.keep(key, program := make(options))
         if to_disk:
             # Not every device can serialize, and only a recent JAX can with outside arrays.
             with suppress(jax.errors.JaxRuntimeError, NotImplementedError):
