@@ -93,13 +93,12 @@ def _compile(
     """Compile, or find the program that has the same text. It also gives the key, if any."""
     text = lowered.as_text()
     make = partial(compat.compile_apart, lowered) if to_disk else lowered.compile
-    # The text omits the body of a callback or an outside array. Only a form can identify those.
-    if "callback" in text or "jax.const" in text:
-        if form is None:
-            return None, make(options)
-        text += form
+    # The text omits the body of a callback, and any outside array. A form identifies the latter.
+    outside = form if "jax.const" in text else ""
+    if "callback" in text or outside is None:
+        return None, make(options)
     types, tree = jax.tree.flatten((lowered.args_info, lowered.out_info))
-    described = text, tree, [(x.shape, x.dtype) for x in types], context, options
+    described = text, outside, tree, [(x.shape, x.dtype) for x in types], context, options
     key = hashlib.sha256(repr(described).encode()).hexdigest()
     if (program := _known_program(key)) is None:
         _programs.keep(key, program := make(options))
@@ -157,7 +156,7 @@ class _Call:
             return lambda: found
         closed, leaves = (self.traced or self.jitted.trace(*args)).jaxpr, jax.tree.leaves(args)
         constants = jax.device_put(list(closed.consts))
-        to_disk = disk_cache.is_on() and jax.process_count() == 1
+        to_disk = disk_cache.is_on()
 
         def flat(constants: list[Array], leaves: list[Array]) -> list[Array]:
             return compat.eval_jaxpr(closed.jaxpr, constants, *leaves)

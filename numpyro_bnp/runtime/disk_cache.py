@@ -28,6 +28,8 @@ def _folder() -> Path | None:
     chosen = os.environ.get(VARIABLE, "")
     if chosen.lower() == "off" or not jax.config.values["jax_enable_compilation_cache"]:
         return None
+    if jax.process_count() > 1:  # whose programs belong to the whole cluster
+        return None
     place = chosen or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
         folder = Path(place, "numpyro_bnp").expanduser()

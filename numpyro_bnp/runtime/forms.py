@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -140,7 +140,7 @@ def _parts(x: Any) -> Iterable[object]:
         reduced = x.__reduce_ex__(4)  # what pickle would keep of an object that has hidden state
     except TypeError as error:
         raise Formless(x) from error
-    if isinstance(reduced, str) or isinstance(x, BuiltinFunctionType) and x.__self__ is None:
+    if isinstance(reduced, str):  # the name of a global, which was not found above
         raise Formless(x)
     return *reduced[:3], *(list(items or ()) for items in reduced[3:5])
 

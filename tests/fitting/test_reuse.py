@@ -127,3 +127,15 @@ def test_a_second_process_neither_traces_nor_compiles(tmp_path):
 
     assert run(40)[:2] == [40, 2]
     assert run(50) == [50, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_model_that_prints_does_so_in_every_fit(capsys):
+    def model():
+        numpyro.sample("x", dist.Normal())
+        jax.debug.print("ran")
+
+    for _ in range(2):
+        briefly(model)
+        jax.effects_barrier()
+        assert "ran" in capsys.readouterr().out
