@@ -13,7 +13,7 @@ CACHED = JAX_COMPILATION_CACHE_DIR=$(JAX_COMPILATION_CACHE_DIR) PYTHONHASHSEED=0
 # A quick test that stalls prints its stack and fails.
 BOUNDED = -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
-.PHONY: setup demo test test-core test-slow examples doctest docs lint bench gpu
+.PHONY: setup demo test test-reuse test-core test-slow examples doctest docs lint bench gpu
 
 setup: $(addprefix $(VENV)/has-,examples test lint docs)
 
@@ -29,7 +29,10 @@ demo: $(VENV)/has-examples
 	$(BIN)/python examples/penguins.py
 
 test: $(VENV)/has-test
-	$(UNOPTIMISED) $(PYTEST) $(BOUNDED) -m 'not slow and not example' $(TESTS)
+	$(UNOPTIMISED) $(PYTEST) $(BOUNDED) -m 'not slow and not example and not reuse' $(TESTS)
+
+test-reuse: $(VENV)/has-test
+	$(UNOPTIMISED) $(PYTEST) $(BOUNDED) -m 'reuse and not slow' $(TESTS)
 
 examples: $(VENV)/has-test
 	$(UNOPTIMISED) $(PYTEST) $(BOUNDED) -m example $(TESTS)

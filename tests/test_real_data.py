@@ -9,10 +9,10 @@ import numpyro_bnp as bnp
 
 pytestmark = [pytest.mark.slow, pytest.mark.core]
 ENGINES = {
-    "gibbs": lambda *args: bnp.fit(
-        KEY, *args, num_samples=250, ess=100, r_hat=1.05, max_sweeps=2000
+    "gibbs": lambda *args, max_sweeps=None: bnp.fit(
+        KEY, *args, num_samples=250, ess=100, r_hat=1.05, max_sweeps=max_sweeps
     ),
-    "variational": vi,
+    "variational": lambda *args, max_sweeps=None: vi(*args),
 }
 each_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 
@@ -45,7 +45,7 @@ def test_a_short_eruption_of_the_geyser_is_followed_by_a_long_one(engine):
         P = bnp.measure("P", bnp.MarkovTransitions(2.0, G))
         numpyro.sample("y", bnp.HiddenMarkov(P, num_steps=len(y)), obs=y)
 
-    new = engine(model, y).predict(KEY)["y"]
+    new = engine(model, y, max_sweeps=2000).predict(KEY)["y"]
     assert abs((new < 3).mean() - (y < 3).mean()) < 0.05
     assert (new[:, 1:] > 3)[new[:, :-1] < 3].mean() > 0.9
 

@@ -21,7 +21,10 @@ from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.runtime import forms
 
 slow, core = pytest.mark.slow, pytest.mark.core
-pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+pytestmark = [
+    pytest.mark.reuse,
+    pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning"),
+]
 WORDS = bnp.families.Categorical(np.full(40, 0.1))
 
 

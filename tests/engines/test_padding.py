@@ -29,7 +29,10 @@ from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.ops.padding import padded_size
 from numpyro_bnp.runtime import forms
 
-pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
+pytestmark = [
+    pytest.mark.reuse,
+    pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning"),
+]
 Y = hierarchies.Y
 
 

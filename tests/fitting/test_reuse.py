@@ -17,7 +17,10 @@ from helpers import KEY, ROOT, compilations, two_bumps
 
 import numpyro_bnp as bnp
 
-pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.reuse,
+    pytest.mark.filterwarnings("ignore::numpyro_bnp.ConvergenceWarning"),
+]
 
 
 @contextmanager

@@ -22,6 +22,8 @@ from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.gathering import gather
 from numpyro_bnp.posterior.playback import Playback
 
+pytestmark = pytest.mark.reuse
+
 
 @contextmanager
 def nothing_is_traced_or_compiled():

@@ -14,9 +14,12 @@ from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.estimators import DirichletProcessMixture
 from numpyro_bnp.runtime import forms
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::numpyro_bnp.ConvergenceWarning", "ignore:The early and late"
-)
+pytestmark = [
+    pytest.mark.reuse,
+    pytest.mark.filterwarnings(
+        "ignore::numpyro_bnp.ConvergenceWarning", "ignore:The early and late"
+    ),
+]
 
 
 def untidy_frame(size):

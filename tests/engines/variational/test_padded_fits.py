@@ -15,6 +15,8 @@ from numpyro_bnp.engines.variational.stepper import Stepper
 from numpyro_bnp.engines.variational.steps import Pace
 from numpyro_bnp.fitting.variational_storage import state_with_groups
 
+pytestmark = pytest.mark.reuse
+
 
 def mixture(y, base):
     alpha = numpyro.sample("alpha", dist.Gamma(2.0, 2.0))
