@@ -245,7 +245,8 @@ def impute_from(draws: Draws, key: Key) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for name, (table, start) in sites.items():
         values, given = draws.own_rows(name, completed[name]), draws.program.outline.observed[name]
-        values = values.astype(jnp.result_type(values, given.dtype), copy=False)
+        given_type = jax.dtypes.canonicalize_dtype(given.dtype)
+        values = values.astype(jnp.result_type(values, given_type), copy=False)
         _warn_if_unmixed(name, draws.along_one_axis(values), table)
         results[name] = values if table is None else CompletedTables(table, values, start)
     return results
