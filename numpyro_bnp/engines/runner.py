@@ -112,7 +112,7 @@ class Runner:
         check: Callable[[int], None] = lambda size: None,
         resumes: bool = False,
     ) -> None:
-        self.problem = problem = problem.on_device()
+        self.problem = problem = problem.without_fitted().on_device()
         self.batched = policy.current().batches_chains and not problem.sharded
         cores = os.cpu_count() or 1
         self._pool = ThreadPoolExecutor(1 if problem.sharded else cores)

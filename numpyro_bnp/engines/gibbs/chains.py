@@ -22,6 +22,9 @@ from numpyro_bnp.types import Arrays, Key, PyTree
 
 # The start is compiled for a warm-up with no end in sight, which ``set_warm_up`` then shortens.
 _ENDLESS_WARM_UP = 2**20
+# With more rows than this, masking them adds a tenth or more to a sweep, and chains run for so long
+# that compiling again costs less. Speed only.
+_MOST_PADDED_ROWS = 2**13
 
 
 class Draw(NamedTuple):
@@ -52,7 +55,10 @@ class Chains:
     def __init__(self, kernel: AutoGibbs, program: Program) -> None:
         self.problem, settings = kernel._bind(program), kernel._settings
         self.structure = self.problem.structure  #: with the true shapes, unlike that of the plan
-        if not (settings.updates or settings.moves):  # which would see the padding
+        kinds = self.structure.term_types
+        rows = sum(size for site, size in self.structure.num_rows.items() if kinds[site].reported)
+        is_seen = settings.updates or settings.moves  # the user's code would see the padding
+        if rows <= _MOST_PADDED_ROWS and not is_seen:
             self.problem = self.problem.padded(self.structure.nodes)
         self._gibbs = kernel._steps(self.problem, _ENDLESS_WARM_UP)
         self.plan = self._gibbs.plan

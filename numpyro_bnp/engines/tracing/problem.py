@@ -132,6 +132,11 @@ class Problem:
         """What a result keeps of the model. A problem that :meth:`calling` made has none."""
         return self._form.fitted
 
+    def without_fitted(self) -> Self:
+        """The problem for a compiled step. JAX's caches keep its static part, and so the data in a
+        :attr:`fitted` model, long after the fit has gone."""
+        return replace(self, _form=replace(self._form, fitted=None))
+
     def on_device(self) -> Self:
         """The problem with its arrays where a step will run, so that no call need send them."""
         return self if self.sharded or compat.is_tracing() else jax.device_put(self)

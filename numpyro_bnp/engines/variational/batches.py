@@ -98,8 +98,9 @@ class Source:
         # If documents share weights, a step's effort follows their number, which padding changes.
         pads = self.pads and all(structure.nodes[structure.terms[site]].local for site in corpora)
         problem = exact.padded(structure.nodes) if pads else exact
-        self.problem = problem = problem.on_device()
-        self.original = cast(FittedModel, problem.fitted).program
+        self._fitted = cast(FittedModel, problem.fitted)
+        self.problem = problem = problem.without_fitted().on_device()
+        self.original = self._fitted.program
         self.program = problem.small.program if problem.sharded else self.original
         return exact
 
@@ -139,7 +140,7 @@ class Source:
     def fitted_model(self) -> FittedModel:
         """What a result keeps of :attr:`program`."""
         if self.keeps_rows:
-            return cast(FittedModel, self.problem.fitted)
+            return self._fitted
         return FittedModel(self.program)
 
     def with_truncations(self, sizes: Mapping[str, int]) -> Self:
