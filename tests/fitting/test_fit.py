@@ -267,10 +267,27 @@ def test_an_open_truncation_is_raised_and_every_call_follows(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_truncation_is_raised_however_short_the_budget():
+def test_a_truncation_is_raised_however_short_the_budget_and_the_chains_go_on(monkeypatch):
+    ends, beginnings, close, warm = [], [], chains.Chains.close, chains.Chains.set_warm_up
+
+    def noting(found, method):
+        def call(self, *args, **kwargs):
+            found.append([(x.labels["y"], x.z["alpha"]) for x in self.states])
+            method(self, *args, **kwargs)
+
+        return call
+
+    def many(y):
+        alpha = numpyro.sample("alpha", dist.Gamma(400.0, 20.0))
+        G = bnp.measure("G", bnp.DirichletProcess(alpha, NORMAL))
+        numpyro.sample("y", bnp.Mixture(G), obs=y)
+
+    monkeypatch.setattr(chains.Chains, "close", noting(ends, close))
+    monkeypatch.setattr(chains.Chains, "set_warm_up", noting(beginnings, warm))
     with pytest.warns(bnp.ConvergenceWarning, match="max_sweeps"):
-        fit = quietly(mixture_model(NORMAL, None, 20.0), two_bumps(200), max_sweeps=100)
+        fit = quietly(many, two_bumps(200), max_sweeps=100)
     assert "raised to" in str(fit) and "binds" not in str(fit)
+    jax.tree.map(assert_array_equal, ends[0], beginnings[1])
 
 
 @pytest.mark.slow
