@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import re
@@ -11,6 +12,7 @@ from numpyro_bnp.runtime import compiled, disk_cache
 # This jax still has the earlier code generator, which compiles in two thirds of the time.
 if jax.__version_info__ < (0, 11) and "optimization_level=0" in os.environ.get("XLA_FLAGS", ""):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+gc.set_threshold(50_000)  # tracing makes millions of objects, and seldom a cycle of garbage
 numpyro.set_host_device_count(3)
 numpyro.enable_validation(True)
 os.environ.setdefault(disk_cache.VARIABLE, "off")  # the user's own folder is not for tests

@@ -91,6 +91,27 @@ def _draws_in_a_block(draw: PyTree) -> int:
     return int(np.clip(_BLOCK_BYTES // memory.num_bytes(draw), 1, _BLOCK_DRAWS))
 
 
+def _is_batched(problem: Problem) -> bool:
+    return policy.current().batches_chains and not problem.sharded
+
+
+def programs(
+    steps: Steps, problem: Problem, block_size: int | None = None
+) -> tuple[Callable, Callable]:
+    """What a :class:`Runner` compiles: ``init``, and :func:`iterate`, for one member of a crew."""
+
+    def advance(state: PyTree, problem: Problem, stretch: Stretch) -> PyTree:
+        return iterate(steps, state, problem, stretch, lambda x: block_size or _draws_in_a_block(x))
+
+    init = problem.spread(steps.init, (SHARED, BY_ROW, SHARED), (steps.layout, SHARED))
+    advance = problem.spread(
+        advance, (steps.layout, BY_ROW, SHARED), (steps.layout, SHARED, SHARED)
+    )
+    if _is_batched(problem):
+        return jax.vmap(init, (0, None, 0)), jax.vmap(advance, (0, None, None))
+    return init, advance
+
+
 class Runner:
     """Compiled programs that start chains and advance them. Close it to let its threads go.
 
@@ -112,23 +133,11 @@ class Runner:
         check: Callable[[int], None] = lambda size: None,
         resumes: bool = False,
     ) -> None:
-        self.problem = problem = problem.without_fitted().on_device()
-        self.batched = policy.current().batches_chains and not problem.sharded
+        self.problem = problem = problem.on_device()
+        self.batched = _is_batched(problem)
         cores = os.cpu_count() or 1
         self._pool = ThreadPoolExecutor(1 if problem.sharded else cores)
-
-        def advance(state: PyTree, problem: Problem, stretch: Stretch) -> PyTree:
-            return iterate(
-                steps, state, problem, stretch, lambda x: block_size or _draws_in_a_block(x)
-            )
-
-        init = problem.spread(steps.init, (SHARED, BY_ROW, SHARED), (steps.layout, SHARED))
-        advance = problem.spread(
-            advance, (steps.layout, BY_ROW, SHARED), (steps.layout, SHARED, SHARED)
-        )
-        if self.batched:
-            init, advance = jax.vmap(init, (0, None, 0)), jax.vmap(advance, (0, None, None))
-
+        init, advance = programs(steps, problem, block_size)
         key, given = self._by_member(keys, given)[0]
         starting = jit(init, level=0, data=problem)
         like = starting.eval_shape(key, problem, given)[0]

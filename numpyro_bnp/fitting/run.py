@@ -138,7 +138,7 @@ class ChainLoop:
         self.fitted = self.chains.problem.fitted
         with closing(self.chains):
             starts = None if self.stored_states else self.starts
-            given = starts(self.chains.structure) if starts else {}
+            given = starts(self.chains.problem.true_structure) if starts else {}
             self.chains.start(self.keys, given, self._make_room, self.stored_states)
             if earlier is not None:
                 self.chains.continue_from(earlier)

@@ -24,7 +24,7 @@ from scipy import stats
 import numpyro_bnp as bnp
 from numpyro_bnp.engines.gibbs.chains import Chains
 from numpyro_bnp.engines.program import Program
-from numpyro_bnp.engines.runner import Runner, Steps, Stretch
+from numpyro_bnp.engines.runner import Runner, Stretch
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.ops.padding import padded_size
 from numpyro_bnp.runtime import forms
@@ -37,8 +37,8 @@ Y = hierarchies.Y
 
 
 def padded_labels(model, y, sweeps):
-    gibbs = (chains := Chains(bnp.AutoGibbs(model, verbose=False), Program(model, (y,))))._gibbs
-    steps = Steps(gibbs.init, gibbs.step, lambda state, info, problem: state.labels["y"])
+    chains = Chains(bnp.AutoGibbs(model, verbose=False), Program(model, (y,)))
+    steps = chains.steps._replace(draw=lambda state, info, problem: state.labels["y"])
     keys = jax.random.split(KEY, 1)
     runner = Runner(steps, chains.problem, keys, {}, block_size=sweeps)
     crew = [x._replace(num_warmup=jnp.int32(100)) for x in runner.start(keys, {})[0]]

@@ -54,14 +54,15 @@ class Chains:
 
     def __init__(self, kernel: AutoGibbs, program: Program) -> None:
         self.problem, settings = kernel._bind(program), kernel._settings
-        self.structure = self.problem.structure  #: with the true shapes, unlike that of the plan
-        kinds = self.structure.term_types
-        rows = sum(size for site, size in self.structure.num_rows.items() if kinds[site].reported)
+        structure = self.problem.structure
+        kinds = structure.term_types
+        rows = sum(size for site, size in structure.num_rows.items() if kinds[site].reported)
         is_seen = settings.updates or settings.moves  # the user's code would see the padding
         if rows <= _MOST_PADDED_ROWS and not is_seen:
-            self.problem = self.problem.padded(self.structure.nodes)
-        self._gibbs = kernel._steps(self.problem, _ENDLESS_WARM_UP)
-        self.plan = self._gibbs.plan
+            self.problem = self.problem.padded(structure.nodes)
+        gibbs = kernel._steps(self.problem, _ENDLESS_WARM_UP)
+        self.plan = gibbs.plan
+        self.steps = Steps(gibbs.init, gibbs.step, partial(_draw, self.plan), LAYOUT)
         #: One state for each chain, or one for the whole batch.
         self.states: list[GibbsState] = []
         self._runner: Runner
@@ -79,9 +80,8 @@ class Chains:
         :param check: as for :class:`Runner`.
         :param stored: what :meth:`arrays` gave, if the chains are to continue from there instead.
         """
-        given = self.problem.extended(given)
-        steps = Steps(self._gibbs.init, self._gibbs.step, partial(_draw, self.plan), LAYOUT)
-        self._runner = Runner(steps, self.problem, keys, given, check=check, resumes=bool(stored))
+        given, resumes = self.problem.extended(given), bool(stored)
+        self._runner = Runner(self.steps, self.problem, keys, given, check=check, resumes=resumes)
         if stored:
             self._restore(keys, stored)
         else:

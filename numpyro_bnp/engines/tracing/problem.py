@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import jax
 from jax.sharding import Mesh
+from jax.tree_util import GetAttrKey
 
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.data import checks
@@ -33,20 +34,29 @@ class _Form:
     structure: Structure
     program_of: Callable[[PyTree], Program]  #: from the problem's ``arrays``
     sharded: Sharded | None = None
-    fitted: FittedModel | None = field(default=None, compare=False)
     true_structure: Structure | None = field(default=None, compare=False)  #: before any padding
     #: By site, for those that padding has lengthened.
     shapes: dict[str, groups.Shapes] = field(default_factory=dict, compare=False)
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False)
 class Problem:
     """Make one with :meth:`of`, or with :meth:`calling` if the model's arguments will vary."""
 
     #: A :class:`Recording` of the model, or else the arguments to call it with.
     arrays: PyTree
-    _form: _Form = field(metadata={"static": True})
+    _form: _Form
+    #: What a result keeps of the model. A problem that :meth:`calling` made has none. Nor has one
+    #: that JAX has flattened, since its caches would keep the data long after the fit has gone.
+    fitted: FittedModel | None = None
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, PyTree]], _Form]:
+        return [(GetAttrKey("arrays"), self.arrays)], self._form
+
+    @classmethod
+    def tree_unflatten(cls, form: _Form, children: tuple[PyTree]) -> Self:
+        return cls(children[0], form)
 
     @classmethod
     def of(cls, program: Program, reserved: Collection[str] = (), copies: bool = False) -> Self:
@@ -64,13 +74,13 @@ class Problem:
         own = program.with_own_arguments().uncached()
         if sharded := Sharded.of(own):
             fitted = FittedModel(own, sample=sharded.small)
-            return cls(sharded.data, _Form(sharded.structure, sharded.program, sharded, fitted))
+            return cls(sharded.data, _Form(sharded.structure, sharded.program, sharded), fitted)
         structure = analyse(own, reserved)
         recording = Recording.of(own, structure.terms, copies)
         fitted = FittedModel(own, recording)
         if fitted.recording is None:
-            return cls(None, _Form(structure, lambda _: own, fitted=fitted))
-        return cls(recording, _Form(structure, Program, fitted=fitted))
+            return cls(None, _Form(structure, lambda _: own), fitted)
+        return cls(recording, _Form(structure, Program), fitted)
 
     @classmethod
     def calling(
@@ -126,16 +136,6 @@ class Problem:
     def true_structure(self) -> Structure:
         """The structure without any padding, which no step may read."""
         return self._form.true_structure or self.structure
-
-    @property
-    def fitted(self) -> FittedModel | None:
-        """What a result keeps of the model. A problem that :meth:`calling` made has none."""
-        return self._form.fitted
-
-    def without_fitted(self) -> Self:
-        """The problem for a compiled step. JAX's caches keep its static part, and so the data in a
-        :attr:`fitted` model, long after the fit has gone."""
-        return replace(self, _form=replace(self._form, fitted=None))
 
     def on_device(self) -> Self:
         """The problem with its arrays where a step will run, so that no call need send them."""

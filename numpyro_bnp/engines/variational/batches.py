@@ -99,7 +99,7 @@ class Source:
         pads = self.pads and all(structure.nodes[structure.terms[site]].local for site in corpora)
         problem = exact.padded(structure.nodes) if pads else exact
         self._fitted = cast(FittedModel, problem.fitted)
-        self.problem = problem = problem.without_fitted().on_device()
+        self.problem = problem = problem.on_device()
         self.original = self._fitted.program
         self.program = problem.small.program if problem.sharded else self.original
         return exact
