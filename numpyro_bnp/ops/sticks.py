@@ -8,7 +8,7 @@ from jax.scipy.special import digamma
 
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.special import floored, log_multichoose
-from numpyro_bnp.types import Key, Scalar
+from numpyro_bnp.types import Key
 
 # From this many sticks up, their logs are computed before they are summed. A CPU would otherwise
 # fuse the two steps, and take the logs one at a time. It bears only on speed.
@@ -72,46 +72,40 @@ def log_prob_counts(a: Array, b: Array, counts: Array) -> Array:
     return jnp.where((a > 0) & (b > 0), parts[0] + parts[1] - parts[2], -jnp.inf).sum(-1)
 
 
-def _place_odds(a: Array, b: Array, clusters: Array, rows: Array) -> tuple[Array, Array]:
-    """The odds of filling a place against leaving it empty, given the clusters and rows to come."""
-    discount = jnp.clip(1 - a, 0, _MOST_DISCOUNT)
-    return rows - clusters * discount, b + (clusters - 1) * discount
+def _cluster_rates(a: Array, sizes: Array) -> Array:
+    """Each cluster's size less the discount, and zero for an empty atom."""
+    return jnp.where(sizes > 0, sizes - jnp.clip(1 - a[0], 0, _MOST_DISCOUNT), 0.0)
+
+
+def _empty_rates(b: Array, spoken_for: Array) -> Array:
+    """The rate of the next empty atom, if the clusters and the empty atoms before it need so many
+    places. It is zero if they need them all."""
+    return jnp.append(b, 0.0)[jnp.maximum(spoken_for - 1, 0)]
 
 
 @jax.jit
 def draw_order(key: Key, a: Array, b: Array, sizes: Array) -> Array:
     """Propose an order for clusters of the given sizes: ``sizes[order]`` are the new sizes.
 
-    Each place in turn is left empty, or given one of the remaining clusters with probability
-    proportional to its size less the discount. For Pitman-Yor sticks that is the exact conditional
-    law of the order, apart from the truncation. ``a`` and ``b`` are the sticks' beta parameters.
+    The atoms take their places as they arrive. Each cluster waits an exponential time, whose rate
+    is its size less the discount, while the empty atoms arrive one after another. For Pitman-Yor
+    sticks that is the exact conditional law of the order, apart from the truncation. ``a`` and
+    ``b`` are the sticks' beta parameters.
 
     The proposal is this package's own. It is a form of the size-biased permutation (Pitman and Yor
     1997), given a sample.
     """
-    size = sizes.shape[0]
-    u_queue, u_empty = open_uniform(key, (2, size))
-    discount = jnp.clip(1 - a[0], 0, _MOST_DISCOUNT)
-    queue = jnp.argsort(jnp.where(sizes > 0, -jnp.log(u_queue) / (sizes - discount), jnp.inf))
-    rows_left, total = tail_sums(sizes[queue]), (sizes > 0).sum()
-
-    def place(placed: Array, inputs: tuple[Scalar, Scalar, Scalar]) -> tuple[Array, Array]:
-        k, u, b_k = inputs
-        left = total - placed
-        fill, empty = _place_odds(a[0], b_k, left, rows_left[placed])
-        filled = (left > 0) & ((left == size - k) | (u * (fill + empty) < fill))
-        return placed + filled, jnp.where(filled, placed, total + k - placed)
-
-    places = jnp.arange(size), u_empty, jnp.append(b, 1.0)
-    return queue[lax.scan(place, jnp.zeros_like(total), places)[1]]
+    empty = ~(sizes > 0)
+    spoken_for = len(sizes) - tail_sums(empty.astype(jnp.int32))
+    rates = jnp.where(empty, _empty_rates(b, spoken_for), _cluster_rates(a, sizes))
+    waits = -jnp.log(open_uniform(key, sizes.shape)) / rates
+    return jnp.argsort(jnp.where(empty, jnp.cumsum(jnp.where(empty, waits, 0.0)), waits))
 
 
 @jax.jit
 def log_prob_order(a: Array, b: Array, sizes: Array) -> Array:
     """The log probability that :func:`draw_order` puts the clusters where they now are."""
-    size = sizes.shape[0]
-    left = tail_sums((sizes > 0).astype(jnp.int32))
-    fill, empty = _place_odds(a[0], jnp.append(b, 1.0), left, tail_sums(sizes))
-    chosen = jnp.where(sizes > 0, _place_odds(a[0], b[0], jnp.ones(()), sizes)[0], empty)
-    total = jnp.where(left == size - jnp.arange(size), fill, fill + empty)
-    return jnp.where(left > 0, jnp.log(chosen / total), 0.0).sum()
+    left, rates = tail_sums((sizes > 0).astype(jnp.int32)), _cluster_rates(a, sizes)
+    empty = _empty_rates(b, jnp.arange(len(sizes)) + left)
+    chances = jnp.where(sizes > 0, rates, empty) / (tail_sums(rates) + empty)
+    return jnp.where(left > 0, jnp.log(chances), 0.0).sum()

@@ -61,10 +61,11 @@ def test_counts_probability_keeps_its_digits_in_the_millions():
     assert_allclose(found, log_prob_labels(counts, 0.7, 2.5) + ways, atol=1e-3)
 
 
-def test_order_proposal_matches_its_density():
-    a, b, sizes = jnp.full(3, 0.6), jnp.array([0.9, 1.3, 1.7]), jnp.array([0.0, 5, 1, 2])
+@pytest.mark.parametrize("sizes", [[0.0, 5, 1, 2], [0.0, 2, 0, 1]])
+def test_order_proposal_matches_its_density(sizes):
+    a, b, sizes = jnp.full(3, 0.6), jnp.array([0.9, 3.0, 0.4]), jnp.array(sizes)
     orders = jax.vmap(lambda k: sticks.draw_order(k, a, b, sizes))(jax.random.split(KEY, 40_000))
-    options = jnp.array(list(itertools.permutations(sizes.tolist())))
+    options = jnp.array(sorted(set(itertools.permutations(sizes.tolist()))))
     probs = np.exp(jax.vmap(lambda s: sticks.log_prob_order(a, b, s))(options))
     assert_allclose(probs.sum(), 1, rtol=1e-5)
     assert_mean((sizes[orders][:, None] == options).all(-1), probs)
