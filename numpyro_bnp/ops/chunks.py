@@ -1,11 +1,12 @@
 """Loops over rows in chunks, so that no rows x atoms array is ever held whole.
 
 ``rows`` is a pytree whose arrays all have the rows along their first axis. ``width`` is about how
-many numbers the work on one row needs, and sets the length of a chunk.
+many numbers the work on one row holds at once, and sets the length of a chunk.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import jax
@@ -22,15 +23,31 @@ T = TypeVar("T")
 _ALIGNMENT = 64
 
 
+def side_by_side(fn: Callable[..., T], in_axes: tuple[int | None, ...]) -> Callable[..., T]:
+    """``jax.vmap``, with the scratch of one chunk shared out among the members of the batch.
+
+    :param in_axes: 0 or ``None`` for each argument. The first must be mapped.
+    """
+
+    def call(*args: PyTree) -> T:
+        limits, count = policy.current(), len(jax.tree.leaves(args[0])[0])
+        with policy.impose(replace(limits, chunk_numbers=max(limits.chunk_numbers // count, 1))):
+            return jax.vmap(fn, in_axes)(*args)
+
+    return call
+
+
 def _layout(rows: PyTree, width: int) -> tuple[int, int, int]:
     """The number of rows, the number of chunks, and the number of rows in a chunk."""
     size = jax.tree.leaves(rows)[0].shape[0]
     limits = policy.current()
-    allowed = max(min(limits.chunk_numbers // width, limits.chunk_rows), _ALIGNMENT)
-    power_of_two = 1 << (allowed.bit_length() - 1)
-    count = max(math.ceil(size / power_of_two), 1)
+    allowed = max(min(limits.chunk_numbers // width, limits.chunk_rows), 1)
+    if limits.loops_over_blocks:  # to outgrow a cache only costs time, and so do tiny chunks
+        allowed = max(1 << (allowed.bit_length() - 1), _ALIGNMENT)
+    step = min(allowed, _ALIGNMENT)
+    count = max(math.ceil(size / (allowed // step * step)), 1)
     # The rows are then shared out evenly, so that the last chunk overlaps its neighbour little.
-    length = math.ceil(size / count / _ALIGNMENT) * _ALIGNMENT
+    length = math.ceil(size / count / step) * step
     return size, count, min(length, size)
 
 
@@ -52,6 +69,13 @@ def map_rows(fn: Callable[[PyTree], T], rows: PyTree, width: int) -> T:
         return jnp.concatenate([x[:-1].reshape(-1, *x.shape[2:]), x[-1, count * length - size :]])
 
     return jax.tree.map(join, lax.map(step, jnp.arange(count)))
+
+
+def map_each(fn: Callable[[PyTree], T], items: PyTree, width: int) -> T:
+    """``lax.map`` on a CPU. An accelerator takes as many of the items at once as fit in a chunk."""
+    if policy.current().loops_over_blocks:
+        return lax.map(fn, items)
+    return map_rows(side_by_side(fn, (0,)), items, width)
 
 
 def fold_rows(
