@@ -23,7 +23,7 @@ from jax.typing import ArrayLike
 
 from numpyro_bnp.ops import lapack
 from numpyro_bnp.ops.keys import fold_in
-from numpyro_bnp.runtime import compat, memory, policy
+from numpyro_bnp.runtime import compat, memory, placement, policy
 from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.runtime.policy import precise
 from numpyro_bnp.types import Key, PyTree
@@ -120,7 +120,7 @@ class _Pieces:
         if compat.is_tracing():  # the caller's own program takes all the draws at once
             self.apply = partial(_apply, size, np.inf)
             return
-        self.fn, self._draws = jax.device_put(self.fn), jax.device_get(draws)
+        self.fn, self._draws = placement.put(self.fn), jax.device_get(draws)
         # An accelerator gains from a batch of all the draws, so it has room for up to twice that.
         most = 1 << (size - 1).bit_length() if policy.current().batches_draws else _PIECE_DRAWS
         self._room = int(np.clip(PIECE_BYTES / (memory.num_bytes(draws) / size + 1), 1, most))

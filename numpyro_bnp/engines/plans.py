@@ -35,8 +35,9 @@ def reasons(structure: Structure, sites: Collection[str]) -> dict[str, str]:
     return {site: found[site] for site in sites if found.get(site)}
 
 
-def layout(title: str, structure: Structure, updates: Mapping[str, str]) -> str:
-    """A line for each update: the latent sites in the model's order, and then the rest."""
+def layout(title: str, structure: Structure, device: str, updates: Mapping[str, str]) -> str:
+    """The device, and a line for each update: the latent sites in the model's order come first."""
     ordered = {name: updates[name] for name in structure.latents if name in updates} | dict(updates)
-    width = max(map(len, ordered), default=0)
-    return "\n".join([f"{title} plan:", *(f"  {k:<{width}}  {v}" for k, v in ordered.items())])
+    rows = [("runs on", device), *ordered.items()]
+    width = max(len(name) for name, _ in rows)
+    return "\n".join([f"{title} plan:", *(f"  {name:<{width}}  {text}" for name, text in rows)])

@@ -135,8 +135,8 @@ class Runner:
     ) -> None:
         self.problem = problem = problem.on_device()
         self.batched = _is_batched(problem)
-        cores = os.cpu_count() or 1
-        self._pool = ThreadPoolExecutor(1 if problem.sharded else cores)
+        threads = 1 if problem.sharded or self.batched else min(os.cpu_count() or 1, len(keys))
+        self._pool = ThreadPoolExecutor(threads)
         init, advance = programs(steps, problem, block_size)
         key, given = self._by_member(keys, given)[0]
         starting = jit(init, level=0, data=problem)
@@ -144,8 +144,7 @@ class Runner:
         if problem.sharded:  # only a real state shows how it lies on the devices
             like = starting(key, problem, given)[0]
         self.like = like  #: the shapes of a member of a crew, or with sharded rows a real one
-        all_cores_busy = not problem.sharded and len(keys) >= cores
-        advancing = jit(advance, level=1, data=problem, one_core=all_cores_busy)
+        advancing = jit(advance, level=1, data=problem, copies=threads)
         arguments = like, problem, Stretch(*np.ones(3, np.int32))
         block = advancing.eval_shape(*arguments)[1]
         lead = jax.tree.leaves(block)[0].shape[: 2 if self.batched else 1]

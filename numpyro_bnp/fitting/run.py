@@ -21,6 +21,7 @@ from numpyro_bnp.engines.gibbs.chains import Chains, Draw
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.truncation import raised, with_raised
+from numpyro_bnp.engines.work import USUAL_SWEEPS, work_of
 from numpyro_bnp.fitting.checkpoints import Checkpoint
 from numpyro_bnp.fitting.diagnosis import Mixing, scalar_sites, vector_sites, watched
 from numpyro_bnp.fitting.progress import Bar, Progress, now
@@ -29,7 +30,7 @@ from numpyro_bnp.fitting.result import Fit
 from numpyro_bnp.fitting.stopping import StoppingRule
 from numpyro_bnp.fitting.storage import Named
 from numpyro_bnp.posterior.mixing import FEWEST_DRAWS
-from numpyro_bnp.runtime import memory
+from numpyro_bnp.runtime import memory, placement
 from numpyro_bnp.types import Arrays
 
 # The chains return to Python about this often: soon enough for Ctrl-C and the bar to feel prompt,
@@ -95,10 +96,11 @@ class ChainLoop:
         """Run to an outcome, and warn of any problem. The arguments are those of ``fit``."""
         checks.require("max_seconds", max_seconds, lambda x: x > 0, "positive")
         self.deadline, self.bar = now() + max_seconds, Bar(progress_bar)
-        with closing(self.bar):
-            self._run_to_outcome(count_compiling)
-        result = self._result()
-        result._warn_of_problems()
+        with placement.by_size(lambda: work_of(self._program_of(self.progress)), USUAL_SWEEPS):
+            with closing(self.bar):
+                self._run_to_outcome(count_compiling)
+            result = self._result()
+            result._warn_of_problems()
         return result
 
     def _run_to_outcome(self, count_compiling: bool) -> None:

@@ -20,7 +20,7 @@ from numpyro_bnp.engines.variational.verdict import Verdict
 from numpyro_bnp.fitting import variational_storage as storage
 from numpyro_bnp.fitting.variational_result import VariationalFit
 from numpyro_bnp.ops.keys import fold_in
-from numpyro_bnp.runtime import notices
+from numpyro_bnp.runtime import notices, policy
 from numpyro_bnp.runtime.archives import PathLike
 from numpyro_bnp.types import Key
 
@@ -144,9 +144,10 @@ class NaturalSVI:
     ) -> Stepper:
         has_own_moves = isinstance(self.moves, Sequence) and self.moves  # which would see padding
         source = make_source(program, self.batch_size, num_steps, list(seed), not has_own_moves)
-        constraints = param_constraints(source.program)
-        layout = Layout.make(source.structure, constraints, self.moves, self.optimizer)
-        return Stepper(source, layout)
+        with policy.impose(source.placed):
+            constraints = param_constraints(source.program)
+            layout = Layout.make(source.structure, constraints, self.moves, self.optimizer)
+            return Stepper(source, layout)
 
     def run(
         self,
@@ -194,6 +195,11 @@ class NaturalSVI:
             print(stepper.layout)
         self.plan = stepper.layout
         loop = Loop(stepper, num_steps, self.tolerance, self.patience, progress_bar)
+        with policy.impose(stepper.source.placed):
+            return self._fit(loop, rng_key, init_state)
+
+    def _fit(self, loop: Loop, rng_key: Key, init_state: VariationalFit | None) -> VariationalFit:
+        stepper = loop.stepper
 
         def result(run: Trajectory) -> VariationalFit:
             return _result(stepper, run, loop.judge(run), stepper.source.size)
@@ -238,5 +244,6 @@ class NaturalSVI:
         """
         arrays = storage.FORMAT.read(path)
         stepper = self._prepare(storage.as_stored(Program(self.model, args, kwargs), arrays))
-        run = Trajectory(storage.restored(str(path), arrays, stepper), list(arrays["losses"]))
-        return _result(stepper, run, Verdict.stored(arrays), int(arrays["num_rows"]))
+        with policy.impose(stepper.source.placed):
+            run = Trajectory(storage.restored(str(path), arrays, stepper), list(arrays["losses"]))
+            return _result(stepper, run, Verdict.stored(arrays), int(arrays["num_rows"]))

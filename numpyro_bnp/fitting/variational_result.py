@@ -23,6 +23,7 @@ from numpyro_bnp.engines.variational.guide import Guide, NaturalELBO, natural_pa
 from numpyro_bnp.engines.variational.objective import Objective
 from numpyro_bnp.engines.variational.state import Layout, State
 from numpyro_bnp.engines.variational.verdict import Restart, Verdict, cluster_words
+from numpyro_bnp.engines.work import WORK_OF_A_DRAW
 from numpyro_bnp.fitting import variational_storage as storage
 from numpyro_bnp.fitting.base import Args, BaseFit, Kwargs
 from numpyro_bnp.fitting.inference_data import Exported
@@ -31,6 +32,7 @@ from numpyro_bnp.models.topics.answers.topics import Topics, variational_topics
 from numpyro_bnp.posterior.gathering import portable
 from numpyro_bnp.posterior.labelling import draws_to_label
 from numpyro_bnp.posterior.tails import warn_of_wild_sites
+from numpyro_bnp.runtime import placement
 from numpyro_bnp.runtime.archives import PathLike
 from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Key, PyTree
@@ -173,8 +175,9 @@ class VariationalFit(BaseFit):
         layout, problem = self._padded
         one = Partial(partial(_draw, layout), self._state, problem)
         what, cure = f"Keeping {num_samples:,} draws", "Lower num_samples or the truncation."
-        samples = map_in_pieces(one, rng_key, num_samples, (), what, cure)
-        samples = jax.device_put(samples)
+        work = num_samples * WORK_OF_A_DRAW * placement.count_numbers(self._state)
+        with placement.by_size(lambda: work):
+            samples = jax.device_put(map_in_pieces(one, rng_key, num_samples, (), what, cure))
         for name, x in flat_params(self._layout.constrain(self._state.learned.params)).items():
             samples[name] = np.broadcast_to(x, (num_samples, *x.shape))
         warn_of_wild_sites(self._data.unchanged(), samples)

@@ -28,10 +28,11 @@ from numpyro_bnp.engines.program import Program, flat_params, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing.refusals import check_observations
 from numpyro_bnp.engines.truncation import warn_if_truncated
+from numpyro_bnp.engines.work import work_of
 from numpyro_bnp.posterior.agreement import warn_if_frozen, warn_if_unmixed
 from numpyro_bnp.posterior.fingerprint import require_reproduced
 from numpyro_bnp.posterior.playback import Playback
-from numpyro_bnp.runtime import compat, notices
+from numpyro_bnp.runtime import compat, notices, placement
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
 
 T = TypeVar("T")
@@ -237,7 +238,8 @@ class Draws:
     def _work(self, in_pieces: Callable[[Partial], T], fn: Callable[..., object]) -> T:
         """Hand ``in_pieces`` the work on one draw, with the model's numbers as its arguments."""
         fn = fn if isinstance(fn, Partial) else Partial(fn)
-        return self._playback.apply(lambda run: in_pieces(Partial(_at_draw, run, fn)))
+        with placement.by_size(lambda: self.size * work_of(self.program)):
+            return self._playback.apply(lambda run: in_pieces(Partial(_at_draw, run, fn)))
 
     def map(self, key: Key, fn: Callable[..., T], *others: np.ndarray) -> T:
         """``fn(key, run, *others)`` for each draw. Each array in the result gains the draws' axes.

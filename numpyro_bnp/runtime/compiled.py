@@ -4,13 +4,14 @@ There are two shortcuts. A call of a known *form* (see ``forms.py``) is not trac
 call is traced, but is not compiled again if the text of its program is known.
 """
 
+import gc
 import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,13 +20,16 @@ import numpy as np
 from jax import Array
 from jax.stages import Compiled, Lowered
 
-from numpyro_bnp.runtime import compat, disk_cache, forms, policy
+from numpyro_bnp.runtime import compat, disk_cache, forms, memory, placement, policy
 from numpyro_bnp.runtime.policy import precise
 from numpyro_bnp.types import PyTree
 
 # Data are few if no array has more entries than this. Compiling then takes longer than running. It
 # bears only on speed.
 _FEW_DATA = 2**12
+# Unless its caller has chosen a device, a call is taken to do this much work on each number of its
+# arguments, in the units of ``placement.py``. It bears only on speed.
+_WORK_ON_A_NUMBER = 2**8
 
 Function: TypeAlias = Callable[..., PyTree]
 
@@ -119,16 +123,26 @@ def _signature(args: tuple) -> Hashable:
     return tree, *map(jax.typeof, leaves), _placement(leaves)
 
 
-def _callable(program: Compiled, constants: list, shapes: PyTree) -> Function:
-    result = jax.tree.structure(shapes)
-    return lambda *args: jax.tree.unflatten(result, program(constants, jax.tree.leaves(args)))
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes millions of objects and little garbage, so looking for that wastes a tenth of
+    its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _Call:
     """A function with arguments of some types, which is traced only if its form is new."""
 
+    @_collector_paused()
     def __init__(self, owner: "jit", args: tuple) -> None:
-        self.jitted, self.level, self.one_core = owner.jitted, owner.level, owner.one_core
+        self.jitted, self.level, self.copies = owner.jitted, owner.level, owner.copies
+        self.one_core = self.copies >= (os.cpu_count() or 1)
         self.data_size, leaves = owner.data_size, jax.tree.leaves(args)
         #: All but the program's text that decides what the compiler makes of it.
         machine = compat.machine(policy.platform())
@@ -149,13 +163,24 @@ class _Call:
             self.traced = self.jitted.trace(*args)
             self.shapes = self.traced.out_info
 
+    def _ready(self, program: Compiled, constants: list) -> Function:
+        memory.require_scratch(program, self.copies)
+        result, where = jax.tree.structure(self.shapes), policy.platform()
+
+        def call(*args: PyTree) -> PyTree:
+            leaves = placement.brought(jax.tree.leaves(args), where)
+            return jax.tree.unflatten(result, program(constants, leaves))
+
+        return call
+
+    @_collector_paused()
     def lower(self, args: tuple) -> Callable[[], Function]:
         """Do the part that runs Python, and return the rest, which any thread may do."""
         if self.known and (program := _known_program(self.known.program)) is not None:
-            found = _callable(program, jax.device_put(self.known.constants), self.shapes)
+            found = self._ready(program, jax.device_put(self.known.constants))
             return lambda: found
         closed, leaves = (self.traced or self.jitted.trace(*args)).jaxpr, jax.tree.leaves(args)
-        constants = jax.device_put(list(closed.consts))
+        constants = placement.put(list(closed.consts))
         to_disk = disk_cache.is_on()
 
         def flat(constants: list[Array], leaves: list[Array]) -> list[Array]:
@@ -173,7 +198,7 @@ class _Call:
             if self.form and key:
                 trace = _Trace(key, jax.device_get(constants), self.shapes, _layout(self.shapes))
                 _keep_trace(self.form, trace)
-            return _callable(program, constants, self.shapes)
+            return self._ready(program, constants)
 
         return finish
 
@@ -188,44 +213,52 @@ class jit:
         The data are then whatever it closes over, and ``data``. By default it is 1, and all the
         arguments count as data.
     :param data: those of its arguments that hold data.
-    :param one_core: whether it will be called from as many threads as there are cores.
+    :param copies: how many threads will call it at once, each with its own scratch memory.
     """
 
     def __init__(
-        self, fn: Function, level: int | None = None, data: PyTree = None, one_core: bool = False
+        self, fn: Function, level: int | None = None, data: PyTree = None, copies: int = 1
     ) -> None:
-        self.fn, self.level, self.one_core = fn, level, one_core
+        self.fn, self.level, self.copies = fn, level, copies
         self.data_size = max(map(np.size, jax.tree.leaves(data)), default=0)
         self.jitted = jax.jit(precise(fn))
         self.lower = self.jitted.lower
         self._calls: dict[Hashable, _Call] = {}
 
-    def _call(self, args: tuple) -> _Call:
-        signature = _signature(args)
-        if (call := self._calls.get(signature)) is None:
-            call = self._calls[signature] = _Call(self, args)
-        return call
+    @contextmanager
+    def _call(self, args: tuple) -> Iterator[tuple[_Call, tuple]]:
+        """The call and its arguments, on the device that suits their size."""
+        with placement.by_size(lambda: _WORK_ON_A_NUMBER * placement.count_numbers(args)):
+            signature = _signature(args := placement.brought(args))
+            if (call := self._calls.get(signature)) is None:
+                call = self._calls[signature] = _Call(self, args)
+            yield call, args
 
     def eval_shape(self, *args: PyTree) -> PyTree:
         """The shapes and types of the result."""
-        return self.jitted.eval_shape(*args) if compat.is_tracing() else self._call(args).shapes
+        if compat.is_tracing():
+            return self.jitted.eval_shape(*args)
+        with self._call(args) as (call, _):
+            return call.shapes
 
     def compile_ahead(self, *args: PyTree) -> Future[Function]:
         """Trace for arguments like these, and compile in the background.
 
         Any thread may call the function that results.
         """
-        if (call := self._call(args)).result is None:
-            pool = ThreadPoolExecutor(1)
-            call.result = pool.submit(policy.carried(call.lower(args)))
-            pool.shutdown(wait=False)
-        return call.result
+        with self._call(args) as (call, args):
+            if call.result is None:
+                pool = ThreadPoolExecutor(1)
+                call.result = pool.submit(policy.carried(call.lower(args)))
+                pool.shutdown(wait=False)
+            return call.result
 
     def __call__(self, *args: PyTree) -> PyTree:
         if compat.is_tracing():
             return self.jitted(*args)
-        if (call := self._call(args)).result is None:
-            function = call.lower(args)()
-            call.result = Future()
-            call.result.set_result(function)
-        return call.result.result()(*args)
+        with self._call(args) as (call, args):
+            if call.result is None:
+                function = call.lower(args)()
+                call.result = Future()
+                call.result.set_result(function)
+            return call.result.result()(*args)

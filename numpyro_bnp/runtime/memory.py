@@ -4,6 +4,7 @@ import math
 import os
 
 import jax
+from jax.stages import Compiled
 
 from numpyro_bnp.types import PyTree
 
@@ -35,3 +36,11 @@ def require(what: str, needed: int, cure: str) -> None:
             f"{what} needs {needed / 1e9:,.1f} GB, which is over half of the {2 * most / 1e9:,.1f} "
             f"GB of memory here. {cure}"
         )
+
+
+def require_scratch(program: Compiled, copies: int) -> None:
+    """Refuse a program whose scratch and results would not fit, if so many calls run at once."""
+    if (sizes := program.memory_analysis()) is not None:
+        needed = copies * (sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
+        cure = "Lower the truncation or the number of chains, or take the rows in batches."
+        require("One step, with its scratch memory,", needed, cure)

@@ -8,7 +8,7 @@ changes a posterior, but some change the random numbers and the speed of mixing.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -24,6 +24,8 @@ class Policy:
 
     #: Where work runs, as ``jax.default_device`` takes it. None leaves that to JAX.
     device: jax.Device | str | None = None  # type: ignore[name-defined]
+    #: Why ``placement.py`` chose this policy, if it did.
+    reason: str = field(default="", compare=False, repr=False)
     #: Whether chains advance as one batch, by ``vmap``. Otherwise each has a thread.
     batches_chains: bool
     #: Whether a call after a fit works on many draws at once, and not on one at a time.
@@ -97,13 +99,19 @@ def current() -> Policy:
     return replace(chosen, device=jax.default_device.value)
 
 
+def is_chosen() -> bool:
+    """Whether this thread has been given a policy or a default device."""
+    return _imposed.value is not None or jax.default_device.value is not None
+
+
 @contextmanager
-def impose(policy: Policy) -> Iterator[None]:
-    """Follow ``policy`` on this thread, and on its device if it names one.
+def impose(policy: Policy | None) -> Iterator[None]:
+    """Follow ``policy`` on this thread, and on its device if it names one. ``None`` does nothing.
 
     ``impose(ACCELERATOR)`` on a CPU runs the programs that an accelerator would.
     """
-    with jax.default_device(policy.device or jax.default_device.value), _imposed(policy):
+    device = policy and policy.device or jax.default_device.value
+    with jax.default_device(device), _imposed(policy or _imposed.value):
         yield
 
 

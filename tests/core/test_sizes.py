@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import numpyro_bnp as bnp
 from numpyro_bnp.engines import pieces
 from numpyro_bnp.posterior import labelling
+from numpyro_bnp.runtime.compiled import jit
 
 Y = two_bumps(30)
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
@@ -61,3 +62,13 @@ def test_pieces_and_compact_labels_give_the_same_answer(monkeypatch):
     assert parts.draws.dtype == np.int8 and (parts.draws == whole.draws).all()
     assert (parts.labels == whole.labels).all()
     assert_allclose(parts.weights, whole.weights, rtol=1e-5)
+
+
+def test_scratch_memory_counts_for_each_call_that_runs_at_once():
+    def spread(x):
+        return jax.numpy.sort(x[:, None] * x, axis=None)[::100_000]
+
+    x = jax.ShapeDtypeStruct((30_000,), np.float32)  # the products take 3.6 GB
+    jit(spread).compile_ahead(x).result()
+    with pytest.raises(ValueError, match="scratch memory, needs [0-9.]+ GB.*number of chains"):
+        jit(spread, copies=4).compile_ahead(x).result()

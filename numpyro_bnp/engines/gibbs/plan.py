@@ -1,7 +1,7 @@
 """Which update each latent site gets, and which moves run on each hierarchy."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax import Array
 
@@ -10,6 +10,7 @@ from numpyro_bnp.core.protocols.moves import Move
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines import plans
 from numpyro_bnp.engines.gibbs.hyperpriors import RedrawBase
+from numpyro_bnp.runtime import placement
 from numpyro_bnp.types import Arrays, Key, Options
 
 
@@ -66,6 +67,7 @@ class Plan:
     counters: tuple[str, ...]  #: the keys of the state's ``proposed`` and ``accepted``
     #: By root and name, the obstacle of each move that cannot run, if chains mix much worse for it.
     missed: dict[str, dict[str, str]]
+    device: str = field(default_factory=placement.describe, compare=False)
 
     @classmethod
     def make(cls, structure: Structure, settings: Settings) -> "Plan":
@@ -132,4 +134,4 @@ class Plan:
         return updates
 
     def __str__(self) -> str:
-        return plans.layout("AutoGibbs", self.structure, self._updates())
+        return plans.layout("AutoGibbs", self.structure, self.device, self._updates())

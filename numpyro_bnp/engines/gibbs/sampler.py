@@ -24,10 +24,11 @@ from numpyro_bnp.engines.program import Model, Program
 from numpyro_bnp.engines.start import initial_values, require_finite
 from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.tracing.problem import Problem
+from numpyro_bnp.engines.work import USUAL_SWEEPS, work_of
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
-from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime import compat, placement, policy
 from numpyro_bnp.runtime.compiled import jit
-from numpyro_bnp.runtime.policy import precise
+from numpyro_bnp.runtime.policy import Policy, precise
 from numpyro_bnp.types import Arrays, Input, Key, Shape
 
 # The values of two arguments that the engine only passes on to the process.
@@ -45,6 +46,7 @@ class _LastRun(NamedTuple):
     edition: Edition = Edition()
     problem: Problem | None = None
     arguments: dict[tuple, object] = {}  #: the very objects that were passed, by their places
+    placed: Policy | None = None  #: the policy that its size chose, if there was a choice
 
     def took(self, program: Program) -> bool:
         """Whether the problem was bound to the very objects that ``program`` has."""
@@ -207,13 +209,23 @@ class AutoGibbs(MCMCKernel):
         model_kwargs: Mapping[str, object] | None = None,
     ) -> GibbsState:
         program = Program(self.model, tuple(model_args), model_kwargs or {})
+        placed = placement.choose(lambda: work_of(program), USUAL_SWEEPS)
+        with policy.impose(placed):
+            state = self._first_state(rng_key, num_warmup, init_params or {}, program)
+        self._last = self._last._replace(placed=placed)
+        # NumPyro's loop runs on the device that its state is tied to.
+        return jax.device_put(state, placed.device) if placed and placed.device else state
+
+    def _first_state(
+        self, rng_key: Key, num_warmup: int, init_params: Mapping[str, Input], program: Program
+    ) -> GibbsState:
         problem = self._bind(program)
         gibbs = self._steps(problem, num_warmup)
         self._last = self._last.followed_by(program, problem)
         batch = () if is_prng_key(rng_key) else rng_key.shape[:1]
         if problem.sharded and (batch or checks.is_traced(rng_key)):
             raise ValueError("With sharded data, several chains need chain_method='sequential'.")
-        given = self._given(gibbs.plan, init_params or {}, batch)
+        given = self._given(gibbs.plan, init_params, batch)
         layouts = (SHARED, BY_ROW, SHARED), (LAYOUT, SHARED)
         start = jit(problem.spread(gibbs.init, *layouts), level=0, data=problem)
         if batch:
@@ -280,7 +292,8 @@ class AutoGibbs(MCMCKernel):
             undisturbed = False
         gibbs = Gibbs(self.plan, self._settings, self._keep_local, 0, undisturbed)
         step = problem.spread(precise(gibbs.step), (LAYOUT, BY_ROW), (LAYOUT, SHARED))
-        return (jax.vmap(step, (0, None)) if jnp.ndim(state.i) else step)(state, problem)[0]
+        with policy.impose(self._last.placed):
+            return (jax.vmap(step, (0, None)) if jnp.ndim(state.i) else step)(state, problem)[0]
 
     def get_diagnostics_str(self, state: GibbsState) -> str:
         counts = state.num_clusters.items()

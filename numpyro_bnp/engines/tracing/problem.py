@@ -23,7 +23,7 @@ from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.tracing.padding import with_padded_terms
 from numpyro_bnp.engines.tracing.recording import Recording
 from numpyro_bnp.ops import devices
-from numpyro_bnp.runtime import compat, forms
+from numpyro_bnp.runtime import compat, forms, placement
 from numpyro_bnp.types import Arrays, PyTree
 
 
@@ -139,7 +139,7 @@ class Problem:
 
     def on_device(self) -> Self:
         """The problem with its arrays where a step will run, so that no call need send them."""
-        return self if self.sharded or compat.is_tracing() else jax.device_put(self)
+        return self if self.sharded or compat.is_tracing() else placement.put(self)
 
     # Rows on several devices.
 

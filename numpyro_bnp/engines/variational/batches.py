@@ -18,6 +18,7 @@ from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import with_raised
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
+from numpyro_bnp.runtime.policy import Policy
 from numpyro_bnp.types import Arrays, PyTree
 
 #: Starts and proposals work on this many rows when the data are larger than a step can afford. A
@@ -76,6 +77,7 @@ class Source:
     #: The same, but on only a few of the rows if they are sharded or stay on the host.
     program: Program
     rows_per_unit = row_cost = 1
+    placed: Policy | None = None  #: the policy that its size chose, if there was a choice
 
     def __init__(self, program: Program, batch_size: int | None, pads: bool) -> None:
         self.pads = pads

@@ -25,7 +25,7 @@ from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops.keys import Keys, sampler_key
 from numpyro_bnp.ops.special import LOG_2PI
-from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime import compat, placement
 from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, PyTree
 
@@ -101,6 +101,7 @@ class Layout:
     #: change as the fit goes on, and only the host reads them.
     schedules: list[tuple[str, Schedule, bool]] = field(compare=False)
     optimizer: optax.GradientTransformation  #: of the sampled sites and the params
+    device: str = field(default_factory=placement.describe, compare=False)
 
     @classmethod
     def make(
@@ -202,7 +203,7 @@ class Layout:
             edits: list[plans.Named] = [x for r, x in self.proposers if r == root]
             edits += [x for r, x, may_edit in self.schedules if r == root and may_edit]
             updates |= {f"labels of {t}": "closed form" + plans.names(edits, t) for t in node.terms}
-        return plans.layout("NaturalSVI", structure, updates)
+        return plans.layout("NaturalSVI", structure, self.device, updates)
 
     def constrain(self, params: dict[str, PyTree]) -> dict[str, PyTree]:
         return {name: biject_to(self.constraints[name])(value) for name, value in params.items()}

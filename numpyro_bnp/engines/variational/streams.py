@@ -15,6 +15,8 @@ from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.variational.batches import Batch, Source
 from numpyro_bnp.engines.variational.shuffling import Shuffler, Stream, num_rows
+from numpyro_bnp.engines.work import work_of
+from numpyro_bnp.runtime import placement, policy
 from numpyro_bnp.runtime.compat import eval_provenance
 from numpyro_bnp.types import Arrays, PyTree
 
@@ -64,6 +66,10 @@ class HostSource(Source, ABC):
     @property
     def sample_size(self) -> int:
         return min(super().sample_size, self.available)
+
+    def work_of_a_step(self) -> float:
+        rows = self._take(np.random.default_rng(0), cast(int, self.batch_size))
+        return work_of(_with_rows(self.original, rows))
 
     def _row_sites(self) -> list[str]:
         """The sites with one entry for each streamed row. No other site may depend on those rows.
@@ -136,24 +142,37 @@ class StreamSource(HostSource):
         return None if arrays is None else self._batch_of({self.name: arrays})
 
 
-def make_source(
-    program: Program, batch_size: int | None, num_steps: int | None, seed: list[int], pads: bool
-) -> Source:
-    """``num_steps`` and ``seed`` matter only to a stream, as :class:`Shuffler` describes."""
+def _host_source(
+    program: Program, batch_size: int | None, num_steps: int | None, seed: list[int]
+) -> HostSource | None:
+    """``None`` unless some rows stay on the host."""
     arguments = _arguments(program)
     streams = [name for name, x in arguments.items() if isinstance(x, Stream)]
     if len(streams) > 1:
         raise ValueError("Pass one Stream, which yields a tuple or dict of all the arrays.")
-    source: Source
     if streams:
         shuffler = Shuffler(arguments[streams[0]], batch_size, num_steps, seed)
-        source = StreamSource(program.with_own_arguments(), streams[0], shuffler)
-    elif batch_size and any(isinstance(x, np.memmap) for x in arguments.values()):
-        source = MappedSource(program.with_own_arguments(), batch_size)
-    else:
-        source = Source(program, batch_size, pads)
+        return StreamSource(program.with_own_arguments(), streams[0], shuffler)
+    if batch_size and any(isinstance(x, np.memmap) for x in arguments.values()):
+        return MappedSource(program.with_own_arguments(), batch_size)
+    return None
+
+
+def make_source(
+    program: Program, batch_size: int | None, num_steps: int | None, seed: list[int], pads: bool
+) -> Source:
+    """The source of a model's rows, with the policy that its steps are to follow.
+
+    :param num_steps: ``None`` if nothing will be fitted.
+    :param seed: for the order of a stream's rows.
+    """
+    on_host = _host_source(program, batch_size, num_steps, seed)
+    work = on_host.work_of_a_step if on_host else partial(work_of, program, batch_size)
+    with policy.impose(placed := placement.choose(work, num_steps or 1)):
+        source = on_host or Source(program, batch_size, pads)
+    source.placed = placed
     for site, kind in source.structure.term_types.items():
-        if (streams or batch_size) and not cast(type[Expecting], kind).batchable:
+        if (on_host or batch_size) and not cast(type[Expecting], kind).batchable:
             raise ValueError(
                 f"Site {site!r} has rows that cannot be taken in batches. Pass arrays that are in "
                 "memory, and omit batch_size."

@@ -27,10 +27,11 @@ from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.runner import Runner, Steps, Stretch
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import RAISED_ABOVE, raised, warn_if_truncated, with_raised
+from numpyro_bnp.engines.work import work_of
 from numpyro_bnp.models.haplotypes.likelihood import Genotype
 from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.posterior.draws import choose_site, require_scored
-from numpyro_bnp.runtime import memory, policy
+from numpyro_bnp.runtime import memory, placement, policy
 from numpyro_bnp.types import Arrays, Key, Message, PyTree, Scalar
 
 # These bear only on time and memory.
@@ -120,6 +121,10 @@ def _rounds(numbers: np.ndarray, bytes_of_a_chain: int) -> list[np.ndarray]:
     return list(np.resize(numbers, (count, math.ceil(total / count))))
 
 
+def _work_of_blocks(program: Program, count: int) -> float:
+    return count * work_of(program)
+
+
 def _run_chains(
     steps: Steps,
     problem: Problem,
@@ -169,10 +174,12 @@ def sample_blocks(
     truncations, results = dict[str, int](), dict[int, _Sampled]()
     while len(numbers):
         program_of = partial(_program, model, truncations=truncations)
-        problem = Problem.calling(program_of, windows(numbers[0]))
-        gibbs = AutoGibbs(model, split_merge=0, verbose=False)._steps(problem, num_warmup)
-        stretch = Stretch(num_samples, skip=num_warmup)
-        results.update(_run_chains(_steps(gibbs), problem, stretch, keys, windows, numbers))
+        window, stretch = windows(numbers[0]), Stretch(num_samples, skip=num_warmup)
+        work = partial(_work_of_blocks, program_of(window), len(numbers))
+        with placement.by_size(work, num_warmup + num_samples):
+            problem = Problem.calling(program_of, window)
+            gibbs = AutoGibbs(model, split_merge=0, verbose=False)._steps(problem, num_warmup)
+            results.update(_run_chains(_steps(gibbs), problem, stretch, keys, windows, numbers))
         checks = ((x.finite, x.binding) for x in results.values())
         finite, binding = jax.tree.map(lambda *x: np.stack(x), *checks)
         require_scored(finite)
