@@ -19,6 +19,7 @@ from jax import lax, random
 from jax.typing import ArrayLike
 
 from numpyro_bnp.engines.tracing.problem import Problem
+from numpyro_bnp.ops.chunks import side_by_side
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
 from numpyro_bnp.runtime import memory, policy
 from numpyro_bnp.runtime.compiled import jit
@@ -108,7 +109,7 @@ def programs(
         advance, (steps.layout, BY_ROW, SHARED), (steps.layout, SHARED, SHARED)
     )
     if _is_batched(problem):
-        return jax.vmap(init, (0, None, 0)), jax.vmap(advance, (0, None, None))
+        return side_by_side(init, (0, None, 0)), side_by_side(advance, (0, None, None))
     return init, advance
 
 

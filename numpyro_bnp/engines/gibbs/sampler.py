@@ -25,6 +25,7 @@ from numpyro_bnp.engines.start import initial_values, require_finite
 from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.work import USUAL_SWEEPS, work_of
+from numpyro_bnp.ops.chunks import side_by_side
 from numpyro_bnp.ops.devices import BY_ROW, SHARED
 from numpyro_bnp.runtime import compat, placement, policy
 from numpyro_bnp.runtime.compiled import jit
@@ -229,7 +230,7 @@ class AutoGibbs(MCMCKernel):
         layouts = (SHARED, BY_ROW, SHARED), (LAYOUT, SHARED)
         start = jit(problem.spread(gibbs.init, *layouts), level=0, data=problem)
         if batch:
-            start = jax.vmap(start, (0, None, 0))  # type: ignore[assignment]
+            start = side_by_side(start, (0, None, 0))  # type: ignore[assignment]
         state, failures = start(rng_key, problem, given)
         warn_if_draws_are_large(state.z, math.prod(batch))
         if checks.is_traced(failures) and problem.fitted and not checks.is_traced(problem):
@@ -293,7 +294,7 @@ class AutoGibbs(MCMCKernel):
         gibbs = Gibbs(self.plan, self._settings, self._keep_local, 0, undisturbed)
         step = problem.spread(precise(gibbs.step), (LAYOUT, BY_ROW), (LAYOUT, SHARED))
         with policy.impose(self._last.placed):
-            return (jax.vmap(step, (0, None)) if jnp.ndim(state.i) else step)(state, problem)[0]
+            return (side_by_side(step, (0, None)) if jnp.ndim(state.i) else step)(state, problem)[0]
 
     def get_diagnostics_str(self, state: GibbsState) -> str:
         counts = state.num_clusters.items()
