@@ -38,6 +38,8 @@ class Policy:
     loops_over_blocks: bool
     #: Whether writing a short loop out in full gives one fused kernel, and so a faster program.
     unrolls_short_loops: bool
+    #: Whether to make at once all the attempts that a short loop might need, and discard most.
+    speculates: bool
     #: Whether to add rows to their clusters' sums by a scatter. On an accelerator many rows would
     #: queue for one cluster, and a product with their indicators is faster.
     sums_by_scatter: bool
@@ -58,6 +60,7 @@ CPU = Policy(
     parallel_in_time=False,
     loops_over_blocks=True,
     unrolls_short_loops=True,
+    speculates=False,
     sums_by_scatter=True,
     has_fast_qr=True,
     rounds_products=False,
@@ -72,6 +75,7 @@ ACCELERATOR = Policy(
     parallel_in_time=True,
     loops_over_blocks=False,
     unrolls_short_loops=False,
+    speculates=True,
     sums_by_scatter=False,
     has_fast_qr=False,
     rounds_products=True,
