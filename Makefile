@@ -13,7 +13,7 @@ CACHED = JAX_COMPILATION_CACHE_DIR=$(JAX_COMPILATION_CACHE_DIR) PYTHONHASHSEED=0
 # A quick test that stalls prints its stack and fails.
 BOUNDED = -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
-.PHONY: setup demo test test-reuse test-core test-slow examples doctest docs lint bench gpu
+.PHONY: setup demo test test-reuse test-core test-slow examples doctest docs lint bench launches gpu
 
 setup: $(addprefix $(VENV)/has-,examples test lint docs)
 
@@ -58,6 +58,12 @@ lint: $(VENV)/has-lint
 bench: $(VENV)/has-examples
 	$(BIN)/python benchmarks/run.py $(BENCH)
 
+# This needs Python 3.12, and has an environment of its own, since it pins JAX.
+PINNED_VENV ?= $(VENV)-launches
+launches:
+	$(MAKE) $(PINNED_VENV)/has-launches VENV=$(PINNED_VENV)
+	$(PINNED_VENV)/bin/python benchmarks/launches.py $(LAUNCHES)
+
 # This installs nothing. $(PYTHON) needs JAX's build for the accelerator, NumPyro, Optax and pytest.
 gpu:
-	PYTHONPATH=$(CURDIR):$(PYTHONPATH) $(PYTHON) benchmarks/accelerator.py $(GPU)
+	$(PYTHON) benchmarks/accelerator.py $(GPU)

@@ -3,6 +3,7 @@
 Import this before JAX. It needs the packages of the extra ``launches``.
 """
 
+import gc
 import os
 import re
 from collections import Counter
@@ -21,6 +22,8 @@ import jax  # noqa: E402
 from jax.experimental.topologies import get_topology_desc  # noqa: E402
 
 from numpyro_bnp.runtime import policy  # noqa: E402
+
+gc.set_threshold(50_000)  # tracing makes millions of objects, and seldom a cycle of garbage
 
 #: A loop whose length depends on the numbers is taken to run this many times.
 ASSUMED_LENGTH = 3

@@ -28,6 +28,16 @@ def mixture(size, dim=24, truncation=200):
     return harness.mixture_model(bnp.families.MultivariateNormal.from_data(y), truncation), y
 
 
+def gaussians(size):
+    return mixture(size, dim=10, truncation=50)
+
+
+def small(size):
+    """Single numbers, too few for an accelerator."""
+    y = np.random.default_rng(0).normal(np.resize([-6.0, 0.0, 6.0], size))
+    return harness.mixture_model(bnp.families.Normal.from_data(y)), y
+
+
 def topics(size):
     """At 1,500 documents, a corpus of 2 million tokens, like the NIPS papers."""
     rng = np.random.default_rng(0)

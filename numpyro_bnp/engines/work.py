@@ -8,20 +8,29 @@ import numpy as np
 from numpyro_bnp.core.protocols.likelihood import Likelihood
 from numpyro_bnp.data.shards import is_leaf, is_sharded
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.run import Run
 from numpyro_bnp.runtime.placement import count_numbers
 
 #: A random draw or a special function takes about as long as scoring this many numbers.
 WORK_OF_A_DRAW = 16
 #: A converged run of Gibbs takes this many sweeps or more.
 USUAL_SWEEPS = 2000
+# A pair of states at one step of a sequence costs about this much. It is on the low side, since an
+# accelerator needs more launches for a sequence than for independent rows.
+_WORK_OF_A_TRANSITION = 1 / 8
+
+
+def _work_of_a_number(run: Run, site: str) -> float:
+    if not isinstance(fn := run.fn(site), Likelihood):
+        return WORK_OF_A_DRAW
+    atoms, message = fn.measure.truncation, run.messages.get(fn.measure.name)
+    has_transitions = message is not None and message["process"].square
+    return atoms + has_transitions * _WORK_OF_A_TRANSITION * atoms**2
 
 
 def work_of(program: Program, batch_size: int | None = None) -> float:
     """Each number of a likelihood is scored under each atom, and each other site is drawn or scored
     once. Params are taken to be a network that each row passes through.
-
-    The square of the states in a sequence is left out. An accelerator needs many more launches for
-    a sequence, so it gains from about the same number of steps as it does of independent rows.
 
     :param batch_size: how many rows, documents or sequences the pass takes, if not all.
     """
@@ -31,8 +40,7 @@ def work_of(program: Program, batch_size: int | None = None) -> float:
     params = count_numbers([site["value"] for site in run.params.values()])
     work = 0.0
     for name, site in run.sites.items():
-        fn, numbers = run.fn(name), count_numbers(site["value"])
-        own = numbers * (fn.measure.truncation if isinstance(fn, Likelihood) else WORK_OF_A_DRAW)
+        own = count_numbers(site["value"]) * _work_of_a_number(run, name)
         if name not in run.latents:
             length = max(math.prod(np.shape(site["value"])[:1]), 1)
             own = (own + length * params) * min(batch_size or length, length) / length

@@ -74,7 +74,7 @@ def fit(
     :param model: a NumPyro model, which is called as ``model(*args, **model_kwargs)``.
     :param args: positional arguments of the model, such as the data.
     :param num_chains: the number of chains, each with its own start. They share all the cores of a
-        CPU, and are one batch on a GPU.
+        CPU, and are one batch on a GPU, which only a large problem uses.
     :param num_samples: the number of draws kept for each chain. A longer run is thinned to this
         number as it goes.
     :param ess: the least effective sample size to accept, over all the chains. It cannot exceed

@@ -9,7 +9,7 @@ from helpers import mixture_model, vi
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numpyro_bnp as bnp
-from numpyro_bnp.engines.variational import shuffling
+from numpyro_bnp.engines.variational import ascent, shuffling
 from numpyro_bnp.engines.variational.shuffling import Shuffler, uniform_sample
 
 slow = pytest.mark.slow
@@ -45,6 +45,14 @@ def test_any_order_gives_the_same_clusters(order, kind, steps):
     assert_allclose(fit.params["G_auto_statistics_mean"][:5].ravel(), 10 * np.arange(5), atol=0.5)
     with pytest.raises(ValueError, match="has not kept its rows"):
         fit.clusters()
+
+
+def test_a_batch_is_fetched_before_the_host_waits_for_the_last_step(monkeypatch):
+    events, deal, wait = [], Shuffler.deal, ascent._checked_loss
+    monkeypatch.setattr(Shuffler, "deal", lambda self: events.append("fetch") or deal(self))
+    monkeypatch.setattr(ascent, "_checked_loss", lambda x: events.append("wait") or wait(x))
+    vi(MODEL, bnp.Stream(np.split(ORDERS["shuffled"], 40), SIZE), steps=3)
+    assert events[events.index("fetch") :] == ["fetch", "fetch", "wait", "fetch", "wait", "wait"]
 
 
 def test_each_row_is_as_likely_at_each_place_of_the_sample():
