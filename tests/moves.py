@@ -68,12 +68,12 @@ def _labels(partition):
     return partition.labels["y"].labels
 
 
-def split_merge_chain(model, args, rows, size, in_turn=False):
+def split_merge_chain(model, args, rows, size, dealer=None):
     """Labels, from a start with every row in one cluster."""
     clusters = _bind(model, args)
 
     def step(key, partition):
-        return split_merge(key, clusters, partition, jnp.array(False), in_turn=in_turn)[0]
+        return split_merge(key, clusters, partition, jnp.array(False), dealer=dealer)[0]
 
     return _iterate(step, lambda: _partition(clusters, np.zeros(rows)), size, _labels)
 

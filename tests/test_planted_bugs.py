@@ -206,6 +206,10 @@ BUGS = {
         "models.mixture.gibbs.allocation:log_anchor_odds",
         lambda right, *a: 0 * right(*a),
     ),
+    "blocks whose sides cost half": (
+        "models.mixture.gibbs.blocks:_choose",
+        lambda right, *a: (right(*a)[0], right(*a)[1] / 2),
+    ),
     "a short sweep with the prior's weights": (
         "core.protocols.child:Child.draw_log_weights",
         lambda right, self, key, base, counts: right(self, key, base, 0 * counts),
@@ -301,6 +305,7 @@ CASES = [
     ("anchors that cost nothing in the urn", partitions.test_collapsed_sweeps, "split-merge"),
     ("anchors that cost nothing", partitions.test_sequential_allocation_in_a_hierarchy),
     ("anchors that cost nothing", partitions.test_splits_and_merges_of_topics),
+    ("blocks whose sides cost half", partitions.test_allocation_in_blocks),
     ("a short sweep with the prior's weights", partitions.test_short_sweeps),
     ("a stretch that stays for nothing", partitions.test_stretches),
     ("atoms drawn too narrowly", partitions.test_jumps),

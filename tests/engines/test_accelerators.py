@@ -26,6 +26,7 @@ from numpyro_bnp.engines.variational.batches import Batch
 from numpyro_bnp.engines.variational.steps import Pace
 from numpyro_bnp.models.haplotypes.answers import blocks
 from numpyro_bnp.models.hmm.chains import prefers_parallel
+from numpyro_bnp.models.mixture.gibbs.allocation import deal_in_turn
 from numpyro_bnp.runtime import memory, policy
 from numpyro_bnp.runtime.policy import precise
 
@@ -78,7 +79,7 @@ def many_rows(y=None):
 @pytest.mark.parametrize(
     "model, on_cpu",
     [
-        (many_rows, {"CollapsedSweeps", "ShortSweeps"}),
+        (many_rows, {"CollapsedSweeps"}),
         (models.three_levels, {"ConjugateSplitMerge"}),
         (models.sticky_chain, {"Stretches"}),
         (newer.logit_sticks, {"EditSticks"}),
@@ -95,8 +96,9 @@ def test_moves_that_go_row_by_row_are_left_to_a_cpu(model, on_cpu):
         return {
             type(move).__name__
             for move in moves
-            if type(move).__name__ in ("CollapsedSweeps", "ShortSweeps", "Stretches")
-            or any(getattr(move, flag, False) for flag in ("in_turn", "deals", "lasts"))
+            if type(move).__name__ in ("CollapsedSweeps", "Stretches")
+            or any(getattr(move, flag, False) for flag in ("deals", "lasts"))
+            or getattr(move, "dealer", None) is deal_in_turn
         }
 
     assert sequential() == on_cpu

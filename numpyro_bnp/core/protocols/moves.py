@@ -6,6 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -20,6 +21,8 @@ Tally = dict[str, tuple[ArrayLike, ArrayLike]]
 # A move that seldom succeeded in the warm-up keeps this share of its effort, since its rare
 # successes may be the only way between modes. Speed only.
 _LEAST_EFFORT = 0.1
+# The multiples of the golden ratio, here in 32 bits, spread most evenly around a circle.
+_GOLDEN_TURN = np.uint32(0x9E3779B9)
 
 
 class Stage(Enum):
@@ -72,6 +75,14 @@ class Clock(NamedTuple):
         """
         proposed, accepted = sum((self.seen[name] for name in counters), jnp.ones(2))
         return jnp.clip(accepted / (proposed * enough), _LEAST_EFFORT, 1.0)
+
+    def rounded(self, rate: ArrayLike) -> Scalar:
+        """One of the two whole numbers beside ``rate``, which is their mean over the sweeps.
+
+        All chains round up in the same sweeps, so a batch of them pays for a rare move only once.
+        """
+        whole, turn = jnp.floor(rate), jnp.asarray(self.sweep, jnp.uint32) * _GOLDEN_TURN
+        return (whole + (turn / 2.0**32 < rate - whole)).astype(jnp.int32)
 
 
 class Move(ABC):

@@ -27,7 +27,7 @@ from numpyro_bnp.models.hsmm.tables import Spells, ages_of
 from numpyro_bnp.models.mixture.gibbs import attempts
 from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair, RowAttempts
 from numpyro_bnp.models.mixture.rows import Assignment
-from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
+from numpyro_bnp.ops.draws import invert, open_uniform
 from numpyro_bnp.ops.indexing import pick, take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.special import IMPOSSIBLE, log_rising, weighted_logs
@@ -253,9 +253,9 @@ class SplitMergeStates(RowAttempts):
             or structure.nodes[root].family_obstacle
         )
 
-    def num_attempts(self, key: Key, root: str, clock: Clock) -> Scalar:
+    def num_attempts(self, root: str, clock: Clock) -> Scalar:
         tuned = _ATTEMPTS * clock.effort([f"{root}_split", f"{root}_merge"], _ENOUGH_ACCEPTED)
-        count = round_at_random(key, attempts.attempt_rate(self.rate, tuned, clock))
+        count = clock.rounded(attempts.attempt_rate(self.rate, tuned, clock))
         return jnp.where(~clock.holding & (self.lasts | clock.in_warm_up), count, 0)
 
     def attempt(

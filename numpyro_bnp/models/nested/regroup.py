@@ -6,7 +6,7 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, random
+from jax import Array, lax
 
 from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.hierarchy import Hierarchy
@@ -14,12 +14,13 @@ from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.protocols.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.models.mixture.gibbs.order import reorder
-from numpyro_bnp.models.mixture.gibbs.turns import redraw_in_turn
+from numpyro_bnp.models.mixture.gibbs.turns import redraw_in_turn, redraw_together
 from numpyro_bnp.models.nested.rows import NestedRows, PerOwner
 from numpyro_bnp.ops.draws import categorical, open_uniform
 from numpyro_bnp.ops.indexing import take_rows
-from numpyro_bnp.ops.keys import Keys, sampler_key, split_key
+from numpyro_bnp.ops.keys import Keys, split_key
 from numpyro_bnp.ops.special import log_split_ways
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Key, PerRow, PyTree
 
 #: How many owners, picked at random, have their label redrawn in a sweep. They take turns, and each
@@ -53,8 +54,7 @@ def regroup(
     """Draw the labels of some owners in turn, each given the other owners' and all the rows'."""
     inner, size, count = term.measure, term.outer.truncation, min(OFFERS, term.num_groups)
     pick_key, key = split_key(key)
-    shuffled = random.permutation(sampler_key(pick_key), term.num_groups)
-    picked = shuffled[jnp.argsort(~term.is_real[shuffled])[:count]]  # padding comes last
+    picked = lax.top_k(open_uniform(pick_key, (term.num_groups,)) * term.is_real, count)[1]
     # Each picked owner gets a cell to itself. The others are summed by their label.
     cells = owner_labels.at[picked].set(size + jnp.arange(count, dtype=owner_labels.dtype))
     summaries = _summarize_cells(term, labels, cells, size + count)
@@ -76,14 +76,18 @@ def regroup(
             return log_prob
         return log_prob + jax.vmap(family.log_marginal)(clusters[1]).sum(1)
 
-    def choose(_: None, turn: Array, without: tuple, joined: tuple) -> tuple[None, Array]:
+    def choose(turn: Array, without: tuple, joined: tuple) -> Array:
         gains, others, own = score(joined) - score(without), without[0], summaries[0][size + turn]
         # The scores are probabilities of counts. This turns them into those of labels.
         gains += log_split_ways(others.sum(1), own.sum()) - log_split_ways(others, own).sum(1)
-        return None, categorical(u[turn], (gains + term.outer.group_log_weights)[:, None])[0]
+        return categorical(u[turn], (gains + term.outer.group_log_weights)[:, None])[0]
 
     u = open_uniform(key, (count, 1))
-    drawn = redraw_in_turn(jax.vmap(join), summaries, owner_labels[picked], choose, None)[1]
+    sets = jax.vmap(join), summaries, owner_labels[picked]
+    if policy.current().speculates:
+        drawn = redraw_together(*sets, choose)
+    else:
+        drawn = redraw_in_turn(*sets, lambda _, *offer: (None, choose(*offer)), None)[1]
     return owner_labels.at[picked].set(drawn)
 
 

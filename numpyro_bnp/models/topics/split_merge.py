@@ -11,6 +11,7 @@ from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.protocols.moves import Clock, Tally
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.models.mixture.gibbs.allocation import deal_in_turn
 from numpyro_bnp.models.mixture.gibbs.split_merge import ConjugateSplitMerge
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.sampled import SampledRows
@@ -64,7 +65,7 @@ class TopicSplitMerge(ConjugateSplitMerge):
     """
 
     def __init__(self, rate: float | None) -> None:
-        super().__init__(rate, in_turn=True)
+        super().__init__(rate, deal_in_turn)
 
     def obstacle(self, structure: Structure, root: str) -> str:
         node = structure.nodes[root]

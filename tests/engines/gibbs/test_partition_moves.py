@@ -1,6 +1,9 @@
 """The moves that make chains agree: each alone against enumeration, and when a plan has them."""
 
+from dataclasses import replace
+
 import jax
+import jax.numpy as jnp
 import moves
 import numpy as np
 import numpyro
@@ -23,13 +26,16 @@ from helpers import (
 from models.hmm import test_sequence_inference as sequences
 from models.mixture import test_hierarchies as hierarchies
 from scipy import stats
-from scipy.special import gammaln, logsumexp
+from scipy.special import gammaln, logsumexp, poch
 
 import numpyro_bnp as bnp
+from numpyro_bnp.core.protocols.moves import Clock
 from numpyro_bnp.models.hmm.stretches import Stretches
-from numpyro_bnp.models.mixture.gibbs import seating, short
+from numpyro_bnp.models.mixture.gibbs import allocation, attempts, blocks, seating, short, turns
 from numpyro_bnp.models.mixture.gibbs.collapsed import CollapsedSweeps
 from numpyro_bnp.models.mixture.gibbs.jumps import Jumps
+from numpyro_bnp.models.mixture.gibbs.split_merge import ConjugateSplitMerge
+from numpyro_bnp.runtime import policy
 
 slow, core = pytest.mark.slow, pytest.mark.core
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
@@ -76,8 +82,63 @@ def test_a_chain_with_no_warm_up_leaves_a_start_on_every_atom():
 @slow
 @core
 def test_sequential_allocation_in_a_hierarchy():
-    labels = moves.split_merge_chain(hierarchies.three_levels, (Y,), 5, 60_000, in_turn=True)
+    labels = moves.split_merge_chain(
+        hierarchies.three_levels, (Y,), 5, 60_000, allocation.deal_in_turn
+    )
     assert_partitions(labels, hierarchies.oracle(hierarchies.three_levels))
+
+
+@slow
+@core
+def test_allocation_in_blocks():
+    """Blocks double here, so that two of the five rows can share a block and a group."""
+    move = ConjugateSplitMerge(3.0, blocks.deal_in_blocks)
+    with pytest.MonkeyPatch.context() as patch, policy.impose(replace(policy.CPU, speculates=True)):
+        patch.setattr(blocks, "_EARLIER_ROWS", 1)
+        labels = moves.chain_of(move, hierarchies.two_levels, (Y,), 15_000)
+    assert_partitions(labels, hierarchies.oracle(hierarchies.two_levels))
+
+
+@pytest.mark.parametrize("a, b", [(1.0, 1.0), (1e-6, 3e-5), (0.01, 7.0), (4e4, 0.3)])
+def test_two_shares_have_three_moments_of_their_beta_law(a, b):
+    masses, shares = (np.exp(x[0]) for x in blocks.two_shares(np.array([[a, b]], np.float32)))
+    for powers in (1, 0), (0, 1), (1, 1), (3, 0), (1, 2), (0, 3):
+        expected = poch([a, b], powers).prod() / poch(a + b, sum(powers))
+        np.testing.assert_allclose(masses @ (shares**powers).prod(1), expected, rtol=1e-4)
+
+
+def test_attempts_side_by_side_give_the_draws_of_attempts_in_turn():
+    def attempt(key, state):
+        kind, u, step = jax.random.uniform(key, (3,))
+        accepted = (u + state) % 1 < 0.3
+        return state + accepted * step, (kind < 0.5).astype(int), accepted
+
+    def run(counts, *options):
+        def one(key, count):
+            return attempts.repeat(key, count, attempt, np.float32(0), "ab", *options)
+
+        return jax.jit(jax.vmap(one))(jax.random.split(KEY, 40), counts)
+
+    many, few = np.arange(40) % 12, np.arange(40) % 2
+    jax.tree.map(np.testing.assert_array_equal, run(many, 4), run(many))
+    jax.tree.map(np.testing.assert_array_equal, run(few, 3, True), run(few))
+
+
+def test_sets_side_by_side_get_the_labels_that_they_get_in_turn():
+    """Each choice depends on all the others, which takes the most rounds."""
+
+    def choose(turn, without, joined):
+        return ((7 * without + 3 * joined + turn) % 11).sum(1).argmax().astype(np.int32)
+
+    rng = np.random.default_rng(0)
+    sets = jnp.add, rng.integers(20, size=(4 + 13, 2)), rng.integers(4, size=13, dtype=np.int32)
+    expected = turns.redraw_in_turn(*sets, lambda _, *offer: (None, choose(*offer)), None)[1]
+    np.testing.assert_array_equal(turns.redraw_together(*sets, choose), expected)
+
+
+def test_counts_that_are_rounded_by_the_clock_have_their_mean():
+    counts = Clock(np.arange(10**6, 10**6 + 1000), 0, False, {}).rounded(2.13)
+    assert set(counts.tolist()) == {2, 3} and abs(counts.mean() - 2.13) < 0.005
 
 
 @slow

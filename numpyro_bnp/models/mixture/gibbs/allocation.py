@@ -8,7 +8,8 @@ The two sides always add up to the rows dealt so far, so it proposes halves that
 the whole, however much they overlap. A fixed pair of trial clusters cannot do that.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple, Protocol, Self
 
 import jax
@@ -28,6 +29,7 @@ from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.indexing import at, compact, pick, put, take_rows
+from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.types import Arrays, Key, PerAtom, PerRow, PyTree, Scalar
 
 # This share of merges picks its partner uniformly. It is large because a single row is a noisy
@@ -91,6 +93,11 @@ class Queue(NamedTuple):
         """Which places hold rows that choose their side: all but the anchors."""
         return self.real & (jnp.arange(len(self.numbers)) > 1)
 
+    def anchor_odds(self, sides: PerRow) -> Scalar:
+        """:func:`log_anchor_odds`, if its places have these sides."""
+        second = (self.real * sides).sum().astype(float)
+        return log_anchor_odds(self.length - second, second)
+
     def relabel(self, labels: PerRow, on_second: PerRow, pair: Pair) -> PerRow:
         """Label these rows as the pair's second atom where ``on_second``, and else as its first."""
         targets = jnp.where(self.real, self.numbers, len(labels))
@@ -125,9 +132,7 @@ class Dealt(NamedTuple):
     def log_prob(self) -> Scalar:
         """The log probability that a split deals these sides, less that of a merge's anchors."""
         chosen = jax.nn.log_sigmoid((2 * self.sides - 1) * (self.logits[:, 1] - self.logits[:, 0]))
-        second = (self.queue.real * self.sides).sum().astype(float)
-        anchors = log_anchor_odds(self.queue.length - second, second)
-        return jnp.where(self.queue.free, chosen, 0.0).sum() - anchors
+        return jnp.where(self.queue.free, chosen, 0.0).sum() - self.queue.anchor_odds(self.sides)
 
 
 def deal(u: PerRow, rows: Rows, prior: Predictor, queue: Queue, urn: SideUrn) -> Dealt:
@@ -155,7 +160,7 @@ def deal(u: PerRow, rows: Rows, prior: Predictor, queue: Queue, urn: SideUrn) ->
     return Dealt(queue, *lax.fori_loop(0, queue.length, step, start))
 
 
-class _GroupedUrn(NamedTuple):
+class GroupedUrn(NamedTuple):
     """A Chinese restaurant franchise with two dishes, so that each group has its own shares.
 
     A side's weight is the rows that it has in the row's group, plus its share of what the group
@@ -166,22 +171,58 @@ class _GroupedUrn(NamedTuple):
     tables: Annotated[Array, "2"]
     concentration: Scalar  #: how many rows' worth a group borrows
 
-    def _borrowed(self) -> Array:
+    @property
+    def borrowed(self) -> Annotated[Array, "2"]:
         return self.concentration * self.tables / (self.tables[0] + self.tables[1])
 
     def weights(self, row: Rows) -> Array:
-        return at(self.counts, 0 if row.group is None else row.group) + self._borrowed()
+        return at(self.counts, 0 if row.group is None else row.group) + self.borrowed
 
     def seated(self, row: Rows, joins: Array) -> Self:
         group = 0 if row.group is None else row.group
         return self._replace(
             counts=put(self.counts, group, at(self.counts, group) + joins, 0),
-            tables=self.tables + joins * self._borrowed() / self.weights(row),
+            tables=self.tables + joins * self.borrowed / self.weights(row),
         )
 
+    def seated_together(self, added: Annotated[Array, "groups 2"]) -> Self:
+        """The urn after these rows. An integral stands for the tables of all but a cell's first."""
+        weights, later = self.counts + self.borrowed, jnp.maximum(added - 1, 0)
+        opened = self.borrowed * ((added > 0) / weights + jnp.log1p(later / (weights + 0.5)))
+        return self._replace(counts=self.counts + added, tables=self.tables + opened.sum(0))
 
-def divide_in_turn(
+
+class Deal(NamedTuple):
+    """What a way of dealing gives for a queue."""
+
+    sides: PerRow  #: by place
+    counts: Annotated[Array, "groups 2"]
+    statistics: PyTree  #: the family's, of each side
+    log_prob: Scalar  #: as :attr:`Dealt.log_prob`
+
+
+#: Takes a key, the term, the prior of the pair's two atoms, the queue and an empty urn.
+Dealer = Callable[[Key, MixtureRows, Family, Queue, GroupedUrn], Deal]
+
+
+def deal_in_turn(key: Key, term: MixtureRows, prior: Family, queue: Queue, urn: GroupedUrn) -> Deal:
+    """Deal the rows one by one."""
+    rows = term.rows
+    dealt = deal(open_uniform(key, (rows.size,)), rows, take_rows(prior, 0).predictor(), queue, urn)
+
+    def add(total: PyTree, chunk: tuple[PerRow, PerRow], fresh: PerRow) -> PyTree:
+        numbers, sides = chunk
+        weights = ((sides == np.arange(2)[:, None]) & fresh).astype(float)
+        return prior.merge(total, prior.statistics(take_rows(rows, numbers), weights))
+
+    blank, by_place = no_statistics(prior, rows), (queue.numbers, dealt.sides)
+    statistics = fold_rows(add, blank, by_place, 2 * term.depth, limit=queue.length)
+    return Deal(dealt.sides, dealt.urn.counts, statistics, dealt.log_prob)
+
+
+def divide_by_dealing(
     key: Key,
+    dealer: Dealer,
     clusters: Clusters,
     terms: Mapping[str, MixtureRows],
     labels: Arrays,
@@ -193,28 +234,25 @@ def divide_in_turn(
     :param prior: that of the pair's two atoms.
     """
     ((site, term),), levels = terms.items(), clusters.hierarchy.levels
-    rows, level = jax.tree.map(jnp.asarray, term.rows), levels[term.measure.name]
-    u = open_uniform(key, (rows.size + 4,))
+    term, level = (
+        replace(term, rows=jax.tree.map(jnp.asarray, term.rows)),
+        levels[term.measure.name],
+    )
+    key, queue_key = split_key(key)
+    u_anchors, u_order = open_uniform(queue_key, (2, 2))
     in_pool = term.labels_in_pool(labels[site], pair.pool)
-    queue = Queue.of(u[-4:-2], term.dealing_order(u[-2:]), in_pool, pair)
+    queue = Queue.of(u_anchors, term.dealing_order(u_order), in_pool, pair)
     concentration = jnp.ones(())
     if level.measure.parent:
         # The pair has about the same share of the parent's weight as it has of the rows.
         concentration = level.process.total.mean() * queue.length / term.labelled.sum()
     no_rows = {name: jnp.zeros((x.measure.num_groups, 2)) for name, x in levels.items()}
-    urn = _GroupedUrn(no_rows[term.measure.name], jnp.full(2, _FIRST_TABLES), concentration)
-    dealt = deal(u, rows, take_rows(prior, 0).predictor(), queue, urn)
-
-    def add(total: PyTree, chunk: tuple[PerRow, PerRow], fresh: PerRow) -> PyTree:
-        numbers, sides = chunk
-        weights = ((sides == np.arange(2)[:, None]) & fresh).astype(float)
-        return prior.merge(total, prior.statistics(take_rows(rows, numbers), weights))
-
-    blank, by_place = no_statistics(prior, rows), (queue.numbers, dealt.sides)
+    urn = GroupedUrn(no_rows[term.measure.name], jnp.full(2, _FIRST_TABLES), concentration)
+    dealt = dealer(key, term, prior, queue, urn)
     return Division(
         labels={site: queue.relabel(labels[site], dealt.sides > 0, pair)},
-        counts=no_rows | {term.measure.name: dealt.urn.counts},
-        sizes=dealt.urn.counts.sum(0),
-        statistics=fold_rows(add, blank, by_place, 2 * term.depth, limit=queue.length),
+        counts=no_rows | {term.measure.name: dealt.counts},
+        sizes=dealt.counts.sum(0),
+        statistics=dealt.statistics,
         log_prob=dealt.log_prob,
     )

@@ -16,7 +16,7 @@ move gives the first factor in a :class:`Candidate`, and :func:`attempt` does th
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +30,12 @@ from numpyro_bnp.core.reseat import reseat
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.data import checks
 from numpyro_bnp.models.mixture.gibbs.order import fresh_order
-from numpyro_bnp.models.mixture.rows import only_labels, with_labels
-from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
-from numpyro_bnp.ops.indexing import at, pick, select
+from numpyro_bnp.models.mixture.rows import MixtureRows, only_labels, with_labels
+from numpyro_bnp.ops.chunks import side_by_side
+from numpyro_bnp.ops.draws import invert, open_uniform
+from numpyro_bnp.ops.indexing import any_in_batch, at, pick, select
 from numpyro_bnp.ops.keys import Keys, fold_in, split_key
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Key, PerAtom, PoolsByAtoms, PyTree, Scalar
 
 #: The state that a move changes: a ``Partition``, or any other pytree.
@@ -45,6 +47,8 @@ NUM_UNIFORMS = 5
 # An attempt costs about as much as a sweep. If a smaller share of them than this succeeds, they are
 # made more rarely. Speed only.
 _ENOUGH_ACCEPTED = 0.02
+# At most this many attempts are worked out side by side, since each holds a state. Speed only.
+_AT_ONCE = 6
 # The next bear on how fast the warm-up finds the clusters, and not on the draws that are kept.
 # Each sweep in the first half of the warm-up makes at least this many attempts.
 _EARLY_ATTEMPTS = 3
@@ -168,6 +172,13 @@ def early_margin(earliness: Scalar, num_rows: Scalar) -> Scalar:
     return earliness**2 * _MARGIN_PER_ROW * jnp.maximum(num_rows - _ROWS_WITHOUT_MARGIN, 0)
 
 
+def _only_if(wanted: Scalar, make: Callable[[], S], otherwise: S) -> S:
+    """``make()`` if it is ``wanted``. A batch skips it too, unless one of its members wants it."""
+    return lax.cond(
+        any_in_batch(wanted), lambda: select(wanted, make(), otherwise), lambda: otherwise
+    )
+
+
 def attempt(
     u: Array,
     state: S,
@@ -216,9 +227,10 @@ def attempt(
         log_odds = candidate.log_odds + jnp.log(together * partner_prob / (together + 1))
         signed = jnp.where(split, log_odds, jnp.where(merge, -log_odds, 0.0))
         accepted = possible & candidate.valid & (jnp.log(u_accept) < candidate.log_ratio + signed)
-        return lax.cond(accepted, candidate.make, lambda: state), accepted
+        return _only_if(accepted, candidate.make, state), accepted
 
-    new, accepted = lax.cond(possible, test, lambda: (state, False)) if branch else test()
+    skipped = state, False
+    new, accepted = lax.cond(any_in_batch(possible), test, lambda: skipped) if branch else test()
     return new, kind, accepted
 
 
@@ -228,15 +240,38 @@ def repeat(
     attempt_once: Callable[[Key, S], tuple[S, Scalar, Scalar]],
     state: S,
     counters: Sequence[str],
+    at_once: int = 1,
+    one_round: bool = False,
 ) -> tuple[S, Tally]:
-    """Make ``count`` attempts in turn, and tally them. There is a counter for each kind."""
+    """Make ``count`` attempts in turn, and tally them. There is a counter for each kind.
 
-    def step(i: Scalar, carry: tuple[S, Array]) -> tuple[S, Array]:
-        state, kind, accepted = attempt_once(fold_in(key, i), carry[0])
-        tried = np.arange(len(counters)) == kind
-        return state, carry[1] + jnp.stack([tried, tried & accepted], 1)
+    :param at_once: how many attempts are worked out side by side, all from the same state. Those
+        after one that succeeds are made again from its result, so the draws stay the same.
+    :param one_round: drop those instead. That is exact only while ``count`` is at most 1.
+    """
 
-    state, counts = lax.fori_loop(0, count, step, (state, jnp.zeros((len(counters), 2), jnp.int32)))
+    def step(carry: tuple[Scalar, S, Array]) -> tuple[Scalar, S, Array]:
+        done, state, counts = carry
+
+        def one(turn: Scalar) -> tuple[S, Array]:
+            new, kind, accepted = attempt_once(fold_in(key, turn), state)
+            tried = np.arange(len(counters)) == kind
+            return new, jnp.stack([tried, tried & accepted], 1)
+
+        if at_once == 1:
+            state, tally = one(done)
+            return done + 1, state, counts + tally
+        turns = done + jnp.arange(at_once, dtype=jnp.int32)
+        states, tallies = side_by_side(one, (0,))(turns)
+        last = jnp.where(tallies[..., 1].any(1), turns, turns[-1]).min().clip(max=count - 1)
+        counts += (tallies & (turns <= last)[:, None, None]).sum(0, dtype=jnp.int32)
+        return last + 1, at(states, last - done), counts
+
+    start = jnp.int32(0), state, jnp.zeros((len(counters), 2), jnp.int32)
+    if one_round:
+        _, state, counts = _only_if(count > 0, lambda: step(start), start)
+    else:
+        _, state, counts = lax.while_loop(lambda carry: carry[0] < count, step, start)
     return state, {name: (counts[i, 0], counts[i, 1]) for i, name in enumerate(counters)}
 
 
@@ -267,10 +302,14 @@ class Attempts(Move):
     def obstacle(self, structure: Structure, root: str) -> str:
         return super().obstacle(structure, root) or structure.nodes[root].family_obstacle
 
-    def num_attempts(self, key: Key, root: str, clock: Clock) -> Scalar:
+    def num_attempts(self, root: str, clock: Clock) -> Scalar:
         """How many attempts this sweep makes."""
         tuned = self.most * clock.effort(self._counters(root), _ENOUGH_ACCEPTED)
-        return round_at_random(key, attempt_rate(self.rate, tuned, clock))
+        return clock.rounded(attempt_rate(self.rate, tuned, clock))
+
+    def speculates(self, clusters: Clusters) -> bool:
+        """Whether a sweep's attempts are worked out side by side."""
+        return False
 
     @abstractmethod
     def attempt(
@@ -288,8 +327,13 @@ class Attempts(Move):
             return self.attempt(key, clusters, partition, clock)
 
         root = clusters.measure.name
-        count = self.num_attempts(keys(), root, clock)
-        return repeat(keys(), count, attempt_once, partition, self._counters(root))
+        count = self.num_attempts(root, clock)
+        at_once, one_round = 1, False
+        if self.speculates(clusters):
+            most = self.most if self.rate is None else self.rate
+            at_once, one_round = int(np.clip(np.ceil(most), _EARLY_ATTEMPTS, _AT_ONCE)), most <= 1
+        counters = self._counters(root)
+        return repeat(keys(), count, attempt_once, partition, counters, at_once, one_round)
 
 
 class RowAttempts(Attempts):
@@ -299,6 +343,11 @@ class RowAttempts(Attempts):
     """
 
     name = "split-merge"
+
+    def speculates(self, clusters: Clusters) -> bool:
+        """One attempt on rows in time already fills a device and its memory."""
+        in_time = any(cast(MixtureRows, term).run_lengths for term in clusters.terms.values())
+        return policy.current().speculates and not in_time
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

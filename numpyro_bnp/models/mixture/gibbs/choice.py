@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from numpyro_bnp.core.protocols.moves import Move
 from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.models.mixture.gibbs.allocation import deal_in_turn
+from numpyro_bnp.models.mixture.gibbs.blocks import deal_in_blocks
 from numpyro_bnp.models.mixture.gibbs.collapsed import CollapsedSweeps
 from numpyro_bnp.models.mixture.gibbs.jumps import Jumps
 from numpyro_bnp.models.mixture.gibbs.order import Reorder
@@ -17,31 +19,47 @@ from numpyro_bnp.models.mixture.rows import MixtureRows
 # With more rows than this, drawing all the labels at once mixes faster than collapsed sweeps. For
 # exactness it must not exceed 46,000, beyond which a ``tour`` of the rows is not reversible.
 _MOST_ROWS_COLLAPSED = 40_000
-# With more rows than this, dealing a split's rows one by one takes too long. Speed only.
-_MOST_ROWS_IN_TURN = 200_000
+# With more rows than this, dealing a split's rows takes too long. Speed only.
+_MOST_ROWS_DEALT = 200_000
 # With fewer rows than this, a sweep saves little by leaving atoms out. Speed only.
 _FEWEST_ROWS_SHORT = 2000
+# On an accelerator, short sweeps chiefly save the many small kernels of the rest of a sweep. With
+# more pairs of a row and an atom than this, the pass over the rows outlasts those. Speed only.
+_MOST_PAIRS_SHORT = 2**26
 
 # How many times a sweep draws the labels at full effort, if it has short sweeps. Collapsed sweeps
 # do part of their work, so fewer are needed beside them. Speed only.
 _DRAWS, _DRAWS_BESIDE_COLLAPSED = 16, 8
 # Split-merge attempts in a sweep at full effort, chosen so that they cost about as much as the rest
 # of it. Dealing in turn is cheaper than a launch, and short sweeps make a sweep longer. Speed only.
-_ATTEMPTS_IN_TURN, _ATTEMPTS_BESIDE_SHORT = 2, 6
+_ATTEMPTS_DEALT, _ATTEMPTS_BESIDE_SHORT = 2, 6
 
 
 def _num_rows(structure: Structure, root: str) -> int:
     return sum(structure.num_rows[site] for site in structure.nodes[root].terms)
 
 
-def can_deal_in_turn(structure: Structure, root: str) -> bool:
+def _can_deal(structure: Structure, root: str) -> bool:
     """Whether sequential allocation suits a hierarchy: one site, whose rows are not in time."""
     kind, *others = structure.types_of(root)
     if others or not issubclass(kind, MixtureRows) or kind.run_lengths:
         return False
-    if not structure.nodes[root].has_predictor or structure.sequential_obstacle():
+    if not structure.nodes[root].has_predictor or structure.row_sites:
         return False
-    return 1 < _num_rows(structure, root) <= _MOST_ROWS_IN_TURN
+    return 1 < _num_rows(structure, root) <= _MOST_ROWS_DEALT
+
+
+def can_deal_in_turn(structure: Structure, root: str) -> bool:
+    """Whether it also pays to deal those rows one by one."""
+    return _can_deal(structure, root) and not structure.sequential_obstacle()
+
+
+def _short_sweeps_pay(structure: Structure, root: str) -> bool:
+    rows = _num_rows(structure, root)
+    if rows < _FEWEST_ROWS_SHORT or ShortSweeps(_DRAWS).obstacle(structure, root):
+        return False
+    pairs = rows * structure.nodes[root].shape[-1]
+    return pairs <= _MOST_PAIRS_SHORT or not structure.sequential_obstacle()
 
 
 def choose_moves(
@@ -55,12 +73,13 @@ def choose_moves(
     if structure.nodes[root].family_obstacle:
         return Reorder(), Jumps(rate)
     rows, collapsed = _num_rows(structure, root), CollapsedSweeps(rate)
-    has_short = rows >= _FEWEST_ROWS_SHORT and not ShortSweeps(_DRAWS).obstacle(structure, root)
+    has_short = _short_sweeps_pay(structure, root)
     if plain and rows <= _MOST_ROWS_COLLAPSED and not collapsed.obstacle(structure, root):
         return (collapsed, ShortSweeps(_DRAWS_BESIDE_COLLAPSED)) if has_short else (collapsed,)
-    if can_deal_in_turn(structure, root):
-        most = _ATTEMPTS_BESIDE_SHORT if has_short else _ATTEMPTS_IN_TURN
-        split_merge = ConjugateSplitMerge(rate, in_turn=True, most=most)
+    if _can_deal(structure, root):
+        dealer = deal_in_blocks if structure.sequential_obstacle() else deal_in_turn
+        most = _ATTEMPTS_BESIDE_SHORT if has_short else _ATTEMPTS_DEALT
+        split_merge = ConjugateSplitMerge(rate, dealer, most)
     else:
         split_merge = ConjugateSplitMerge(rate)
     return (Reorder(), split_merge, ShortSweeps(_DRAWS)) if has_short else (Reorder(), split_merge)

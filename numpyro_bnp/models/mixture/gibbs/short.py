@@ -122,7 +122,7 @@ class ShortSweeps(Move):
             return "a child's weights are not Dirichlet"
         if num_atoms(node.shape[-1]) >= node.shape[-1] or node.has_auxiliary:
             return "it has few atoms, or auxiliary variables"
-        return structure.sequential_obstacle()
+        return "the rows are sharded" if structure.row_sites else ""
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

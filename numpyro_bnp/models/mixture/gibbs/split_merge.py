@@ -2,8 +2,9 @@
 
 A split gives each row a *side*, which is one of the two clusters. One pass over the rows either
 proposes the sides, or scores those of the split that would undo a merge. ``allocation.py`` deals
-the rows in turn. ``sides.py`` lets them choose independently, or as a Markov chain if they are in
-time, given the *launch*: two trial clusters that are fitted without regard to the present labels.
+the rows in turn, and ``blocks.py`` in blocks. ``sides.py`` lets them choose independently, or as a
+Markov chain if they are in time, given the *launch*: two trial clusters that are fitted without
+regard to the present labels.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,7 +24,7 @@ from numpyro_bnp.core.reseat import reseat
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.models.mixture.bisection import merge_gains, split_gain
 from numpyro_bnp.models.mixture.gibbs import attempts
-from numpyro_bnp.models.mixture.gibbs.allocation import divide_in_turn
+from numpyro_bnp.models.mixture.gibbs.allocation import Dealer, divide_by_dealing
 from numpyro_bnp.models.mixture.gibbs.attempts import Candidate, Pair, RowAttempts
 from numpyro_bnp.models.mixture.gibbs.order import fresh_order
 from numpyro_bnp.models.mixture.gibbs.sides import Present, divide_by_launch
@@ -101,7 +102,7 @@ def split_merge(
     earliness: Scalar,
     arrange: Arrange | None = None,
     by_group: bool = False,
-    in_turn: bool = False,
+    dealer: Dealer | None = None,
 ) -> tuple[Partition, Scalar, Scalar]:
     """Try one split or merge. The results are those of :func:`attempts.attempt`.
 
@@ -109,7 +110,7 @@ def split_merge(
         quickly however large they are. Above 0 it breaks detailed balance, and is for early warm-up
         only.
     :param by_group: let some splits divide the rows by their group of the root.
-    :param in_turn: deal the rows one by one, with no launch.
+    :param dealer: deals the rows, with no launch.
     """
     keys, hierarchy, size = Keys(key), clusters.hierarchy, clusters.measure.truncation
     terms = cast(Mapping[str, MixtureRows], clusters.terms)
@@ -128,8 +129,8 @@ def split_merge(
     def propose(pair: Pair) -> Candidate:
         (family, statistics, sizes), places = of_pool(pair.pool), pair.labels
         prior = take_rows(family, places)
-        if in_turn:
-            apart = divide_in_turn(keys(), clusters, terms, old_labels, prior, pair)
+        if dealer:
+            apart = divide_by_dealing(keys(), dealer, clusters, terms, old_labels, prior, pair)
         else:
             eager = (earliness > 0) & pair.merge
             present = Present(eager, take_rows(statistics, places), sizes[places])
@@ -183,14 +184,14 @@ class ConjugateSplitMerge(RowAttempts):
     The move is exact except in the first half of the warm-up, when it favours merges.
 
     :param rate: the mean number of attempts in a sweep. ``None`` leaves it to the warm-up.
-    :param in_turn: use the sequential allocation of Dahl and Newcomb (2022). Otherwise the move
+    :param dealer: a form of the sequential allocation of Dahl and Newcomb (2022). Without one, it
         adapts the scheme of Jain and Neal (2004), with a launch that is fitted to a sample.
     :param most: the rate that the warm-up chooses if enough attempts succeed.
     """
 
-    def __init__(self, rate: float | None, in_turn: bool = False, most: float = 1.0) -> None:
+    def __init__(self, rate: float | None, dealer: Dealer | None = None, most: float = 1.0) -> None:
         super().__init__(rate)
-        self.in_turn, self.most = in_turn, most
+        self.dealer, self.most = dealer, most
 
     def obstacle(self, structure: Structure, root: str) -> str:
         kinds = structure.types_of(root)
@@ -203,4 +204,4 @@ class ConjugateSplitMerge(RowAttempts):
     ) -> tuple[Partition, Scalar, Scalar]:
         keeps_numbers = any(term.keeps_numbers for term in clusters.terms.values())
         arrange = partial(_arrange, clusters, clock if keeps_numbers else None)
-        return split_merge(key, clusters, partition, clock.earliness, arrange, in_turn=self.in_turn)
+        return split_merge(key, clusters, partition, clock.earliness, arrange, dealer=self.dealer)

@@ -1,7 +1,7 @@
 """Redrawing the labels of some sets of rows in turn, from their summaries alone.
 
 Each draw is a Gibbs step of this package's own. It is nearest to algorithm 3 of Neal (2000), with a
-set of rows in place of a row.
+set of rows in place of a row. An accelerator finds the same draws for all the sets side by side.
 """
 
 from collections.abc import Callable
@@ -55,3 +55,49 @@ def redraw_in_turn(
     inputs = jnp.arange(len(labels)), sets, waiting
     (state, _), labels = lax.scan(move, (start, jax.tree.map(jnp.zeros_like, rest)), inputs)
     return state, labels
+
+
+def redraw_together(
+    join: Callable[[PyTree, PyTree], PyTree],
+    summaries: PyTree,
+    labels: Array,
+    choose: Callable[[Scalar, PyTree, PyTree], Scalar],
+) -> Array:
+    """The labels that :func:`redraw_in_turn` gives, for a ``choose`` that has no carry.
+
+    All the sets choose at once, each given a guess at the choices before its turn, and their
+    choices are the next guess. Each round settles at least one more set, and a guess that comes
+    back unchanged is the answer. One set seldom sways another, so that takes two or three rounds.
+    """
+    count = len(labels)
+    size = len(jax.tree.leaves(summaries)[0]) - count
+    rest, sets = take_rows(summaries, slice(size)), take_rows(summaries, slice(size, None))
+    copies = jax.tree.map(lambda x: jnp.repeat(x[:, None], size, 1), sets)
+    rests = jax.tree.map(lambda x: jnp.repeat(x[None], count, 0), rest)
+    join_each = jax.vmap(join)
+
+    def others(labels: Array, direction: int) -> PyTree:
+        """For each set, each cluster's summary of the earlier sets, or with -1 of the later."""
+
+        def shifted(tree: PyTree, by: int) -> PyTree:
+            edges = direction * by, -direction * by, 0
+            return jax.tree.map(
+                lambda x: lax.pad(x, jnp.zeros((), x.dtype), [edges] + [(0, 0, 0)] * (x.ndim - 1)),
+                tree,
+            )
+
+        member = labels[:, None] == jnp.arange(size)
+        total = shifted(jax.tree.map(lambda x: jnp.where(member.T, x.T, 0).T, copies), 1)
+        for level in range((count - 1).bit_length()):
+            total = join_each(total, shifted(total, 2**level))
+        return total
+
+    waiting = join_each(rests, others(labels, -1))
+
+    def guess_again(carry: tuple[Scalar, Array, Scalar]) -> tuple[Scalar, Array, Scalar]:
+        rounds, guess, _ = carry
+        without = join_each(others(guess, 1), waiting)
+        new = jax.vmap(choose)(jnp.arange(count), without, join_each(without, copies))
+        return rounds + 1, new, (new != guess).any() & (rounds + 1 < count)
+
+    return lax.while_loop(lambda x: x[2], guess_again, (jnp.int32(0), labels, jnp.array(True)))[1]
