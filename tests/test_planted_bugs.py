@@ -295,7 +295,7 @@ CASES = [
         spatial.test_the_auxiliary_variables_have_their_posterior,
     ),
     *(
-        ("regrouping that miscounts", nested.test_regrouping_alone_has_its_conditional, s)
+        ("regrouping that miscounts", nested.test_regrouping_alone_has_its_conditional, s, s)
         for s in (False, True)
     ),
     ("a second allele that ignores the first", rephasing, genotypes.soft, 0.05, 3),

@@ -76,7 +76,7 @@ def regroup(
             return log_prob
         return log_prob + jax.vmap(family.log_marginal)(clusters[1]).sum(1)
 
-    def choose(turn: Array, without: tuple, joined: tuple) -> Array:
+    def choose(_: Array | None, turn: Array, without: tuple, joined: tuple) -> Array:
         gains, others, own = score(joined) - score(without), without[0], summaries[0][size + turn]
         # The scores are probabilities of counts. This turns them into those of labels.
         gains += log_split_ways(others.sum(1), own.sum()) - log_split_ways(others, own).sum(1)
@@ -87,7 +87,7 @@ def regroup(
     if policy.current().speculates:
         drawn = redraw_together(*sets, choose)
     else:
-        drawn = redraw_in_turn(*sets, lambda _, *offer: (None, choose(*offer)), None)[1]
+        drawn = redraw_in_turn(*sets, lambda *offer: (None, choose(*offer)), None)[1]
     return owner_labels.at[picked].set(drawn)
 
 

@@ -127,12 +127,12 @@ def test_attempts_side_by_side_give_the_draws_of_attempts_in_turn():
 def test_sets_side_by_side_get_the_labels_that_they_get_in_turn():
     """Each choice depends on all the others, which takes the most rounds."""
 
-    def choose(turn, without, joined):
+    def choose(_, turn, without, joined):
         return ((7 * without + 3 * joined + turn) % 11).sum(1).argmax().astype(np.int32)
 
     rng = np.random.default_rng(0)
     sets = jnp.add, rng.integers(20, size=(4 + 13, 2)), rng.integers(4, size=13, dtype=np.int32)
-    expected = turns.redraw_in_turn(*sets, lambda _, *offer: (None, choose(*offer)), None)[1]
+    expected = turns.redraw_in_turn(*sets, lambda *offer: (None, choose(*offer)), None)[1]
     np.testing.assert_array_equal(turns.redraw_together(*sets, choose), expected)
 
 

@@ -30,6 +30,7 @@ from scipy import special, stats
 
 import numpyro_bnp as bnp
 from numpyro_bnp.models.nested import regroup, term
+from numpyro_bnp.runtime import policy
 
 slow = pytest.mark.slow
 Y, GROUP = np.array([-2.0, -1.2, 0.1, 1.5, 2.2]), np.array([0, 0, 1, 1, 2])
@@ -125,8 +126,8 @@ def test_nuts_has_the_posterior(shared):
 
 @slow
 @pytest.mark.core
-@pytest.mark.parametrize("shared", [True, False])
-def test_regrouping_alone_has_its_conditional(shared):
+@pytest.mark.parametrize("shared, in_turn", [(True, True), (False, True), (False, False)])
+def test_regrouping_alone_has_its_conditional(shared, in_turn):
     """Given the rows' labels, the outer weights and any shared weights: sticks of one half."""
     labels, masses = np.array([0, 0, 1, 0, 1]), {}
     for groups in map(np.array, itertools.product(range(3), repeat=3)):
@@ -142,7 +143,9 @@ def test_regrouping_alone_has_its_conditional(shared):
                 )
         masses[tuple(groups)] = np.exp(log_prob)
     levels = ["G"] * shared + ["Q_inner"]
-    assert_frequencies(moves.regroup_chain(model_of(shared), (Y,), levels, labels, 20_000), masses)
+    with policy.impose(policy.CPU if in_turn else policy.ACCELERATOR):
+        found = moves.regroup_chain(model_of(shared), (Y,), levels, labels, 20_000)
+    assert_frequencies(found, masses)
 
 
 @pytest.mark.parametrize("shared", [True, False])

@@ -5,6 +5,7 @@ set of rows in place of a row. An accelerator finds the same draws for all the s
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import jax
@@ -61,13 +62,16 @@ def redraw_together(
     join: Callable[[PyTree, PyTree], PyTree],
     summaries: PyTree,
     labels: Array,
-    choose: Callable[[Scalar, PyTree, PyTree], Scalar],
+    choose: Callable[[Array, Scalar, PyTree, PyTree], Scalar],
 ) -> Array:
-    """The labels that :func:`redraw_in_turn` gives, for a ``choose`` that has no carry.
+    """The labels that :func:`redraw_in_turn` gives, found for all the sets side by side.
 
     All the sets choose at once, each given a guess at the choices before its turn, and their
     choices are the next guess. Each round settles at least one more set, and a guess that comes
-    back unchanged is the answer. One set seldom sways another, so that takes two or three rounds.
+    back unchanged is the answer. One set seldom sways another, so that takes few rounds.
+
+    :param choose: ``choose(guess, turn, without, joined)`` gives the set's label. It may read the
+        guessed labels of the sets before its turn.
     """
     count = len(labels)
     size = len(jax.tree.leaves(summaries)[0]) - count
@@ -97,7 +101,9 @@ def redraw_together(
     def guess_again(carry: tuple[Scalar, Array, Scalar]) -> tuple[Scalar, Array, Scalar]:
         rounds, guess, _ = carry
         without = join_each(others(guess, 1), waiting)
-        new = jax.vmap(choose)(jnp.arange(count), without, join_each(without, copies))
+        new = jax.vmap(partial(choose, guess))(
+            jnp.arange(count), without, join_each(without, copies)
+        )
         return rounds + 1, new, (new != guess).any() & (rounds + 1 < count)
 
     return lax.while_loop(lambda x: x[2], guess_again, (jnp.int32(0), labels, jnp.array(True)))[1]
