@@ -106,9 +106,11 @@ def test_moves_that_go_row_by_row_are_left_to_a_cpu(model, on_cpu):
         assert not sequential()
 
 
-def test_blocks_of_time_are_chosen_by_cost_and_memory(accelerator):
-    assert prefers_parallel(64, 10_000, 20) and prefers_parallel(1, 10_000, 50)
-    assert not prefers_parallel(64, 10_000, 50) and not prefers_parallel(1, 10**7, 50)
+def test_blocks_of_time_are_chosen_by_cost(accelerator):
+    assert prefers_parallel(64, 10_000, 50) and prefers_parallel(1, 10**7, 800)
+    assert not any(
+        prefers_parallel(*x) for x in [(1, 100, 20), (10_000, 500, 50), (20, 10**4, 800)]
+    )
 
 
 def test_draws_are_taken_in_batches_that_fit(monkeypatch):

@@ -1,7 +1,7 @@
 """The recursions of one hidden Markov chain in log space, where nothing underflows.
 
 Given the filtered laws, the path is a Markov chain backwards in time. Smoothing, sampling and the
-best path all follow those backward transitions. ``parallel`` runs blocks of time side by side.
+best path all follow those backward transitions. ``blocks`` says how to loop over time.
 
 These are the forward-backward and Viterbi algorithms (Rabiner 1989), and forward filtering with
 backward sampling (Chib 1996).
@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from numpyro_bnp.models.hmm.scans import Blocks, scan_live
+from numpyro_bnp.models.hmm.scans import Blocks, Guesses, Recursion, Summaries
 from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.draws import invert
-from numpyro_bnp.ops.linalg import matvec
+from numpyro_bnp.ops.linalg import matmul, matvec
 from numpyro_bnp.ops.special import finite_or_zero, floored
 from numpyro_bnp.types import Scalar
 
@@ -54,30 +54,43 @@ def _subtract(x: Array, level: Array) -> Array:
 
 
 def forward(
-    chain: Chain, parallel: bool, total: Callable[..., Array] = logsumexp
+    chain: Chain, blocks: Blocks, total: Callable[..., Array] = logsumexp
 ) -> tuple[Array, Array]:
     """Each step's log density given those before it, and its filtered log probabilities.
+
+    It makes no guesses, since the log mass of a most unlikely state has a very long memory.
 
     :param total: ``jnp.max`` in place of the sum over paths gives Viterbi's recursion.
     """
 
     def normalised(x: Array) -> tuple[Array, Array]:
-        level = total(x)
-        return _subtract(x, level), level
+        level = total(x, axis=-1)
+        return _subtract(x, level[..., None]), level
 
     def through(x: Array, matrix: Array) -> Array:
         return total(x[..., None] + matrix, axis=-2)
 
-    def step(before: Array, emission: Array) -> tuple[Array, tuple[Array, Array]]:
-        filtered, level = normalised(through(before, chain.transitions) + emission)
-        return filtered, (filtered, level)
+    # A carry is a filtered law and an offset, which matters only among the rows of a summary. It is
+    # kept apart so that a row far below the others loses no precision.
+    def centred(offsets: Array) -> Array:
+        return _subtract(offsets, offsets.max())
+
+    def step(before: tuple[Array, Array], emission: Array) -> tuple[tuple, tuple[Array, Array]]:
+        filtered, level = normalised(through(before[0], chain.transitions) + emission)
+        return (filtered, centred(before[1] + level)), (filtered, level)
+
+    def apply(before: tuple[Array, Array], summary: tuple[Array, Array]) -> tuple[Array, Array]:
+        weights, level = normalised(before[0] + summary[1])
+        # A level far from zero is coarsely rounded, so the weights may not quite sum to 1.
+        filtered, rest = normalised(through(weights, summary[0]))
+        return filtered, centred(before[1] + level + rest)
 
     peaks = chain.emissions.max(1)
     emissions = _subtract(chain.emissions, peaks[:, None])
     first, level = normalised(chain.initial + emissions[0])
-    blocks = Blocks(jnp.log(jnp.eye(len(first))), lambda x, s: normalised(through(x, s))[0])
-    later = chain.live.at[0].set(False)
-    filtered, levels = scan_live(step, first, emissions, later, blocks if parallel else None)[1]
+    summaries = Summaries((jnp.log(jnp.eye(len(first))), jnp.zeros_like(first)), apply)
+    later = Recursion(step, (first, jnp.zeros_like(level)), emissions, chain.live.at[0].set(False))
+    filtered, levels = later.outputs(blocks, summaries)
     return jnp.where(chain.live, levels.at[0].set(level) + peaks, 0.0), filtered.at[0].set(first)
 
 
@@ -85,8 +98,17 @@ def _mass(logits: Array, axis: int) -> Array:
     return jnp.exp(_subtract(logits, logits.max(axis, keepdims=True)))
 
 
+def follow(choices: Recursion, size: int, blocks: Blocks) -> Array:
+    """The path of a recursion that carries one of ``size`` states. It is the same for any blocks.
+
+    Each step maps states to states, and a summary is the composition of those maps.
+    """
+    summaries = Summaries(jnp.arange(size, dtype=jnp.int32), lambda state, after: after[state])
+    return choices.outputs(blocks, summaries, Guesses(choices.start, lambda a, b, _: a == b))
+
+
 def trace_back(
-    chain: Chain, choose: Callable[[Array, tuple], Array], end: Array, inputs: tuple, parallel: bool
+    chain: Chain, choose: Callable[[Array, tuple], Array], end: Array, inputs: tuple, blocks: Blocks
 ) -> Array:
     """The path that ends in ``end``, where ``choose(next state, a step's inputs)`` gives a state.
 
@@ -98,13 +120,12 @@ def trace_back(
         # beyond 2^18 steps.
         return choose(state, x), None
 
-    blocks = Blocks(jnp.arange(len(chain.initial), dtype=jnp.int32), lambda state, s: s[state])
-    path = scan_live(step, end, inputs, chain.followed, blocks if parallel else None, True)[1]
-    return jnp.where(chain.followed, path, end)
+    choices = Recursion(step, end, inputs, chain.followed, reverse=True)
+    return jnp.where(chain.followed, follow(choices, len(chain.initial), blocks), end)
 
 
 def sample_back(
-    chain: Chain, filtered: Annotated[Array, "steps states"], u: Array, parallel: bool
+    chain: Chain, filtered: Annotated[Array, "steps states"], u: Array, blocks: Blocks
 ) -> Array:
     """Draw a path, with a uniform for each step."""
 
@@ -113,21 +134,21 @@ def sample_back(
         return invert(u, _mass(filtered + chain.transitions.T[state], -1))
 
     end = invert(u[chain.last], _mass(filtered[chain.last], -1))
-    return trace_back(chain, choose, end, (filtered, u), parallel)
+    return trace_back(chain, choose, end, (filtered, u), blocks)
 
 
-def best_path(chain: Chain, parallel: bool) -> Array:
+def best_path(chain: Chain, blocks: Blocks) -> Array:
     def choose(state: Array, inputs: tuple) -> Array:
         (scores,) = inputs
         return (scores + chain.transitions.T[state]).argmax(-1).astype(jnp.int32)
 
-    scores = forward(chain, parallel, jnp.max)[1]
+    scores = forward(chain, blocks, jnp.max)[1]
     end = scores[chain.last].argmax().astype(jnp.int32)
-    return trace_back(chain, choose, end, (scores,), parallel)
+    return trace_back(chain, choose, end, (scores,), blocks)
 
 
-def smooth(chain: Chain, parallel: bool) -> Smoothed:
-    steps, filtered = forward(chain, parallel)
+def smooth(chain: Chain, blocks: Blocks) -> Smoothed:
+    steps, filtered = forward(chain, blocks)
     size, end = len(chain.initial), jnp.exp(filtered[chain.last])
 
     def backward_matrix(filtered: Array) -> Array:
@@ -139,10 +160,8 @@ def smooth(chain: Chain, parallel: bool) -> Smoothed:
         marginal = matvec(backward_matrix(filtered), after)
         return marginal, marginal
 
-    blocks = Blocks(jnp.eye(size), lambda after, summary: matvec(summary.T, after))
-    _, marginals = scan_live(
-        step, end, filtered, chain.followed, blocks if parallel else None, reverse=True
-    )
+    backward = Recursion(step, end, filtered, chain.followed, reverse=True)
+    marginals = backward.outputs(blocks, Summaries(jnp.eye(size), matmul))
     marginals = jnp.where(chain.followed[:, None], marginals, end)
     marginals *= (chain.live / floored(marginals.sum(1)))[:, None]
 

@@ -31,7 +31,7 @@ from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.mixture.rows import Launch, Sides
 from numpyro_bnp.ops import devices
 from numpyro_bnp.ops.draws import open_uniform
-from numpyro_bnp.ops.indexing import select
+from numpyro_bnp.ops.indexing import any_in_batch, select
 from numpyro_bnp.ops.keys import split_key
 from numpyro_bnp.ops.special import betaln
 from numpyro_bnp.types import Key, PerRow, Scalar
@@ -122,9 +122,10 @@ def chain_sides(
         path, members = select(backwards, (states[:, ::-1], in_pair[:, ::-1]), (states, in_pair))
         chain = select(launch.blind, _blind_chain(bias_key, way, path, size, members), informed)
         sides = chains.sample(devices.own(key), chain, parallel)
-        return jnp.where(backwards, sides[:, ::-1], sides).astype(present.dtype)
+        sides = jnp.where(backwards, sides[:, ::-1], sides).astype(present.dtype)
+        return jnp.where(launch.split, sides, present)
 
-    sides = lax.cond(launch.split, draw, lambda: present)
+    sides = lax.cond(any_in_batch(launch.split), draw, lambda: present)
     log_transitions = informed.transitions[_previous(sides, 2), sides]
     log_transitions -= chains.log_prob_steps(informed, parallel)
     either_way = np.array([1, -1])[:, None, None] * (2 * sides - 1) * odds

@@ -47,10 +47,12 @@ class ChainTerm(SequenceRows, MixtureTerm):
     @property
     def in_blocks(self) -> bool:
         """Whether the recursions run blocks of time side by side."""
+        return self._in_blocks(self.rows_per_unit, self.measure.truncation)
+
+    def _in_blocks(self, num_steps: int, num_states: int) -> bool:
         if self.parallel is not None:
             return self.parallel
-        num_sequences, num_steps = self.live.shape
-        return chains.prefers_parallel(num_sequences, num_steps, self.measure.truncation)
+        return chains.prefers_parallel(len(self.live), num_steps, num_states)
 
     def log_prob(self) -> Array:
         """Each sequence's log density, given any known states."""
@@ -74,8 +76,8 @@ class ChainTerm(SequenceRows, MixtureTerm):
         return chains.smooth(self.chain(), self.in_blocks).marginals.reshape(*self.shape, -1)
 
     def predictive_log_weights(self, observed: bool) -> Annotated[Array, "rows states"]:
-        predicted = chains.predicted(self.chain() if observed else self.known_chain())
-        return predicted.reshape(self.rows.size, -1)
+        chain = self.chain() if observed else self.known_chain()
+        return chains.predicted(chain, self.in_blocks).reshape(self.rows.size, -1)
 
     def best_labels(self) -> PerRow:
         return chains.best_path(self.chain(), self.in_blocks).reshape(-1)
@@ -84,7 +86,8 @@ class ChainTerm(SequenceRows, MixtureTerm):
         measure, groups = self.measure, self.matrices * self.measure.truncation
         after = measure.log_weights_of(groups + labels[self.last_rows])
         initial = jnp.where(self.live[:, :1], after, self.initial_log_weights)
-        return chains.walk(key, measure.group_log_weights, groups, initial, horizon)
+        parallel = self._in_blocks(horizon, measure.truncation)
+        return chains.walk(key, measure.group_log_weights, groups, initial, horizon, parallel)
 
     def draw_labels(self, key: Key, order: PerAtom | slice = slice(None)) -> PerRow:
         return chains.sample(key, self.chain_in_order(order), self.in_blocks).reshape(-1)
@@ -94,7 +97,8 @@ class ChainTerm(SequenceRows, MixtureTerm):
     ) -> Sides:
         shape, size = self.live.shape, self.measure.truncation
         states = jnp.where(self.labelled, launch.labels, size).reshape(shape)
-        return chain_sides(keys(), states, size, self.in_blocks, present, odds(), launch)
+        parallel = self._in_blocks(self.rows_per_unit, 3)
+        return chain_sides(keys(), states, size, parallel, present, odds(), launch)
 
     @classmethod
     def moves(cls, site: str, structure: Structure, options: Options) -> Sequence[Move]:
