@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -99,7 +98,8 @@ class Counts(Parametric):
 
     def tocsr(self) -> sparse.csr_array:
         """The counts as a SciPy sparse array."""
-        starts, sizes, words, counts = map(np.asarray, jax.tree.leaves(self)[:4])
+        starts, sizes = np.asarray(self.starts), np.asarray(self.sizes)
+        words, counts = np.asarray(self.words), np.asarray(self.counts)
         pointers = np.append(0, np.cumsum(sizes))
         at = np.repeat(starts - pointers[:-1], sizes) + np.arange(pointers[-1])
         return sparse.csr_array((counts[at], words[at], pointers), self.shape)

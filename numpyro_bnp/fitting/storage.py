@@ -41,14 +41,13 @@ def _fingerprint(what: str, program: Program, at: Named) -> Named:
             )
         return value
 
-    def survey(values: Arrays) -> tuple[Arrays, PyTree, Arrays]:
+    def survey(values: Arrays) -> tuple[Arrays, PyTree]:
         run = program.run(draw=lambda site: choose(values, site))
         densities = {n: jnp.nan_to_num(run.log_prob(n).sum()) for n in run.sites}
-        return densities, run.observed, run.names
+        return densities, run.observed
 
-    densities, observed, names = jax.device_get(jit(survey, level=0)(at))
-    # The levels in a schema are no part of a form, so the trace may be that of another table.
-    names |= {site: x for site, x in program.outline.names.items() if site in observed}
+    densities, observed = jax.device_get(jit(survey, level=0)(at))
+    names = program.outline.names
     checksums = {name: _checksum(x) for name, x in observed.items()}
     return flattened({"at": at, "densities": densities, "checksums": checksums, "names": names})
 

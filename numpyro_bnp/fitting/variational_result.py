@@ -88,7 +88,8 @@ class VariationalFit(BaseFit):
         def closure() -> None: ...
 
         closure.__qualname__ = "<locals> of a fit: use fit.save(path) and NaturalSVI.load instead"
-        return {"_first": closure} | vars(self)
+        state = {name: x for name, x in vars(self).items() if name != "_padded_recording"}
+        return {"_first": closure} | state
 
     @property
     def converged(self) -> bool:
@@ -197,11 +198,15 @@ class VariationalFit(BaseFit):
     @property
     def _padded(self) -> tuple[Layout, Problem]:
         """What to compile for, with all the padding that leaves the shapes of the draws alone."""
-        program, structure = self._data.unchanged(), self._layout.structure
-        if not isinstance(program.model, Recording):
-            return self._layout, Problem.calling(lambda _: program, None, structure)
+        if isinstance((program := self._data.unchanged()).model, Recording):
+            return self._padded_recording
+        return self._layout, Problem.calling(lambda _: program, None, self._layout.structure)
+
+    @cached_property
+    def _padded_recording(self) -> tuple[Layout, Problem]:
+        structure = self._layout.structure
         local = [name for name, node in structure.nodes.items() if node.local]
-        problem = Problem.calling(Program, program.model, structure)
+        problem = Problem.calling(Program, self._data.recording, structure)
         if self._keeps_rows:  # or else only a sample was recorded, without its terms
             problem = problem.padded(local)
         return replace(self._layout, structure=problem.structure), problem

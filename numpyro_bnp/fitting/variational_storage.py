@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array
 
 from numpyro_bnp.core.migrations import as_in_variational_file
-from numpyro_bnp.core.structure import Node, Structure
+from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.tracing import groups
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.truncation import with_raised
 from numpyro_bnp.engines.variational.batches import Batch
@@ -94,14 +95,8 @@ def _is_key(x: Array) -> bool:
 
 def with_groups(counts: Arrays, structure: Structure) -> Arrays:
     """Counts by measure, with empty groups added or dropped at the end to suit a structure."""
-
-    def resized(x: Array, node: Node) -> Array:
-        if node.local or node.levels or len(x) == (size := node.shape[0]):
-            return x
-        kept = np.asarray(x)[:size]
-        return jax.device_put(np.pad(kept, [(0, size - len(kept)), (0, 0)]))
-
-    return {name: resized(x, structure.nodes[name]) for name, x in counts.items()}
+    shapes = {name: x.shape for name, x in structure.nodes.items() if not (x.local or x.levels)}
+    return jax.device_put(groups.resized(counts, shapes, "constant"))
 
 
 def state_with_groups(state: State, structure: Structure) -> State:

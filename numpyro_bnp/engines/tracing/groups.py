@@ -33,16 +33,21 @@ class Shapes(NamedTuple):
     padded: Shape
 
 
-def _resized(x: Any, shape: Shape) -> Any:
-    x = np.asarray(x)
-    for axis, size in enumerate(shape, x.ndim - len(shape)):
-        x = x if x.shape[axis] == size else x.take(np.arange(size), axis, mode="wrap")
-    return x
+def _resized(x: Any, shape: Shape, mode: Any = "wrap") -> Any:
+    shape = x.shape[: x.ndim - len(shape)] + shape
+    if x.shape == shape:
+        return x
+    kept = np.asarray(x)[tuple(map(slice, shape))]
+    added = [(0, size - has) for size, has in zip(shape, kept.shape, strict=True)]
+    return np.pad(kept, added, mode)
 
 
-def resized(sites: Arrays, shapes: Mapping[str, Shape]) -> Arrays:
-    """The sites, with the last axes of some cut or repeated to these shapes."""
-    return sites | {name: _resized(sites[name], shapes[name]) for name in sites.keys() & shapes}
+def resized(arrays: Arrays, shapes: Mapping[str, Shape], mode: str = "wrap") -> Arrays:
+    """The arrays, with the last axes of some cut or lengthened to these shapes, on the host.
+
+    :param mode: as for ``np.pad``. By default the added entries repeat the others.
+    """
+    return arrays | {n: _resized(arrays[n], shapes[n], mode) for n in arrays.keys() & shapes}
 
 
 class _PaddedChild(NamedTuple):

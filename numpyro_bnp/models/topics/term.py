@@ -76,15 +76,15 @@ class DocumentTerm(DocumentRows, CountTerm[Drawn], Expecting[Drawn]):
         measure, corpus, group = self.measure, self.rows.corpus, np.asarray(self.rows.group)
         if corpus.num_tokens < 2 or corpus.sizes.sum() > MOST_PADDED_ROWS:
             return None
-        if corpus.tocsr().sum() > MOST_PADDED_ROWS:  # ``num_tokens`` is only a bound
-            return None
         if measure.index is None and np.array_equal(group, np.arange(len(corpus))):
             group = np.arange(measure.num_groups, dtype=np.int32)
         else:
             group = np.resize(group, padded_groups(len(corpus)))
             measure = measure.replace(index=group)
-        rows = Documents(with_rounded_bounds(corpus, len(group)), cast(Array, group))
-        return replace(self, measure=measure, rows=rows)
+        corpus = with_rounded_bounds(corpus, len(group))
+        if corpus.counts.sum() > MOST_PADDED_ROWS:  # ``num_tokens`` is only a bound
+            return None
+        return replace(self, measure=measure, rows=Documents(corpus, cast(Array, group)))
 
     def draw(self, keys: Keys, held: Arrays, collapsed: bool) -> Drawn:
         weights = jnp.exp(self.measure.log_weights_of(self.rows.group))
