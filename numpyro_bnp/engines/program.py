@@ -23,7 +23,6 @@ from numpyro_bnp.data.shards import is_leaf, local_rows
 from numpyro_bnp.engines.run import CONVERTED, PREPARED, Run
 from numpyro_bnp.engines.tracing.objects import map_arrays
 from numpyro_bnp.runtime import compat
-from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree
 
 T = TypeVar("T")
@@ -173,14 +172,6 @@ class Program:
             methods = "log_prob", "term", "sampled_term"
             site["infer"][PREPARED] = {method: surveyed(method, name) for method in methods}
         return outline
-
-    def initial_params(self) -> dict[str, PyTree]:
-        """The values that the model gives its params."""
-
-        def read() -> dict[str, PyTree]:
-            return {n: site["value"] for n, site in self.run(draw=placeholder).params.items()}
-
-        return jit(read, level=0)()
 
     def with_own_arguments(self) -> "Program":
         """The program with copies of its arguments, except for large or immutable ones."""

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
+from jax.tree_util import Partial
 
 from numpyro_bnp.core import kernels
 from numpyro_bnp.core.measures import Measure
@@ -15,19 +17,18 @@ from numpyro_bnp.core.product import Product
 from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.data import checks, inputs
-from numpyro_bnp.engines.program import placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.hmm.rows import SequenceRows
 from numpyro_bnp.models.mixture.likelihood import Mixture
 from numpyro_bnp.models.mixture.term import MixtureTerm
 from numpyro_bnp.ops.indexing import take_rows
 from numpyro_bnp.ops.keys import fold_in, split_key
+from numpyro_bnp.ops.padding import padded_size
 from numpyro_bnp.ops.special import safe_log
 from numpyro_bnp.plots import grids
 from numpyro_bnp.posterior.assignments import row_sites
 from numpyro_bnp.posterior.draws import Draws, choose_site
-from numpyro_bnp.runtime.compiled import jit
-from numpyro_bnp.types import Arrays, Input, Key, PerRow, PyTree
+from numpyro_bnp.types import Input, Key, PerRow, PyTree
 
 # By the number of features, how many draws to use. The band of one feature's curve needs its tails,
 # and the contours of two need only a mean. More would take longer, and look the same.
@@ -37,6 +38,8 @@ _POINTS = {1: 300, 2: 70}
 # Rows are simulated in batches of this many, and the draws share about this many batches. A cell's
 # mass is then right to within 0.2% of the whole.
 _BATCH, _BATCHES = 1000, 500
+# The points are padded to a multiple of this, so that other grids share a program. Speed only.
+_POINTS_STEP = 64
 
 
 class Densities(NamedTuple):
@@ -76,57 +79,89 @@ def _weights(key: Key, term: RowTerm, chosen: PerRow) -> Annotated[Array, "slots
     return totals.ravel() / totals.sum()
 
 
-class _Mixtures(NamedTuple):
-    """At each draw, the one mixture that is plotted."""
+class _Row(NamedTuple):
+    """The row at whose group and covariates the density is wanted."""
 
-    draws: Draws
-    site: str
-    counted: np.ndarray  #: the rows whose weights it averages
-    row: int  #: the row whose covariates it has
-    picked: np.ndarray  #: the features that are plotted
+    sequence: int  #: 0 unless the rows are steps
+    step: int  #: its place in that sequence, or else among all the rows
+
+    @classmethod
+    def of(cls, term: RowTerm, number: int) -> "_Row":
+        length = term.shape[-1] if isinstance(term, SequenceRows) else term.rows.size
+        return cls(*divmod(int(number), length))
+
+    def number(self, term: RowTerm) -> Any:
+        """Its place among a term's rows, which may have been padded."""
+        return self.sequence * term.shape[-1] + self.step if term.shape else 0
+
+
+def _chosen(term: RowTerm, row: _Row | None) -> PerRow:
+    """The rows that count, and that are in the group of this one."""
+    chosen = term.labelled if term.rows.active is None else term.labelled & term.rows.active
+    groups = term.rows.group if term.rows.owner is None else term.rows.owner
+    return (
+        chosen if row is None or groups is None else chosen & (groups == groups[row.number(term)])
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Mixture:
+    """The one mixture that is plotted, at any draw."""
+
+    site: str = field(metadata={"static": True})
+    picked: tuple[int, ...] = field(metadata={"static": True})  #: the features that are plotted
+    #: Whether it has the weights of the row alone, and not the mean of those that are chosen.
+    alone: bool = field(metadata={"static": True})
+    row: _Row | None
 
     def _at(self, key: Key, run: Run, size: int) -> tuple[Measure, kernels.Kernel, PyTree]:
         """Its measure and kernel, and the covariates of ``size`` new rows."""
-        group_key, key = split_key(key)
-        term = run.term(self.site).given_other_labels(group_key)
-        weights = safe_log(_weights(key, term, jnp.asarray(self.counted, int)))
+        (group_key, key), term = split_key(key), run.term(self.site)
+        number = 0 if self.row is None else self.row.number(term)
+        counted = jnp.arange(term.rows.size) == number if self.alone else _chosen(term, self.row)
+        term = term.given_other_labels(group_key)
+        weights = safe_log(_weights(key, term, counted.astype(int)))
         mixed = Measure(term.measure.name, weights, term.measure.flat_atoms, (), None)
-        return mixed, term.any_kernel, take_rows(term.rows.covariates, np.full(size, self.row))
+        return mixed, term.any_kernel, take_rows(term.rows.covariates, jnp.full(size, number))
 
-    def simulate(self) -> Annotated[np.ndarray, "draws rows features"] | None:
+    def simulate(self, draws: Draws) -> Annotated[np.ndarray, "draws rows features"] | None:
         """Rows from each draw, or ``None`` if a user's kernel has only a density."""
+        batches, picked = math.ceil(_BATCHES / draws.size), list(self.picked)
 
-        def one(key: Key, run: Run) -> Array:
-            mixed, kernel, covariates = self._at(key, run, _BATCH)
+        def one(mixture: _Mixture, key: Key, run: Run) -> Array:
+            mixed, kernel, covariates = mixture._at(key, run, _BATCH)
             law = Mixture(mixed, kernel, covariates=covariates).expand((_BATCH,))
-            keys = split_key(fold_in(key, 2), math.ceil(_BATCHES / self.draws.size))
-            rows = lax.map(lambda key: law.sample(key).reshape(_BATCH, -1)[:, self.picked], keys)
-            return rows.reshape(-1, len(self.picked)).astype(float)
+            keys = split_key(fold_in(key, 2), batches)
+            rows = lax.map(lambda key: law.sample(key).reshape(_BATCH, -1)[:, picked], keys)
+            return rows.reshape(-1, len(picked)).astype(float)
 
         try:
-            return np.asarray(self.draws.map(random.key(0), one))
+            return draws.along_one_axis(draws.map(random.key(0), Partial(one, self)))
         except NotImplementedError:
             return None
 
     def heights(
-        self, axes: list[np.ndarray], example: np.ndarray
+        self, draws: Draws, axes: list[np.ndarray], example: np.ndarray
     ) -> Annotated[np.ndarray, "draws *grid"]:
         """The density at the points of a grid. ``example`` is any row in the support."""
-        mesh = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
-        points = np.repeat(example[None].astype(float), mesh[..., 0].size, 0)
-        points.reshape(len(points), -1)[:, self.picked] = mesh.reshape(len(points), -1)
-        # The features that are not plotted are marked missing, which integrates them out.
-        integrated_out = ~np.isin(np.arange(example.size), self.picked).reshape(example.shape)
-        gaps = jnp.broadcast_to(integrated_out, points.shape) if integrated_out.any() else None
+        mesh, example = np.stack(np.meshgrid(*axes, indexing="ij"), -1), example.astype(float)
+        size, support = mesh[..., 0].size, draws.program.outline.fn(self.site).row_support
+        points = np.repeat(example[None], padded_size(size, _POINTS_STEP), 0)
+        points.reshape(len(points), -1)[:size, list(self.picked)] = mesh.reshape(size, -1)
 
-        def one(key: Key, run: Run) -> Array:
-            mixed, kernel, covariates = self._at(key, run, len(points))
-            inside = run.fn(self.site).row_support(points)
+        def one(mixture: _Mixture, points: Array, example: Array, key: Key, run: Run) -> Array:
+            mixed, kernel, covariates = mixture._at(key, run, len(points))
+            # The features that are not plotted are marked missing, which integrates them out.
+            unseen = ~np.isin(np.arange(example.size), mixture.picked).reshape(example.shape)
+            gaps = jnp.broadcast_to(unseen, points.shape) if unseen.any() else None
+            inside = support(points)
             safe = jnp.where(inside.reshape(-1, *(1,) * example.ndim), points, example)
             term = MixtureTerm(mixed, kernel, Rows(safe, covariates, gaps), (len(points),))
             return jnp.where(inside, jnp.exp(term.log_prob()), 0.0)
 
-        return np.asarray(self.draws.map(random.key(0), one)).reshape(-1, *mesh.shape[:-1])
+        found = np.asarray(draws.map(random.key(0), Partial(one, self, points, example)))
+        return found[..., :size].reshape(-1, *mesh.shape[:-1])
 
 
 def densities(
@@ -141,36 +176,36 @@ def densities(
         "density needs a Mixture site, or a relative", site, row_sites(fitted.program.outline)
     )
     are_discrete = fitted.program.survey(lambda run: _are_discrete(run.term(site)))
-    family = fitted.terms[site].measure.family
-    schema = None if family is None else family.schema
-
-    def read(values: Arrays) -> tuple[Rows, Array]:
-        term = fitted.program.run(values, draw=placeholder).term(site)
-        return term.rows, term.active(term.rows) & term.labelled
-
-    rows, chosen = jax.device_get(jit(read, level=0)(jax.tree.map(lambda x: x[0], fitted.values)))
-    varies = rows.covariates is not None or rows.weight_features is not None
+    term = fitted.terms[site]
+    schema = None if term.measure.family is None else term.measure.family.schema
+    varies = term.rows.covariates is not None or term.rows.weight_features is not None
     if row is None and varies:
         raise ValueError("density needs row=, to say at which row's covariates it is wanted.")
     if row is not None:
-        checks.whole("density: row", row, rows.size)
-        groups = rows.group if rows.owner is None else rows.owner
-        chosen = chosen if groups is None else chosen & (groups == groups[row])
-    data = np.where(rows.present, rows.features, np.nan)
+        checks.whole("density: row", row, term.rows.size)
+    place = None if row is None else _Row.of(term, row)
+    alone, fitted = row is not None and term.rows.live is None, fitted.padded()
+
+    def read(run: Run, row: _Row | None) -> tuple[Any, ...]:
+        term = run.term(site)
+        data = jnp.where(term.rows.present, term.rows.features, jnp.nan)
+        return term.rows.value, data, _chosen(term, row), 0 if row is None else row.number(term)
+
+    values, data, chosen, number = fitted.at_first(read, place)
     picked = np.arange(data.shape[1]) if features is None else np.ravel(features)
     checks.whole("density: features", picked, data.shape[1])
     if len(picked) not in (1, 2):
         raise ValueError(f"density needs features=, with one or two of the {data.shape[1]}.")
     origins = np.array([schema[i].origin if schema else 0.0 for i in picked])
-    counted = np.arange(rows.size) == row if row is not None and rows.live is None else chosen
-    mixtures = _Mixtures(fitted.thinned(_MOST_DRAWS[len(picked)]), site, counted, row or 0, picked)
-    discrete, example, volumes = are_discrete[picked].tolist(), rows.value[chosen][0], None
+    mixture = _Mixture(site, tuple(map(int, picked)), alone, place)
+    some = fitted.thinned(_MOST_DRAWS[len(picked)])
+    discrete, example, volumes = are_discrete[picked].tolist(), values[chosen][0], None
     if grid is None:
-        simulated, size = mixtures.simulate(), _POINTS[len(picked)]
+        simulated, size = mixture.simulate(some), _POINTS[len(picked)]
         seen = data[chosen][:, picked]
         typical = seen if simulated is None else simulated
         axes = [grids.axis(seen[:, j], typical[..., j], size, x) for j, x in enumerate(discrete)]
-        draws, ends = mixtures.heights(axes, example), list(map(grids.edges, axes, discrete))
+        draws, ends = mixture.heights(some, axes, example), list(map(grids.edges, axes, discrete))
         draws = draws if simulated is None else grids.with_all_mass(draws, simulated, ends)
         volumes = grids.volumes(ends)
     else:
@@ -180,7 +215,7 @@ def densities(
                 f"density: grid needs a vector for each of the {len(picked)} features."
             )
         axes = [np.asarray(x, float) - origin for x, origin in zip(axes, origins, strict=True)]
-        draws = mixtures.heights(axes, example)
+        draws = mixture.heights(some, axes, example)
     axes = [x + origin for x, origin in zip(axes, origins, strict=True)]
-    shown = data[counted if varies else chosen][:, picked] + origins
+    shown = data[[number] if varies and alone else chosen][:, picked] + origins
     return Densities(axes, draws, shown, discrete, volumes)

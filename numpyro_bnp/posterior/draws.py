@@ -33,6 +33,7 @@ from numpyro_bnp.posterior.agreement import warn_if_frozen, warn_if_unmixed
 from numpyro_bnp.posterior.fingerprint import require_reproduced
 from numpyro_bnp.posterior.playback import Playback
 from numpyro_bnp.runtime import compat, notices, placement
+from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
 
 T = TypeVar("T")
@@ -214,18 +215,19 @@ class Draws:
         new.size, new.lead, new._playback = kept.size, kept.shape, copy.copy(self._playback)
         return new
 
-    def padded(self, sites: Iterable[str] | None = None) -> "Draws":
+    def padded(self, sites: Iterable[str] | None = None, with_laws: bool = False) -> "Draws":
         """The same draws, whose runs have rows that count for nothing at those sites that allow it.
 
         One compiled program then serves data of many sizes. The work may read only the ``term`` and
         the ``log_prob`` of such a site, and its results by row must go through :meth:`own_rows`.
+        The :attr:`absent` measures get empty groups.
 
         :param sites: the sites to pad. The default is all.
+        :param with_laws: whether the work will also ``replicate`` them.
         """
-        new, terms = copy.copy(self), self.terms
-        new._playback = self._playback.padded(
-            terms if sites is None else {x: terms[x] for x in sites}
-        )
+        terms = self.terms if sites is None else {x: self.terms[x] for x in sites}
+        new = copy.copy(self)
+        new._playback = self._playback.padded(terms, with_laws).with_more_units(self.absent)
         return new
 
     def own_rows(self, site: str, x: Any, axis: int | None = None) -> Any:
@@ -235,11 +237,24 @@ class Draws:
         """
         return self._playback.own_rows(site, x, len(self.lead) if axis is None else axis)
 
+    def with_model(self, job: Callable[[Partial], T]) -> T:
+        """``job(run)``, where ``run`` acts as ``Program.run``, and is a pytree."""
+        return self._playback.apply(job)
+
+    def at_first(self, fn: Callable[..., T], *shared: PyTree) -> T:
+        """``fn(run, *shared)`` at the first draw, on the host. ``fn`` is as for :meth:`map`."""
+
+        def once(run: Partial, values: Arrays, *shared: PyTree) -> T:
+            return fn(run(values, draw=placeholder), *shared)
+
+        first = {name: np.asarray(x)[0] for name, x in self.values.items()}
+        return jax.device_get(self.with_model(lambda run: jit(once, level=0)(run, first, *shared)))
+
     def _work(self, in_pieces: Callable[[Partial], T], fn: Callable[..., object]) -> T:
         """Hand ``in_pieces`` the work on one draw, with the model's numbers as its arguments."""
         fn = fn if isinstance(fn, Partial) else Partial(fn)
         with placement.by_size(lambda: self.size * work_of(self.program)):
-            return self._playback.apply(lambda run: in_pieces(Partial(_at_draw, run, fn)))
+            return self.with_model(lambda run: in_pieces(Partial(_at_draw, run, fn)))
 
     def map(self, key: Key, fn: Callable[..., T], *others: np.ndarray) -> T:
         """``fn(key, run, *others)`` for each draw. Each array in the result gains the draws' axes.

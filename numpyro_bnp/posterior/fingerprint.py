@@ -8,7 +8,6 @@ atoms that they record, which :func:`require_reproduced` computes again.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -89,16 +88,6 @@ def _differs(recorded: np.ndarray, computed: np.ndarray, is_weight: bool) -> boo
     return wrong.reshape(len(wrong), -1).any(1).mean() > 0.5
 
 
-def _without_data(recording: Recording) -> Recording:
-    """The part of a recording that gives its latent sites and its measures their values."""
-    kept = [
-        x
-        for x in recording.staged.code.result
-        if x.message["type"] in ("measure", "param") or x.message["value"] is None
-    ]
-    return replace(recording, staged=recording.staged.with_result(kept, effects=False))
-
-
 def _records(names: Collection[str], run: Callable[..., Run], draw: Arrays) -> Arrays:
     return {name: x for name, x in run(draw, draw=placeholder).records.items() if name in names}
 
@@ -135,7 +124,12 @@ def require_reproduced(
 
     picks = evenly_spread(int(np.prod(lead)), _CHECKED_DRAWS)
     some = {name: np.asarray(x)[picks] for name, x in draws.items()}
-    run = Partial(play, _without_data(recording)) if recording else Partial(program.run)
+    measures = [
+        name
+        for name, msg in outline.messages.items()
+        if checked.intersection([*msg["weights"].records, *msg["atoms"].records])
+    ]
+    run = Partial(play, recording.up_to(measures)) if recording else Partial(program.run)
     found = jit(compute, level=0)(run, some)
     for name, computed in sorted(jax.device_get(found).items()):
         recorded = np.asarray(inputs.as_array(f"The draws of {name!r}", samples[name]))

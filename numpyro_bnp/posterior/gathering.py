@@ -8,12 +8,13 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.core.table import Table
 from numpyro_bnp.data.counts import Counts
-from numpyro_bnp.engines.program import flat_params, placeholder
+from numpyro_bnp.engines.program import flat_params
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.truncation import truncation_binds, warn_if_truncated
 from numpyro_bnp.ops.keys import Keys, fold_in
@@ -25,7 +26,6 @@ from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.prediction import replicate
 from numpyro_bnp.posterior.subjects import Subjects
 from numpyro_bnp.posterior.tokens import numbers_by_tokens
-from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Input, Key
 
 # The labels take a draw's first few keys, as in every answer. Any number far beyond those will do.
@@ -49,13 +49,18 @@ def _pointwise(run: Run, name: str) -> Array:
     return run.log_prob(name) if run.sites[name]["scale"] is None else fn.log_prob(value)
 
 
-def _replicates(key: Key, run: Run, sites: Collection[str]) -> Arrays:
-    """A fresh draw of each of these sites that can be sampled."""
-    keys, found = Keys(fold_in(key, _STREAM_OF_REPLICATES)), {}
-    for name in sites:
-        with suppress(NotImplementedError):
-            found[name] = replicate(keys(), run.sites[name])
-    return found
+def _replicates(draws: Draws, key: Key, sites: Collection[str]) -> Arrays:
+    """For each draw, a fresh one of each of these sites that can be sampled."""
+
+    def one(key: Key, run: Run) -> Arrays:
+        keys, found = Keys(fold_in(key, _STREAM_OF_REPLICATES)), {}
+        for name in sites:
+            with suppress(NotImplementedError):
+                found[name] = replicate(keys(), run.sites[name])
+        return found
+
+    draws = draws.padded(draws.terms.keys() & sites, with_laws=True)
+    return {name: draws.own_rows(name, x) for name, x in draws.map(key, one).items()}
 
 
 def _of_measures(run: Run, sizes: Arrays, absent: Collection[str]) -> Arrays:
@@ -85,12 +90,7 @@ def _observed_data(draws: Draws, sites: Collection[str]) -> dict[str, Any]:
         return {
             name: np.array(x, jax.dtypes.canonicalize_dtype(x.dtype)) for name, x in given.items()
         }
-
-    def observed(draw: Arrays) -> Arrays:
-        values = draws.program.run(draw, draw=placeholder).observed
-        return {name: values[name] for name in sites}
-
-    return jit(observed, level=0)(jax.tree.map(lambda x: np.asarray(x)[0], draws.values))
+    return draws.at_first(lambda run: {name: run.observed[name] for name in sites})
 
 
 class Gathered(NamedTuple):
@@ -134,7 +134,7 @@ def gather(
     subjects = Subjects.of(draws, integrate_out) if integrate_out else None
     by_subject, absent = list(subjects.owners if subjects else ()), draws.absent
 
-    def one(key: Key, run: Run) -> tuple[dict[str, Any], ...]:
+    def one(subjects: Subjects | None, key: Key, run: Run) -> tuple[dict[str, Any], ...]:
         keys = Keys(key)
         sizes = draw_labels(keys, run)[1]
         pointwise = {name: _pointwise(run, name) for name in scored}
@@ -150,10 +150,8 @@ def gather(
     padded = draws.padded(
         n for n, x in terms if outline.fn(n).labels_each_row or x.event_axis == "step"
     )
-    summaries, pointwise, binding = padded.map(key, one)
+    summaries, pointwise, binding = padded.map(key, Partial(one, subjects))
     pointwise = {name: padded.own_rows(name, x) for name, x in pointwise.items()}
-    # A replicate needs the site's own law, which is not padded.
-    replicates = draws.map(key, partial(_replicates, sites=replicated)) if replicated else {}
     warn_if_truncated(binding)
     summaries |= numbers_by_tokens(key, draws)
 
@@ -176,7 +174,7 @@ def gather(
     groups = {
         "posterior": summaries | {n: x for n, x in draws.samples.items() if n not in left_out},
         "log_likelihood": pointwise,
-        "posterior_predictive": replicates,
+        "posterior_predictive": _replicates(draws, key, replicated) if replicated else {},
         "observed_data": _observed_data(draws, arrays),
     }
     return Gathered(groups, dims, likelihood_dims, coords)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
@@ -18,15 +18,19 @@ from numpyro_bnp.core.protocols.likelihood import Likelihood
 from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import GibbsState
-from numpyro_bnp.engines.gibbs.steps import SweepInfo
-from numpyro_bnp.engines.pieces import map_in_pieces
+from numpyro_bnp.engines.gibbs.steps import Gibbs, SweepInfo
+from numpyro_bnp.engines.pieces import map_in_pieces, reduce_in_pieces
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.runner import Steps, Stretch, iterate
+from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.tracing.refusals import check_observations
+from numpyro_bnp.engines.work import work_of
 from numpyro_bnp.posterior.draws import as_fitted
 from numpyro_bnp.posterior.fingerprint import require_reproduced
+from numpyro_bnp.posterior.playback import record
+from numpyro_bnp.runtime import placement
 from numpyro_bnp.runtime.compat import eval_provenance
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree, Shape
 
@@ -134,14 +138,38 @@ def _fresh_sites(run: Run, stale: set[str], measures: Iterable[str] | None) -> s
     return fresh & run.latents.keys()
 
 
+def _conditioned(arrays: tuple[Problem, Arrays]) -> Program:
+    problem, draw = arrays
+    return replace(program := problem.program, model=handlers.condition(program.model, draw))
+
+
+def _chain(
+    gibbs: Gibbs, num_sweeps: int, problem: Problem, visit: Partial, key: Key, draw: Arrays
+) -> tuple[Arrays, PyTree]:
+    """The last sites of one draw's chain, and the mean of ``visit(run)`` after its warm-up."""
+    problem = Problem.calling(_conditioned, (problem, draw), problem.structure)
+    kept = num_sweeps - gibbs.num_warmup
+
+    def look(state: GibbsState, _: SweepInfo, problem: Problem) -> PyTree:
+        return jax.tree.map(lambda x: x / kept, visit(problem.program.run(state.z)))
+
+    steps, (state, _) = Steps(gibbs.init, gibbs.step, look), gibbs.init(key, problem, {})
+    state, mean, _ = iterate(steps, state, problem, Stretch(kept, skip=gibbs.num_warmup))
+    return state.z, mean
+
+
 class LocalSampler:
     """Gibbs chains over the sites of groups or documents, one for each draw of all other sites.
 
     Each chain is ``AutoGibbs`` on the model conditioned on that draw, so it targets the conditional
     law of the fresh sites. The new data do not update the other sites.
+
+    :param pads: whether the model may be padded, which hides the laws of its observed sites.
     """
 
-    def __init__(self, given: Globals, measures: Iterable[str] | None, num_sweeps: int) -> None:
+    def __init__(
+        self, given: Globals, measures: Iterable[str] | None, num_sweeps: int, pads: bool = True
+    ) -> None:
         program, samples, verified = given
         self.num_sweeps = checks.size("num_sweeps", num_sweeps, least=2)
         fitted_names = names.among(samples)
@@ -175,32 +203,61 @@ class LocalSampler:
             for name, x in run.latents.items()
             if name not in self.fresh
         }
+        self._problem = self._bound(pads)
         if not verified:
-            require_reproduced(self.program, self.draws, self.samples, self.lead)
+            recording = self._problem.arrays
+            require_reproduced(self.program, self.draws, self.samples, self.lead, recording)
 
-    def _model(self, draw: Arrays) -> None:
-        model = _Hide(handlers.condition(self.program.model, draw), self.hidden)
-        model(*self.program.args, **self.program.kwargs)
+    def _bound(self, pads: bool) -> Problem:
+        """The model before it is conditioned on a draw, with the structure that it has after."""
+        program = replace(self.program, model=_Hide(self.program.model, self.hidden))
 
-    def chain(
-        self, key: Key, draw: Arrays, visit: Callable[[Run], PyTree] = lambda run: ()
-    ) -> tuple[Arrays, PyTree]:
-        """Run the chain of one draw.
+        def at_any_draw(*args: object, **kwargs: object) -> None:
+            draw = lax.optimization_barrier({name: x[0] for name, x in self.draws.items()})
+            handlers.condition(program.model, draw)(*args, **kwargs)
 
-        :return: its last state's sites, and the mean of ``visit(run)`` over the later half of its
-            sweeps.
-        """
-        problem = Problem.calling(lambda draw: Program(self._model, (draw,)), draw)
-        skipped = self.num_sweeps // 2
-        kept = self.num_sweeps - skipped
-        gibbs = AutoGibbs(self._model, keep_local=True, verbose=False)._steps(problem, skipped)
+        structure = analyse(replace(program, model=at_any_draw))
+        if (recording := record(program, structure.terms, copies=True)) is None:
+            return Problem.calling(lambda _: program, None, structure)
+        problem = Problem.calling(Program, recording, structure)
+        return problem.padded(structure.nodes) if pads else problem
 
-        def look(state: GibbsState, _: SweepInfo, problem: Problem) -> PyTree:
-            return jax.tree.map(lambda x: x / kept, visit(problem.program.run(state.z)))
+    def _run(
+        self,
+        in_pieces: Callable[[Partial], PyTree],
+        visit: Partial,
+        keep: Callable[[Arrays, PyTree], PyTree],
+    ) -> PyTree:
+        """Hand ``in_pieces`` the work on one draw: its chain, and what to ``keep`` of that."""
+        kernel = AutoGibbs(self.program.model, keep_local=True, verbose=False)
+        num_sweeps = self.num_sweeps
+        with placement.by_size(lambda: self.size * work_of(self.program), num_sweeps):
+            gibbs = kernel._steps(self._problem, num_sweeps // 2)
 
-        steps, (state, _) = Steps(gibbs.init, gibbs.step, look), gibbs.init(key, problem, {})
-        state, mean, _ = iterate(steps, state, problem, Stretch(kept, skip=skipped))
-        return {name: x for name, x in state.z.items() if name not in self.hidden}, mean
+            def one(problem: Problem, visit: Partial, key: Key, draw: Arrays) -> PyTree:
+                return keep(*_chain(gibbs, num_sweeps, problem, visit, key, draw))
+
+            return in_pieces(Partial(one, self._problem, visit))
+
+    def last_sites(self, key: Key) -> Arrays:
+        """The sites of each chain's last state, along one axis of draws."""
+        hidden = self.hidden
+        what, cure = f"Drawing the groups {self.size:,} times", "Pass fewer draws or groups."
+        drawn = self._run(
+            lambda one: map_in_pieces(one, key, self.size, self.draws, what, cure),
+            Partial(lambda run: ()),
+            lambda sites, _: {name: x for name, x in sites.items() if name not in hidden},
+        )
+        return self._problem.cut(drawn)
+
+    def mean(self, key: Key, visit: Partial) -> PyTree:
+        """The mean of ``visit(run)`` over the later half of the sweeps of all the chains."""
+        totals = self._run(
+            lambda one: reduce_in_pieces(np.add, one, key, self.size, self.draws),
+            visit,
+            lambda _, mean: mean,
+        )
+        return jax.tree.map(lambda x: x / self.size, totals)
 
 
 def sample_local(
@@ -244,16 +301,10 @@ def sample_local_from(
 ) -> Arrays:
     """The work of :func:`sample_local`."""
     sampler = LocalSampler(given, measures, num_sweeps)
-
-    def one(key: Key, draw: Arrays) -> Arrays:
-        return sampler.chain(key, draw)[0]
-
-    what, cure = f"Drawing the groups {sampler.size:,} times", "Pass fewer draws or groups."
-    drawn = jax.tree.map(
-        jnp.asarray, map_in_pieces(one, key, sampler.size, sampler.draws, what, cure)
-    )
+    drawn = sampler.last_sites(key)
     for name in sampler.fresh & drawn.keys():
         cure = "Check the draws and the data for NaN."
         checks.require(f"The new draws of site {name!r}", drawn[name], np.isfinite, "finite", cure)
     kept = {name: x for name, x in sampler.samples.items() if name not in sampler.hidden}
-    return kept | {name: x.reshape(sampler.lead + x.shape[1:]) for name, x in drawn.items()}
+    drawn = {name: x.reshape(sampler.lead + x.shape[1:]) for name, x in drawn.items()}
+    return kept | jax.device_put(drawn)

@@ -1,6 +1,7 @@
 """The mean weights of child measures, which predict rare atoms far better than drawn weights do."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +65,7 @@ def mean_weights_from(draws: Draws, key: Key) -> Arrays:
             f"mean_weights needs draws of the measures {sorted(draws.absent)}. Fit the model with "
             "AutoGibbs(model, keep_local=True)."
         )
-    structure = analyse(draws.program)
+    structure = replace(analyse(draws.program), num_rows={})  # so that it serves other sizes
 
     def one(key: Key, run: Run) -> Arrays:
         keys, found = Keys(key), Arrays()
@@ -79,4 +80,4 @@ def mean_weights_from(draws: Draws, key: Key) -> Arrays:
             raise ValueError("mean_weights needs a measure whose base is another measure.")
         return found
 
-    return jax.device_put(draws.map(key, one))
+    return jax.device_put(draws.padded().map(key, one))

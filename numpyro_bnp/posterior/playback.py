@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -14,6 +14,8 @@ from numpyro_bnp.core.protocols.row_terms import RowTerm
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing import padding
+from numpyro_bnp.engines.tracing.analysis import analyse
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.tracing.recording import Recording, has_outer_handlers
 from numpyro_bnp.runtime import compat, forms
 from numpyro_bnp.types import Shape
@@ -26,12 +28,27 @@ def play(recording: Recording, *args: Any, **kwargs: Any) -> Run:
     return Program(recording).run(*args, **kwargs)
 
 
+def record(program: Program, terms: Collection[str], copies: bool = False) -> Recording | None:
+    """``Recording.of``, or ``None`` if the model cannot be played from a recording."""
+    if not _can_play(program.outline):
+        return None
+    try:
+        recording = Recording.of(program, terms, copies)
+    except (NotImplementedError, TypeError, ValueError):  # at a density that may not be needed
+        return None
+    return recording if recording.is_complete else None
+
+
+def _can_play(outline: Run) -> bool:
+    in_scan = any(compat.from_control_flow(outline.sites[name]) for name in outline.latents)
+    return not (in_scan or compat.is_tracing() or has_outer_handlers())
+
+
 def _can_pad(outline: Run, site: str, term: Any) -> bool:
-    """Whether a site is nothing but observed rows, each with one label that is summed out."""
+    """Whether a site is nothing but rows, each with one label that is summed out."""
     message, fn = outline.sites[site], outline.fn(site)
     is_plain = message["scale"] is None and message["fn"].event_dim == fn.event_dim
-    is_summed = fn.labels is None and site not in outline.latents
-    return is_plain and is_summed and isinstance(term, RowTerm) and [*term.reported] == [""]
+    return is_plain and fn.labels is None and isinstance(term, RowTerm) and [*term.reported] == [""]
 
 
 class Playback:
@@ -50,33 +67,51 @@ class Playback:
     def recording(self) -> Recording | None:
         """A recording that has every term, or ``None`` if the model cannot be played from one."""
         outline, fitted = self._program.outline, self._given.model
-        in_scan = any(compat.from_control_flow(outline.sites[name]) for name in outline.latents)
-        if in_scan or compat.is_tracing() or has_outer_handlers():
-            return None
-        if isinstance(fitted, Recording) and not outline.params:
+        if isinstance(fitted, Recording) and not outline.params and _can_play(outline):
             with_terms = {x.name for x in fitted.staged.code.result if "term" in x.prepared}
             if with_terms.issuperset(outline.likelihoods):
                 return fitted
-        try:
-            recording = Recording.of(self._program, outline.likelihoods)
-        except (NotImplementedError, TypeError, ValueError):  # at a density that may not be needed
-            return None
-        return recording if recording.is_complete else None
+        return record(self._program, outline.likelihoods)
 
-    def padded(self, terms: Mapping[str, Any]) -> Self:
-        """The playback with more rows at those of these terms' sites that allow it."""
-        sites = [site for site, x in terms.items() if _can_pad(self._program.outline, site, x)]
+    def padded(self, terms: Mapping[str, Any], with_laws: bool = False) -> Self:
+        """The playback with more rows at those of these terms' sites that allow it.
+
+        :param with_laws: whether those sites are to be sampled, and so need not have data.
+        """
+        outline = self._program.outline
+        sites = [
+            site
+            for site, term in terms.items()
+            if _can_pad(outline, site, term) and (with_laws or site not in outline.latents)
+        ]
         if not sites or self.recording is None:
             return self
-        recording, longer = padding.padded(self.recording, sites)
+        recording, longer = padding.padded(self.recording, sites, with_laws)
         # A term or a family of the user's has no form, and may count every row.
         if forms.digest([*map(type, longer.values())], jax.tree.structure(longer)) is None:
             return self
         new = copy.copy(self)
         new.recording = recording
         new._shapes = {
-            n: (x.label_shapes[""], terms[n].label_shapes[""]) for n, x in longer.items()
+            n: (x.batch_shape if n in outline.latents else x.shape, terms[n].shape)
+            for n, x in longer.items()
         }
+        return new
+
+    def with_more_units(self, measures: Collection[str]) -> Self:
+        """The playback with empty units, such as documents, added to measures that have one group
+        for each. No result may have an entry for each of those."""
+        if not measures or self.recording is None:
+            return self
+        try:
+            structure = analyse(self._program)
+        except ValueError:  # only NumPyro's engines fit this model
+            return self
+        sites = [site for site, name in structure.terms.items() if name in measures]
+        new = copy.copy(self)
+        new.recording = (
+            Problem.calling(Program, self.recording, structure).padded(measures, sites).arrays
+        )
         return new
 
     def own_rows(self, site: str, x: Any, axis: int) -> Any:

@@ -10,15 +10,18 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from numpyro_bnp.core.labels import Labels
-from numpyro_bnp.core.protocols.likelihood import unwrap
+from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
 from numpyro_bnp.engines.pieces import map_in_pieces
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
+from numpyro_bnp.engines.tracing.padding import Bound
+from numpyro_bnp.engines.work import work_of
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.posterior.draws import as_fitted
 from numpyro_bnp.posterior.fingerprint import require_reproduced
 from numpyro_bnp.posterior.imputation import complete, imputable_sites
 from numpyro_bnp.posterior.playback import Playback
+from numpyro_bnp.runtime import placement
 from numpyro_bnp.types import Arrays, Input, Key, Message
 
 
@@ -32,6 +35,8 @@ class _DependsOnEarlierRows(Protocol):
 
 def replicate(key: Key, site: Message) -> Array:
     """A fresh draw of an observed site, in the shape of its data."""
+    if isinstance(site["fn"], Bound):
+        return cast(Likelihood, site["fn"].law).sample(key)
     fn, shape = site["fn"], np.shape(site["value"])
     batch = np.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
     return (fn if batch == fn.batch_shape else fn.expand(batch)).sample(key)
@@ -52,6 +57,13 @@ def _given_cells(key: Key, run: Run, site: str) -> Array:
     # A model may compute its gaps under jit, so only the compiled program can tell.
     incomplete = rows.missing.reshape(rows.size, -1).any(1) & rows.active
     return lax.cond(incomplete.any(), completed, fresh)
+
+
+def _row_terms(program: Program, sites: Collection[str]) -> dict[str, Any]:
+    """The terms of those sites that have a label for each row, with only their shapes."""
+    outline = program.outline
+    names = [x for x in sites if x in outline.likelihoods and outline.fn(x).labels_each_row]
+    return {name: outline.term(name) for name in names}
 
 
 def predict(
@@ -111,6 +123,7 @@ def predict(
 
     what, cure = f"Predicting for {size} draws", "Pass fewer rows at a time."
     draws = {name: x for name, x in samples.items() if name not in outline.records}
-    return playback.apply(
-        lambda run: map_in_pieces(Partial(one, run), key, size, draws, what, cure)
-    )
+    padded = playback.padded(_row_terms(program, sites), with_laws=True)
+    with placement.by_size(lambda: size * work_of(program)):
+        found = padded.apply(lambda x: map_in_pieces(Partial(one, x), key, size, draws, what, cure))
+    return {name: padded.own_rows(name, x, 1) for name, x in found.items()}

@@ -8,7 +8,7 @@ clusters, and a normal fitted to the subject's draws, which follows a narrow lik
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Self
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax, random
 from jax.scipy.special import logsumexp, ndtri
+from jax.tree_util import Partial
 
 from numpyro_bnp.engines.program import placeholder
 from numpyro_bnp.engines.run import Run
@@ -60,19 +61,21 @@ def _fitted_normals(
     return mean, np.linalg.cholesky(covariance)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Subjects:
     """The effects of a model, and the rows that each subject's effects act on."""
 
-    draws: Draws
-    shapes: dict[str, Shape]  #: by site of effects, its shape in unconstrained space
-    dimension: str  #: the name of the plate of subjects
+    #: Each site of effects, with its shape in unconstrained space.
+    sites: tuple[tuple[str, Shape], ...] = field(metadata={"static": True})
+    dimension: str = field(metadata={"static": True})  #: the name of the plate of subjects
     proposal: tuple[np.ndarray, np.ndarray]  #: each subject's mean and Cholesky factor
+    run_model: Partial  #: it acts as ``Program.run``
     #: By observed site that reads the effects, the subject that each of its rows belongs to.
     owners: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, draws: Draws, sites: str | Sequence[str]) -> Self:
+    def of(cls, draws: Draws, sites: str | Sequence[str]) -> "Subjects":
         sites = [sites] if isinstance(sites, str) else list(sites)
         plates = {_plate_of(draws.program.outline, name) for name in sites}
         if len(plates) > 1:
@@ -82,32 +85,39 @@ class Subjects:
             return {name: run.unconstrained(name) for name in sites}
 
         position = draws.along_one_axis(draws.map(random.key(0), unconstrained))
-        shapes = {name: x.shape[1:] for name, x in position.items()}
-        effects = np.asarray(jax.vmap(_flat)(position), float)
-        subjects = cls(draws, shapes, plates.pop(), _fitted_normals(effects))
-        return replace(subjects, owners=subjects._find_owners())
+        shapes = tuple((name, x.shape[1:]) for name, x in position.items())
+        effects = np.concatenate([x.reshape(*x.shape[:2], -1) for x in position.values()], 2)
+        dimension, proposal = plates.pop(), _fitted_normals(effects.astype(float))
+
+        def with_owners(run_model: Partial) -> "Subjects":
+            subjects = cls(shapes, dimension, proposal, run_model)
+            return replace(subjects, owners=subjects._find_owners(draws))
+
+        return draws.with_model(with_owners)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return dict(self.sites)
 
     def _run(self, values: Arrays, effects: Effects) -> Run:
         """Run the model with these effects, and with ``values`` at its other latent sites."""
         cuts = np.cumsum([np.prod(shape[1:], dtype=int) for shape in self.shapes.values()])[:-1]
         parts = zip(self.shapes.items(), jnp.split(effects, cuts, 1), strict=True)
         position = {name: x.reshape(shape) for (name, shape), x in parts}
-        return self.draws.program.run(values, position, draw=placeholder)
+        return self.run_model(values, position, draw=placeholder)
 
-    def _densities_with_moved(self, moved: Annotated[np.ndarray, "trials subjects"]) -> Arrays:
-        """In each trial, each row's log density once the marked subjects' effects have moved."""
-        mean, tril = self.proposal
-        steps = np.linalg.norm(tril, axis=-1) * np.linspace(*_PROBE_STEPS, mean.shape[1])
-        values = jax.tree.map(lambda x: np.asarray(x)[0], self.draws.values)
+    def _densities(
+        self, values: Arrays, trials: Annotated[Array, "trials subjects numbers"]
+    ) -> Arrays:
+        """Each row's log density under each of these effects."""
 
         def densities(effects: Effects) -> Arrays:
             run = self._run(values, effects)
             return {n: run.log_prob(n).ravel() for n in run.sites if n not in self.shapes}
 
-        trials = mean + moved[..., None] * steps
-        return jax.device_get(jit(lambda x: lax.map(densities, x), level=0)(trials))
+        return lax.map(densities, trials)
 
-    def _find_owners(self) -> dict[str, np.ndarray]:
+    def _find_owners(self, draws: Draws) -> dict[str, np.ndarray]:
         """Find the :attr:`owners` by moving the effects.
 
         A row belongs to a subject if its density changes when that subject's effects do. Moving one
@@ -116,11 +126,15 @@ class Subjects:
         those with a 0. A row of one subject responds to just one of the two, which gives that
         digit. A row that reads several subjects responds to both, for some digit.
         """
-        numbers = np.arange(len(self.proposal[0]))
+        mean, tril = self.proposal
+        numbers = np.arange(len(mean))
         place_values = 2 ** np.arange(max(len(numbers) - 1, 1).bit_length())
         has_one = (numbers & place_values[:, None]) > 0
         nobody = np.zeros((1, len(numbers)), bool)
-        densities = self._densities_with_moved(np.concatenate([nobody, has_one, ~has_one]))
+        steps = np.linalg.norm(tril, axis=-1) * np.linspace(*_PROBE_STEPS, mean.shape[1])
+        trials = mean + np.concatenate([nobody, has_one, ~has_one])[..., None] * steps
+        values = {name: np.asarray(x)[0] for name, x in draws.values.items()}
+        densities = jax.device_get(jit(Subjects._densities, level=0)(self, values, trials))
 
         owners = {}
         for name, by_trial in densities.items():
@@ -130,7 +144,7 @@ class Subjects:
             to_ones, to_zeros = np.split(responds, 2)
             reads_several = (to_ones & to_zeros).any()
             reads_none = ~responds.any(0) & (unmoved != 0)  # masked rows score 0, and do no harm
-            if name in self.draws.program.outline.latents or reads_several or reads_none.any():
+            if name in draws.program.outline.latents or reads_several or reads_none.any():
                 raise ValueError(
                     f"integrate_out: site {name!r} reads {list(self.shapes)}, so it must be "
                     "observed, with each of its rows reading the effects of exactly one subject. "
@@ -159,7 +173,7 @@ class Subjects:
             def draw(site: Message) -> Array:
                 return site["fn"].sample(keys())
 
-            drawn = self.draws.program.run(values, draw=draw)
+            drawn = self.run_model(values, draw=draw)
             return _flat({name: drawn.unconstrained(name) for name in self.shapes})
 
         def log_weight(effects: Effects) -> Array:

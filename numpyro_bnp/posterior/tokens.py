@@ -80,6 +80,6 @@ def numbers_by_tokens(key: Key, draws: Draws) -> Arrays:
         return {f"{root}_num_{words[root]}": in_use(x).sum(-1) for root, x in tokens}
 
     most = most_draws_to_count(draws)
-    counted = draws.thinned(most).map(key, Partial(one, token_counter(draws)))
+    counted = draws.thinned(most).padded().map(key, Partial(one, token_counter(draws)))
     last_counted = np.arange(draws.lead[-1]) // draws.spacing(most)
     return {name: x.take(last_counted, len(draws.lead) - 1) for name, x in counted.items()}

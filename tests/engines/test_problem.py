@@ -311,7 +311,7 @@ def test_binding_within_a_trace_keeps_none_of_its_tracers():
     found = []
     with jax.checking_leaks():
         jax.eval_shape(lambda: found.append(Problem.of(Program(function_base, (Y,)))))
-    assert_allclose(found[0].fitted.unchanged().initial_params()["shift"], 0.3)
+    assert_allclose(found[0].fitted.recording.initial_params["shift"], 0.3)
 
 
 def test_many_rows_are_kept_once_in_each_precision():

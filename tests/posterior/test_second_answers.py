@@ -16,11 +16,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import numpyro_bnp as bnp
 from numpyro_bnp.engines import pieces
-from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.tracing.staging import Staged
+from numpyro_bnp.models.topics.answers.perplexity import _halves
+from numpyro_bnp.models.topics.answers.topics import topics_from
+from numpyro_bnp.plots.densities import densities
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.gathering import gather
 from numpyro_bnp.posterior.playback import Playback
+from numpyro_bnp.posterior.prediction import predict
 
 pytestmark = pytest.mark.reuse
 
@@ -90,6 +94,61 @@ def sequences(size):
     return steps(size, lengths=np.array([size, 5, size - 3]))
 
 
+def regression(size):
+    """New rows that have covariates and no outcome, with weights that vary, and a param."""
+    x = np.random.default_rng(size).normal(size=(size, 1))
+
+    def model(y=None):
+        process = bnp.LogitStickBreakingProcess(
+            dist.Normal(np.zeros(2), 1.0), dist.Normal(0.0, 3.0)
+        )
+        G, slope = bnp.measure("G", process, 3), numpyro.param("slope", 2.0)
+        law = bnp.Mixture(
+            G.at(np.c_[np.ones(size), x]), lambda a, x: dist.Normal(a + slope * x[0]), covariates=x
+        )
+        with numpyro.plate("data", size):
+            numpyro.sample("y", law, obs=y)
+
+    return model, jax.device_get(prior_draws(model, size=size - 8))
+
+
+def with_gaps(size):
+    y = np.c_[two_bumps(size, seed=size), two_bumps(size)]
+    missing = np.arange(2 * size).reshape(size, 2) % 5 == 0
+    model = mixture_model(bnp.families.MultivariateNormal.from_data(y, width=0.3), truncation=3)
+    return model, jax.device_get(prior_draws(model, y, size=size - 8)), y, None, None, missing
+
+
+def documents(size):
+    """Between 33 and 36 documents on two topics, whose own weights the draws leave out."""
+    rng, size = np.random.default_rng(size), 33 + size % 4
+    probs = np.kron(np.eye(2), np.ones(2) / 2)
+    counts = bnp.as_counts(rng.multinomial(38, rng.dirichlet([3, 3], size) @ probs))
+
+    def model(counts):
+        G0 = bnp.measure("G0", bnp.DirichletProcess(1.0, bnp.families.Categorical(np.ones(4))), 3)
+        with numpyro.plate("documents", len(counts)):
+            G = bnp.measure("G", bnp.DirichletProcess(2.0, G0))
+            numpyro.sample("y", bnp.BagOfWords(G), obs=counts)
+
+    drawn = jax.device_get(prior_draws(model, counts, size=size - 8))
+    return model, {name: x for name, x in drawn.items() if name.startswith("G0")}, counts
+
+
+def subjects(size):
+    """Random effects of six subjects, whose number of rows is always the same."""
+    y, subject = two_bumps(18, seed=size), np.arange(18) % 6
+
+    def model():
+        G = bnp.measure("G", bnp.DirichletProcess(1.0, dist.Normal(y.mean(), y.std())), 3)
+        with numpyro.plate("subjects", 6):
+            b = numpyro.sample("b", bnp.Mixture(G, lambda atom: dist.Normal(atom, 0.7)))
+        with numpyro.plate("data", 18):
+            numpyro.sample("y", dist.Normal(b[subject], 3.0), obs=y)
+
+    return model, jax.device_get(prior_draws(model, size=size - 8))
+
+
 def as_draws(model, samples, *args):
     return Draws(Program(model, args), {name: x[None] for name, x in samples.items()})
 
@@ -99,8 +158,26 @@ def clustered(model, samples, *args):
     return found.draws, found.labels, found.weights, found.memberships(*args)
 
 
-def scored(*given):
-    return gather(as_draws(*given), KEY, log_likelihood=True).groups
+def scored(*given, **options):
+    return gather(as_draws(*given), KEY, log_likelihood=True, **options).groups
+
+
+def replicated(*given):
+    return gather(as_draws(*given), KEY, posterior_predictive=True).groups
+
+
+def predicted(model, samples, *args):
+    program = Program(model, args)
+    return predict(KEY, program, samples, ["y"], program)
+
+
+def plotted(model, samples, *args, row=None):
+    some = {name: x[:9] for name, x in samples.items()}  # fewer draws each simulate more rows
+    return densities(as_draws(model, some, *args), None, row, None, None)[:3]
+
+
+def counted(*given):
+    return topics_from(as_draws(*given), "G0").shares, scored(*given)["posterior"]
 
 
 ANSWERS = {
@@ -118,8 +195,17 @@ ANSWERS = {
     "paths": (steps, lambda *given: bnp.best_paths(*given)),
     "scores of steps": (steps, scored),
     "forecast": (steps, lambda model, samples, y: bnp.forecast(KEY, model, samples, 3, y)),
+    "replicates": (grouped, replicated),
+    "new rows": (regression, predicted),
+    "blank cells": (with_gaps, predicted),
+    "mean weights": (grouped, lambda *given: bnp.mean_weights(KEY, *given)),
+    "tokens": (documents, counted),
+    "subjects": (subjects, partial(scored, integrate_out="b")),
+    "plot": (rows, plotted),
+    "plot of a row": (grouped, partial(plotted, row=4)),
+    "plot of a step": (steps, partial(plotted, row=4)),
 }
-QUICK, GRID = ("clusters", "densities"), np.linspace(-5, 5, 70)
+QUICK, GRID = ("clusters", "densities", "new rows"), np.linspace(-5, 5, 70)
 CASES = [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in ANSWERS]
 
 
@@ -127,7 +213,7 @@ CASES = [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in A
 @pytest.mark.parametrize("name", CASES)
 def test_other_data_and_priors_reuse_an_answer_and_padding_does_not_show(name):
     make, answer = ANSWERS[name]
-    first, second = make(17), make(18 + list(ANSWERS).index(name))  # a size that is new
+    first, second = make(17), make(18 + list(ANSWERS).index(name) % 14)  # a size that is new
     answer(*first)
     with nothing_is_traced_or_compiled():
         found = answer(*second)
@@ -153,6 +239,50 @@ def test_the_paths_of_several_padded_sequences_have_their_law():
         expected = bnp.state_marginals(model, first, y)["y"][0]
     four_errors = 4 * np.sqrt(0.25 / size)
     assert_allclose((paths[..., None] == np.arange(3)).mean(0), expected, atol=four_errors)
+
+
+def test_other_groups_reuse_their_chains_and_get_the_weights_of_a_dirichlet_posterior():
+    """The atoms are so far apart that each row's label is known."""
+    atoms, size = np.array([-50.0, 0.0, 50.0]), 2000
+    samples = {"G_sticks": np.zeros((size, 2)), "G_atoms": np.tile(atoms, (size, 1))}
+
+    def model(y, group, count):
+        G = bnp.measure("G", bnp.DirichletProcess(1.0, dist.Normal(0.0, 50.0)), 3)
+        with numpyro.plate("groups", count):
+            H = bnp.measure("H", bnp.DirichletProcess(4.0, G))
+        with numpyro.plate("data", len(y)):
+            numpyro.sample("y", bnp.Mixture(H[group], lambda atom: dist.Normal(atom)), obs=y)
+
+    def drawn(count, rows):
+        labels, group = np.random.default_rng(rows).integers(3, size=rows), np.arange(rows) % count
+        own = np.zeros((count, 3))
+        np.add.at(own, (group, labels), 1)
+        found = bnp.sample_local(KEY, model, samples, atoms[labels], group, count, num_sweeps=4)
+        return np.asarray(found["H_weights"]), own + 4 * np.asarray(found["G_weights"])[0]
+
+    drawn(20, 50)
+    with nothing_is_traced_or_compiled():
+        weights, shapes = drawn(17, 41)
+    errors = (weights.mean(0) - shapes / shapes.sum(1, keepdims=True)) / weights.std(0)
+    assert weights.shape == (size, 17, 3) and abs(errors).max() * np.sqrt(size) < 4.5
+
+
+@pytest.mark.slow
+def test_other_documents_reuse_perplexity_and_their_padding_is_not_scored():
+    """If all the topics are one law, no weights change a word's probability."""
+
+    def inputs(size):
+        model, samples, counts = documents(size)
+        raw = np.zeros_like(samples["G0_raw_probs"]) + np.float32([1.0, -1.0, 0.5])
+        return model, {"G0_sticks": samples["G0_sticks"], "G0_raw_probs": raw}, counts
+
+    (model, samples, counts), first = inputs(18), inputs(17)
+    bnp.perplexity(KEY, *first)
+    with nothing_is_traced_or_compiled():
+        found = bnp.perplexity(KEY, model, samples, counts)
+    run = Program(model, (counts,)).run({n: x[0] for n, x in samples.items()}, draw=placeholder)
+    words = _halves(KEY, Program(model, (counts,)))["y"][1].tocsr().sum(0)
+    assert_allclose(np.log(found), -words @ np.log(run.records["G0_probs"][0]) / words.sum(), 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")

@@ -158,6 +158,14 @@ class Likelihood(UnknownShapes, Distribution):
         """
         raise NotImplementedError
 
+    def padded(self, shape: Shape, size: int) -> Self | None:
+        """A law to sample from, whose ``size`` rows begin with those of ``shape``, flattened.
+
+        Its covariates and its measure's index are NumPy's arrays here, and no other array may be
+        read. ``None`` means no padding.
+        """
+        return None
+
     def supports(self, rows: PyTree) -> ArrayLike:
         """Whether a term's rows all lie in the support, which traced ones may not."""
         return self.row_support(rows.value).all()

@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from numpyro_bnp.core import names
@@ -72,9 +71,7 @@ def _padded_child(
     if "/" in name or not (fixed := staged.fixed({"index": base.index})):
         return None
     groups = np.resize(base.replace(**fixed).groups, padded_groups(node.shape[0]))
-    old = staged.code.arguments[0].measures[name][0]
-    like = jax.ShapeDtypeStruct((len(groups), node.shape[1]), old.like.dtype)
-    new = Slot(-1 - old.number, like)  # no other slot has a negative number
+    new = staged.code.arguments[0].measures[name][0].with_shape((len(groups), node.shape[1]))
     return _PaddedChild(process.replace(base=base.replace(index=groups)), groups, new)
 
 
@@ -132,8 +129,7 @@ def with_padded_groups(
             shapes[site] = Shapes(true, (len(child.parent_groups), *true[1:]))
     if not children or staged.reads(statements, dropped, effects=True):
         return recording, structure, {}
-    code = replace(staged.code, arguments=(inputs._replace(latents=latents, measures=parts),))
-    recording = replace(recording, staged=replace(staged, code=code).with_result(statements))
+    recording = recording.restated(statements, inputs._replace(latents=latents, measures=parts))
     sizes = {n: shapes[n].padded if n in shapes else x for n, x in structure.latents.items()}
     structure = replace(structure, latents=sizes, nodes=nodes)
     # Units that have a group each, as documents do, now add one for each new group.

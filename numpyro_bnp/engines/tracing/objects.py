@@ -34,6 +34,11 @@ class Slot:
         assert self.like is not None
         return self.like.shape
 
+    def with_shape(self, shape: tuple[int, ...]) -> "Slot":
+        """A new slot to take the place of this argument. No other has a negative number."""
+        assert self.like is not None
+        return Slot(-1 - self.number, jax.ShapeDtypeStruct(shape, self.like.dtype))
+
 
 def _is_array(x: object) -> bool:
     if isinstance(x, np.ndarray):

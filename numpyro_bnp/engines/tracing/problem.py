@@ -92,7 +92,7 @@ class Problem:
         """The problem whose model is ``program_of(arrays)``, for any arrays of the same kind."""
         return cls(arrays, _Form(structure or analyse(program_of(arrays)), program_of))
 
-    def padded(self, measures: Collection[str] = ()) -> Self:
+    def padded(self, measures: Collection[str] = (), sites: Collection[str] | None = None) -> Self:
         """The same posterior with rows that count for nothing added, up to one of a few sizes.
 
         Its labels have the padded shapes, so it is for a caller who shows them to nobody. A model
@@ -100,11 +100,13 @@ class Problem:
 
         :param measures: those that may also get empty groups. That lengthens their sites, which
             must then pass through :meth:`cut` and :meth:`extended`.
+        :param sites: those that may get rows. The default is all.
         """
         structure = self.structure
         if not isinstance(self.arrays, Recording) or forms.digest(structure) is None:
             return self
-        sites = structure.terms.keys() - structure.label_sites.keys() - structure.latents.keys()
+        plain = structure.terms.keys() - structure.label_sites.keys() - structure.latents.keys()
+        sites = plain if sites is None else plain.intersection(sites)
         recording, structure = with_padded_terms(self.arrays, structure, sites)
         recording, structure, shapes = groups.with_padded_groups(recording, structure, measures)
         form = replace(

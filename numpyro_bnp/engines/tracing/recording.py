@@ -8,7 +8,7 @@ those messages again, in order, and to feed what the handlers answer back in as 
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple, Self
@@ -28,11 +28,12 @@ from numpyro_bnp.core.probes import OfOneAtom
 from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.data import checks
 from numpyro_bnp.data.copies import is_too_large_to_copy, own_copy
-from numpyro_bnp.engines.program import Program
+from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import CONVERTED, PREPARED, Run
 from numpyro_bnp.engines.tracing.objects import holds_tracer
 from numpyro_bnp.engines.tracing.staging import Evaluation, Staged
 from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Message, PyTree
 
 _PARTS = "weights", "atoms", "base"
@@ -52,6 +53,12 @@ class Statement(NamedTuple):
     #: For a sample site, the results of ``Run``'s methods by their names, such as ``log_prob``.
     prepared: dict[str, Any]
     inner: list["Statement"]  #: for a measure, the sites that it makes
+
+
+def _with_inner(statements: list[Statement]) -> Iterator[Statement]:
+    for x in statements:
+        yield x
+        yield from _with_inner(x.inner)
 
 
 @jax.tree_util.register_static
@@ -89,6 +96,16 @@ def _without_functions(x: Any) -> Any:
     if isinstance(x, Process) and isinstance(x.base, jax.tree_util.Partial):
         return x.replace(base=laws_of_function(x.base))  # it has made its sites already
     return x
+
+
+def _initial_params(program: Program) -> dict[str, PyTree]:
+    """The values that the model gives its params. Only what those depend on is computed."""
+
+    def read() -> dict[str, PyTree]:
+        return {n: site["value"] for n, site in program.run(draw=placeholder).params.items()}
+
+    staged = Staged.of(read)
+    return jit(Staged.build_result, level=0)(staged.with_result(staged.code.result, effects=False))
 
 
 def has_outer_handlers() -> bool:
@@ -155,7 +172,7 @@ class Recording:
         staged = Staged.of(record, like, replace=_without_functions, safe=own)
         # Parallel chains bind their model within a trace, which the recording outlives.
         with nullcontext() if checks.is_traced(staged) else compat.eval_context():
-            return cls(staged, program.initial_params() if like.params else {})
+            return cls(staged, _initial_params(program) if like.params else {})
 
     @property
     def is_complete(self) -> bool:
@@ -163,11 +180,31 @@ class Recording:
         closure has a latent site in it."""
         return not holds_tracer(self.staged.code.result)
 
+    def restated(self, statements: list[Statement], inputs: _Inputs, effects: bool = True) -> Self:
+        """The recording of other statements, which are made of parts of these.
+
+        :param effects: as for ``Staged.with_result``.
+        """
+        staged = replace(self.staged, code=replace(self.staged.code, arguments=(inputs,)))
+        return replace(self, staged=staged.with_result(statements, effects))
+
+    def up_to(self, measures: Collection[str]) -> Self:
+        """As much of it as gives these measures their values, with no data and no later sites."""
+        statements, (inputs,) = self.staged.code.result, self.staged.code.arguments
+        last = max(i for i, x in enumerate(statements) if x.name in measures)
+        kept = [
+            x
+            for x in statements[: last + 1]
+            if x.message["type"] in ("measure", "param") or x.message["value"] is None
+        ]
+        names = {x.name for x in _with_inner(kept)}
+        inputs = _Inputs(*({n: x for n, x in part.items() if n in names} for part in inputs))
+        return self.restated(kept, inputs, effects=False)
+
     def checksums(self) -> dict[str, int]:
         """By site, a checksum of its density and its data, or of a recorded site's value."""
-        parts, pending = {}, list(self.staged.code.result)
-        for name, message, prepared, inner in pending:
-            pending += inner
+        parts = {}
+        for name, message, prepared, _ in _with_inner(self.staged.code.result):
             if message["type"] in ("sample", "deterministic"):
                 parts[name] = message["value"], prepared.get("log_prob")
         return self.staged.checksums(parts)

@@ -343,6 +343,25 @@ class Mixture(Likelihood):
         log_prob = _family_log_prob(term, self.support)
         return jnp.where(self._admits(term.rows.value), log_prob, -jnp.inf).reshape(term.shape)
 
+    def padded(self, shape: Shape, size: int) -> Self | None:
+        if type(self) is not Mixture or self.labels is not None:
+            return None
+        numbers = np.minimum(np.arange(size), math.prod(shape) - 1)
+
+        def longer(x: Array, trailing: int) -> np.ndarray:
+            return as_rows(x, shape, trailing, np)[numbers]
+
+        new, measure, index = copy.copy(self), self.measure, None
+        if measure.features is not None:
+            index = longer(measure.features, 1)
+        elif measure.num_groups > 1:
+            index = longer(measure.groups, 0)
+        new.measure = measure.replace(index=index)
+        new.covariates = jax.tree.map(lambda x: longer(x, x.ndim - 1), self.covariates)
+        new.missing = new.weights = new.bounds = None
+        compat.set_shapes(new, (size,), self.event_shape)
+        return new
+
     def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
         if self.measure.features is not None:
             return self._by_row().sample(key, sample_shape)

@@ -1,24 +1,28 @@
 """How well a topic model predicts held-out words."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, random
+from jax import Array, random
+from jax.tree_util import Partial
 from numpyro import handlers
+from scipy.special import xlogy
 
 from numpyro_bnp.core.protocols.likelihood import unwrap
 from numpyro_bnp.data import checks
-from numpyro_bnp.data.counts import Counts, as_counts
+from numpyro_bnp.data.counts import Counts, as_counts, padded_counts
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.topics.likelihood import BagOfWords
-from numpyro_bnp.ops.keys import split_key
+from numpyro_bnp.ops.padding import padded_groups, padded_size
 from numpyro_bnp.posterior.local import Globals, LocalSampler
-from numpyro_bnp.runtime.compiled import jit
-from numpyro_bnp.types import Arrays, Input, Key
+from numpyro_bnp.types import Input, Key
+
+# Scoring an entry costs little beside a sweep, so their number is rounded up far. Speed only.
+_CAPACITIES_IN_AN_OCTAVE = 2
 
 #: By site, the count and the predicted probability of each held-out (document, word) entry.
 _Predictions: TypeAlias = dict[str, tuple[Array, Array]]
@@ -44,6 +48,23 @@ def _halves(key: Key, program: Program) -> dict[str, tuple[Counts, Counts]]:
         seen.data = rng.binomial(whole.data, 0.5)
         halves[name] = as_counts(seen), as_counts(whole - seen)
     return halves
+
+
+def _with_room(corpus: Counts) -> Counts:
+    """The same entries, in arrays of a size that like corpora share."""
+    capacity = padded_size(corpus.capacity, 1, _CAPACITIES_IN_AN_OCTAVE)
+    return padded_counts(corpus.tocsr(), padded_groups(len(corpus)), capacity)
+
+
+def _predict(scored: dict[str, Counts], run: Run) -> _Predictions:
+    entries = {}
+    for name, corpus in scored.items():
+        fn, mask = unwrap(run.sites[name]["fn"])
+        term = run.term(name)
+        rows = term.rows._replace(corpus=corpus) if mask is None else fn.bind(corpus, mask).rows
+        _, counts, log_probs = replace(term, rows=rows).log_prob_entries()
+        entries[name] = counts, jnp.where(counts > 0, jnp.exp(log_probs), 0.0)
+    return entries
 
 
 def perplexity(
@@ -96,27 +117,12 @@ def perplexity_from(
     halves, program = _halves(key, given.program), given.program
     seen = handlers.condition(program.model, {name: pair[0] for name, pair in halves.items()})
     given = given._replace(program=Program(seen, program.args, program.kwargs))
-    sampler = LocalSampler(given, measures, num_sweeps)
-
-    def predict(run: Run) -> _Predictions:
-        entries = {}
-        for name, (_, scored) in halves.items():
-            fn, mask = unwrap(run.sites[name]["fn"])
-            _, counts, log_probs = fn.bind(scored, mask).log_prob_entries()
-            entries[name] = counts, jnp.exp(log_probs)
-        return entries
-
-    def score(keys: Array, draws: Arrays) -> tuple[Array, Array]:
-        def add(mean: _Predictions, key_and_draw: tuple[Key, Arrays]) -> tuple[_Predictions, None]:
-            new = sampler.chain(*key_and_draw, predict)[1]
-            return jax.tree.map(lambda a, b: a + b / len(keys), mean, new), None
-
-        blank = {name: (jnp.zeros(pair[1].capacity),) * 2 for name, pair in halves.items()}
-        by_site = lax.scan(add, blank, (keys, draws))[0].values()
-        counts, probs = (jnp.concatenate(parts) for parts in zip(*by_site, strict=True))
-        return (counts * jnp.log(jnp.where(counts > 0, probs, 1.0))).sum(), counts.sum()
-
-    total, tokens = jit(score)(split_key(key, sampler.size), sampler.draws)
-    if not tokens > 0:
+    outline = program.outline
+    is_masked = any(unwrap(outline.sites[name]["fn"])[1] is not None for name in halves)
+    sampler = LocalSampler(given, measures, num_sweeps, pads=not is_masked)
+    scored = {name: pair[1] if is_masked else _with_room(pair[1]) for name, pair in halves.items()}
+    by_site = sampler.mean(key, Partial(_predict, scored)).values()
+    counts, probs = (np.concatenate(parts, dtype=float) for parts in zip(*by_site, strict=True))
+    if not counts.sum() > 0:
         raise ValueError("perplexity has no tokens to score. Pass documents that are not empty.")
-    return float(np.exp(-float(total) / float(tokens)))
+    return float(np.exp(-xlogy(counts, probs).sum() / counts.sum()))

@@ -87,7 +87,7 @@ class MatchedTopics(NamedTuple):
         """The same topics, with their shares of any tokens that the draws' model observes."""
         if root not in count_sites(draws).values():
             return self
-        some = draws.thinned(COUNTED_DRAWS)
+        some = draws.thinned(COUNTED_DRAWS).padded()
         found = some.map(random.key(0), token_counter(draws))[root]
         tokens = np.asarray(found)
         if not tokens.any():
