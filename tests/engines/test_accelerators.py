@@ -81,7 +81,6 @@ def many_rows(y=None):
     [
         (many_rows, {"CollapsedSweeps"}),
         (models.three_levels, {"ConjugateSplitMerge"}),
-        (models.sticky_chain, {"Stretches"}),
         (newer.logit_sticks, {"EditSticks"}),
         (newer.semi_markov, {"SplitMergeStates"}),
         (models.nested, {"ConjugateSplitMerge"}),
@@ -96,7 +95,7 @@ def test_moves_that_go_row_by_row_are_left_to_a_cpu(model, on_cpu):
         return {
             type(move).__name__
             for move in moves
-            if type(move).__name__ in ("CollapsedSweeps", "Stretches")
+            if type(move).__name__ == "CollapsedSweeps"
             or any(getattr(move, flag, False) for flag in ("deals", "lasts"))
             or getattr(move, "dealer", None) is deal_in_turn
         }

@@ -14,17 +14,22 @@ from numpyro_bnp.core.protocols.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.core.summaries import no_statistics
 from numpyro_bnp.models.hmm.rows import SequenceRows
-from numpyro_bnp.models.mixture.gibbs.turns import redraw_in_turn
-from numpyro_bnp.ops.draws import invert, open_uniform, round_at_random
+from numpyro_bnp.models.mixture.gibbs.turns import redraw_in_turn, redraw_together
+from numpyro_bnp.ops.draws import invert, open_uniform
 from numpyro_bnp.ops.indexing import compact, take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in
+from numpyro_bnp.ops.linalg import einsum
 from numpyro_bnp.ops.special import log_rising
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Key, PerAtom, PerRow, PyTree, Scalar
 
 # The move is exact for any of these numbers. They set how much work it does.
 # One use of the move redraws from this many to that many stretches: as many as keep the numbers in
 # the statistics that it scores within the budget, which is about what a CPU's cache holds.
 _FEWEST, _MOST, _BUDGET = 4, 64, 2**17
+# An accelerator redraws them together, and holds statistics and transitions for each. This budget
+# keeps a few copies of those, for several chains, under half a gigabyte.
+_BUDGET_TOGETHER = 2**22
 # Half of its uses also cut time at random, so that part of a long run can change its state. The
 # mean number of steps between cuts is log-uniform between these.
 _CUT_SPACINGS = 4, 256
@@ -110,7 +115,9 @@ def redraw_stretches(
     size, steps, hierarchy = term.measure.truncation, term.rows.size, clusters.hierarchy
     family, name, states = term.measure.flat_family, term.measure.name, jnp.arange(size)
     numbers = sum(x.size for x in jax.tree.leaves(no_statistics(family, term.rows)))
-    count = min(max(_BUDGET // numbers, _FEWEST), _MOST, steps)
+    one_by_one = policy.current().row_by_row_pays
+    affordable = _BUDGET // numbers if one_by_one else _BUDGET_TOGETHER // (numbers + size**2)
+    count = min(max(affordable, _FEWEST), _MOST, steps)
     u = open_uniform(key, (count + steps + 3,))
     offers, turns = _pick_stretches(u[count:], term, labels, count)
 
@@ -121,35 +128,54 @@ def redraw_stretches(
     base = hierarchy.parent_log_weights(name, hierarchy.log_weights)
     prior = hierarchy.levels[name].process.parameters(base).reshape(-1, size, size)
     initial = term.measure.initial.reshape(-1, size)
+    old, counts = labels[offers.first], term.row_counts(labels).reshape(-1, size, size)
 
-    def choose(carry: tuple, turn: Scalar, without: PyTree, joined: PyTree) -> tuple[tuple, Scalar]:
-        """The carry holds the counts of the transitions, and the state of each offered stretch."""
-        (counts, present), offer = carry, take_rows(offers, turn)
-        redrawn = (offer.neighbours >= 0) & (offer.neighbours_turns < count)
-        before, after = beside = jnp.where(
-            redrawn, present[offer.neighbours_turns], offer.neighbours
-        )
+    def neighbours(turn: Scalar, new: Array) -> Array:
+        """The states beside a stretch by its turn, when those before it have their ``new`` ones."""
+        offer = take_rows(offers, turn)
+        redrawn = (offer.neighbours >= 0) & (offer.neighbours_turns < turn)
+        return jnp.where(redrawn, new[offer.neighbours_turns], offer.neighbours)
 
-        def transitions(state: Scalar) -> Array:
-            own = states == state
-            onward = (states == after) + jnp.where(own, offer.length - 1.0, 0.0)
-            made = jnp.outer(states == before, own) + jnp.outer(own, onward)
-            return jnp.where(offer.real, made, 0.0)
+    def transitions(turn: Scalar, beside: Array, state: Scalar) -> Array:
+        """Those into, within and out of a stretch, if it has this state."""
+        offer, own = take_rows(offers, turn), states == state
+        onward = (states == beside[1]) + jnp.where(own, offer.length - 1.0, 0.0)
+        made = jnp.outer(states == beside[0], own) + jnp.outer(own, onward)
+        return jnp.where(offer.real, made, 0.0)
 
-        others = counts[offer.matrix] - transitions(present[turn])
-        weights = prior[offer.matrix] + others
-        scores = _log_prob_passage(weights, initial[offer.matrix], before, after, offer.length)
+    def draw(turn: Scalar, beside: Array, others: Array, without: PyTree, joined: PyTree) -> Scalar:
+        """A stretch's state, given the counts of the ``others`` among its matrix's transitions."""
+        offer = take_rows(offers, turn)
+        weights, first = prior[offer.matrix] + others, initial[offer.matrix]
+        scores = _log_prob_passage(weights, first, beside[0], beside[1], offer.length)
         scores += family.log_marginal(joined) - family.log_marginal(without)
         # Only at a cut may a stretch share its neighbour's state, and still be the same stretch.
         barred = ((states[:, None] == beside) & ~(offer.at_cut | eager)).any(1) | jnp.isnan(scores)
         scores = jnp.where(barred, -jnp.inf, scores)
-        new = jnp.where(offer.real, invert(u[turn], jnp.exp(scores - scores.max())), present[turn])
-        counts = counts.at[offer.matrix].set(others + transitions(new))
+        return jnp.where(offer.real, invert(u[turn], jnp.exp(scores - scores.max())), old[turn])
+
+    def in_turn(carry: tuple, turn: Scalar, *statistics: PyTree) -> tuple[tuple, Scalar]:
+        """The carry holds the counts of the transitions, and the state of each offered stretch."""
+        (counts, present), matrix = carry, offers.matrix[turn]
+        beside = neighbours(turn, present)
+        others = counts[matrix] - transitions(turn, beside, old[turn])
+        new = draw(turn, beside, others, *statistics)
+        counts = counts.at[matrix].set(others + transitions(turn, beside, new))
         return (counts, present.at[turn].set(new)), new
 
-    old = labels[offers.first]
-    start = term.row_counts(labels).reshape(-1, size, size), old
-    new = redraw_in_turn(family.merge, summaries, old, choose, start)[1]
+    def together(guess: Array, turn: Scalar, *statistics: PyTree) -> Scalar:
+        """The counts by a stretch's turn are the first ones, plus each earlier turn's change."""
+        all_turns, matrix = jnp.arange(count), offers.matrix[turn]
+        beside = jax.vmap(neighbours, (0, None))(all_turns, guess)
+        lost, gained = (jax.vmap(transitions)(all_turns, beside, x) for x in (old, guess))
+        earlier = ((all_turns < turn) & (offers.matrix == matrix)).astype(float)
+        others = counts[matrix] + einsum("t,tij->ij", earlier, gained - lost) - lost[turn]
+        return draw(turn, beside[turn], others, *statistics)
+
+    if one_by_one:
+        new = redraw_in_turn(family.merge, summaries, old, in_turn, (counts, old))[1]
+    else:
+        new = redraw_together(family.merge, summaries, old, together)
     return jnp.where(turns < count, new[turns], labels), offers.real.sum(), (new != old).sum()
 
 
@@ -177,7 +203,7 @@ class Stretches(Move):
         if node.terms != (self.site,) or len(node.shape) > 1 or node.shape[-1] == 1:
             return "it needs one site, and one pool of several states"
         obstacle = super().obstacle(structure, root) or node.family_obstacle
-        return obstacle or structure.sequential_obstacle()
+        return obstacle or ("the rows are sharded" if structure.row_sites else "")
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock
@@ -185,7 +211,7 @@ class Stretches(Move):
         old, counter, key = partition.labels[self.site], f"{clusters.measure.name}_stretch", keys()
         term = cast(SequenceRows, cast(SequenceRows, clusters.terms[self.site]).completed(old))
         most = min(max(term.rows.size / _STEPS_PER_USE, 1), _MOST_USES)
-        uses = round_at_random(keys(), most * clock.effort([counter], _ENOUGH_CHANGED))
+        uses = clock.rounded(most * clock.effort([counter], _ENOUGH_CHANGED))
         uses = jnp.where(clock.holding, 0, uses)
 
         def use(i: Scalar, carry: tuple) -> tuple:
