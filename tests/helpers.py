@@ -1,5 +1,6 @@
 """Models, chains and oracles that the tests share. The oracles use NumPy and SciPy alone."""
 
+import dataclasses
 import itertools
 import re
 from collections import defaultdict
@@ -19,6 +20,7 @@ from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.tracing.analysis import analyse
 from numpyro_bnp.engines.variational.state import Layout
+from numpyro_bnp.runtime import policy
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
@@ -186,3 +188,8 @@ def assert_partitions(labels, exact):
 
 def same_partition(a, b):
     return canonical(a) == canonical(b)
+
+
+def speculating(speculates=True):
+    """A context in which loops make their attempts at once, as on an accelerator, or do not."""
+    return policy.impose(dataclasses.replace(policy.current(), speculates=speculates))

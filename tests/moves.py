@@ -253,9 +253,9 @@ def auxiliary_draws(model, args, labels, regions, gammas):
     return _each(draw, len(labels), labels, regions, np.log(gammas) + np.log(2) / masses)
 
 
-def slice_steps(log_density, x):
+def slice_steps(log_density, x, size=None):
     """One step from each entry of ``x``."""
-    return _each(lambda key, x: slice_step(key, log_density, x), len(x), x)
+    return _each(lambda key, x: slice_step(key, log_density, x, size=size), len(x), x)
 
 
 def nuts_steps(potential, x, sizes, step_size):

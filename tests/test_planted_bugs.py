@@ -77,8 +77,12 @@ BUGS = {
         lambda right, *a: (right(*a)[0], jnp.zeros(())),
     ),
     "a shared covariance that is too narrow": (
-        "families.learned_covariance:LearnedCovariance._redraw_shared",
-        lambda right, base, keys, values, root, count: right(base, keys, values, 1.1 * root, count),
+        "families.learned_covariance:_draw_squares",
+        lambda right, *a: (1.2 * (sums := right(*a))[0], *sums[1:]),
+    ),
+    "means that lie too far out": (
+        "families.learned_covariance:LearnedCovariance._move_mean_precision",
+        lambda right, base, values, squares, *a: right(base, values, 1.2 * squares, *a),
     ),
     "a base that overlooks one cluster": (
         "families.learned:compact",
@@ -193,6 +197,10 @@ BUGS = {
     "a bracket in a fixed place": (
         "ops.slice:open_uniform",
         lambda right, *args: right(*args).at[-1].set(0.25),
+    ),
+    "brackets that are halved in fixed places": (
+        "ops.candidates:open_uniform",
+        lambda right, *args: right(*args).at[0].set(0.25),
     ),
     "a row that counts itself": (
         "models.mixture.gibbs.seating:scores",
@@ -312,13 +320,15 @@ CASES = [
     ("one table for each dish", alone.test_table_counts, None),
     ("tables that ignore stickiness", alone.test_table_counts, 1.5),
     ("imputation with too little noise", alone.test_imputation),
-    ("a bracket in a fixed place", alone.test_the_slice_step, 0.3),
+    ("a bracket in a fixed place", alone.test_the_slice_step, 0.3, None),
+    ("brackets that are halved in fixed places", alone.test_the_slice_step, 0.3, 1),
     ("no Jacobian", mixtures.test_a_latent_concentration),
     (
         "a shared covariance that is too narrow",
         learned.test_the_update_alone_has_the_posterior,
         "multivariate",
     ),
+    ("means that lie too far out", learned.test_the_update_alone_has_the_posterior, "multivariate"),
     (
         "a base that overlooks one cluster",
         learned.test_the_update_alone_has_the_posterior,
@@ -361,7 +371,7 @@ def test_the_bug_still_applies_to_the_source(bug):
     # The stand-in is reached only as an attribute, or from within the module that it is planted in.
     called = bool(re.search(rf"\.{name}\b", package_source()))
     if inspect.ismodule(owner):
-        called |= bool(re.search(rf"(?<!def )\b{name}\(", inspect.getsource(owner)))
+        called |= bool(re.search(rf"(?<!def )\b{name}[(,]", inspect.getsource(owner)))
     assert called, f"nothing calls {name} by way of {owner.__name__}"
 
 

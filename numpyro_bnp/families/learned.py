@@ -6,18 +6,21 @@ are part of the model, so a change to one needs a migration of stored fits.
 """
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.protocols.family import Atoms, Family
 from numpyro_bnp.core.protocols.hyperprior import Hyperprior
 from numpyro_bnp.families.summaries import WIDTH, Scales
+from numpyro_bnp.ops.candidates import Candidates
 from numpyro_bnp.ops.indexing import compact, take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.slice import slice_step
@@ -30,9 +33,18 @@ _BLOCK_SLOTS = 8
 # On the log scale, no slice step moves a parameter further than this, which is a factor of 20. Any
 # width is exact.
 SLICE_WIDTH = 3.0
+# The lengths that a step uphill tries along each direction, on the log scale: the longest, the
+# ratio of each to the next, and their number. They bear on how fast and how near a fit converges.
+_LADDER = 1.5, 4.0, 5
+# A log marginal likelihood needs about this many arrays as large as the statistics.
+_COPIES = 4
 # A shared variance counts for at most this many rows. Clusters then differ in width by about 1%,
 # and with more, rounding in float32 would swamp the marginal likelihood.
 _MOST_POOLING = 3000.0
+
+T = TypeVar("T")
+#: Sets of parameters. A step along one multiplies its members by a common factor.
+Directions = tuple[tuple[str, ...], ...]
 
 
 def log_logistic(median: float, tail: float, shape: Shape = ()) -> dist.Logistic:
@@ -44,6 +56,44 @@ def log_logistic(median: float, tail: float, shape: Shape = ()) -> dist.Logistic
     return dist.Logistic(np.full(shape, np.log(median)), tail, validate_args=False)
 
 
+class Occupied:
+    """The statistics of the slots that hold rows, for sums over those slots."""
+
+    def __init__(self, statistics: PyTree, occupied: Annotated[Array, "slots"]) -> None:
+        self.statistics, self.occupied = statistics, occupied
+        self.order, self.count = compact(occupied)
+
+    def sum(self, family: Family, parts: Callable[[Any, PyTree, Scalar], T]) -> T:
+        """Add up ``parts(family, statistics, number)`` over the slots, which are its first axis.
+
+        It is given a block of slots at a time: their family, statistics and the block's number.
+        """
+        order, in_blocks = self.order, policy.current().loops_over_blocks
+        size = min(_BLOCK_SLOTS, len(order)) if in_blocks else len(order)
+
+        def total(statistics: PyTree, counted: Array, number: Any) -> T:
+            found = parts(family.expand((), (size,)), statistics, number)
+            return jax.tree.map(lambda x: jnp.where(counted, x.T, 0.0).T.sum(0), found)
+
+        @jax.jit
+        def of_block(block: Scalar) -> T:
+            places = block * size + jnp.arange(size)
+            statistics = take_rows(self.statistics, order[jnp.minimum(places, len(order) - 1)])
+            return total(statistics, places < self.count, block)
+
+        def add(block: Scalar, before: T) -> T:
+            return jax.tree.map(jnp.add, before, of_block(block))
+
+        if not in_blocks:
+            return total(self.statistics, self.occupied, 0)
+        zeros = jax.tree.map(jnp.zeros_like, of_block.eval_shape(self.count))
+        return lax.fori_loop(0, -(-self.count // size), add, zeros)
+
+
+def _size(statistics: PyTree) -> int:
+    return sum(x.size for x in jax.tree.leaves(statistics))
+
+
 class LearnedFamily(Hyperprior):
     """A family with some parameters learned, by slice sampling with the atoms integrated out.
 
@@ -52,7 +102,7 @@ class LearnedFamily(Hyperprior):
 
     event_dims = {"template": 0}
     #: Each slice step multiplies one of these sets of parameters by a common factor.
-    directions: ClassVar[tuple[tuple[str, ...], ...]]
+    directions: ClassVar[Directions]
 
     def __init__(self, template: Any) -> None:
         self.template = template
@@ -77,43 +127,70 @@ class LearnedFamily(Hyperprior):
             for suffix, law in self.log_laws.items()
         ]
 
-    def _log_marginal(
-        self, values: Arrays, statistics: PyTree, order: Array, count: Scalar
-    ) -> Array:
-        """The sum over the first ``count`` slots in ``order``, shaped as :attr:`features`."""
-        size = min(_BLOCK_SLOTS, len(order)) if policy.current().loops_over_blocks else len(order)
-        family: Any = self.at(values).expand((), (size,))
+    def _moved(self, directions: Directions) -> Annotated[Array, "directions parameters"]:
+        return jnp.array([[name in names for name in self.log_laws] for names in directions])
+
+    def _shifted(
+        self, values: Arrays, moved: Annotated[Array, "parameters"], by: ArrayLike
+    ) -> Arrays:
+        """The parameters, after a shift of the logarithms of those that are ``moved``."""
+        names = enumerate(self.log_laws)
+        return {name: values[name] * jnp.exp(moved[j] * by) for j, name in names}
+
+    def _log_marginals(self, family: Any, statistics: PyTree, *_: object) -> Array:
         score = family.log_marginal_by_feature if self.features else family.log_marginal
+        return score(statistics)
 
-        def add(block: Scalar, total: Array) -> Array:
-            places = block * size + jnp.arange(size)
-            parts = score(take_rows(statistics, order[jnp.minimum(places, len(order) - 1)]))
-            return total + jnp.where(places < count, parts.T, 0.0).T.sum(0)
-
-        return lax.fori_loop(0, -(-count // size), add, jnp.zeros(self.features))
+    def _log_prior(self, values: Arrays) -> Array:
+        """The log density of the parameters' logarithms, shaped as :attr:`features`."""
+        parts = (law.log_prob(jnp.log(values[name])) for name, law in self.log_laws.items())
+        return sum((x if self.features else x.sum() for x in parts), jnp.zeros(self.features))
 
     def redraw(
         self, keys: Keys, values: Arrays, statistics: PyTree, occupied: Annotated[Array, "slots"]
     ) -> Arrays:
         """Update the parameters along each direction in turn, by slice sampling (Neal 2003)."""
-        laws, key, slots = self.log_laws, keys(), compact(occupied)
-        moved = jnp.array([[name in names for name in laws] for names in self.directions])
+        return self._slice(
+            keys, values, Occupied(statistics, occupied), self._moved(self.directions)
+        )
 
-        def step(i: Scalar, logs: Arrays) -> Arrays:
-            def shifted(shift: Array) -> Arrays:
-                return {name: logs[name] + moved[i, j] * shift for j, name in enumerate(laws)}
+    def _slice(self, keys: Keys, values: Arrays, slots: Occupied, moved: Array) -> Arrays:
+        key, size = keys(), _size(slots.statistics)
 
+        def step(i: Scalar, old: Arrays) -> Arrays:
             def log_density(shift: Array) -> Array:
-                new = shifted(shift)
-                total = self._log_marginal(values | jax.tree.map(jnp.exp, new), statistics, *slots)
-                priors = (laws[name].log_prob(x) for name, x in new.items())
-                return sum((x if self.features else x.sum() for x in priors), total)
+                new = values | self._shifted(old, moved[i], shift)
+                return slots.sum(self.at(new), self._log_marginals) + self._log_prior(new)
 
             start = jnp.zeros(self.features)
-            return shifted(slice_step(fold_in(key, i), log_density, start, SLICE_WIDTH))
+            shift = slice_step(fold_in(key, i), log_density, start, SLICE_WIDTH, size)
+            return self._shifted(old, moved[i], shift)
 
-        logs = lax.fori_loop(0, len(moved), step, {name: jnp.log(values[name]) for name in laws})
-        return jax.tree.map(jnp.exp, logs)
+        return lax.fori_loop(0, len(moved), step, {name: values[name] for name in self.log_laws})
+
+    def ascend(self, values: Arrays, statistics: PyTree) -> Arrays:
+        """Take the best of some steps along every direction, once for each direction."""
+
+        def climb(_: Scalar, old: Arrays) -> Arrays:
+            return self._climb(values | old, statistics, self.directions)
+
+        start = {name: values[name] for name in self.log_laws}
+        return lax.fori_loop(0, len(self.directions), climb, start)
+
+    def _climb(self, values: Arrays, statistics: PyTree, directions: Directions) -> Arrays:
+        """The best of these values and of some steps along each direction."""
+        ladder, num_slots = Candidates.of_ladder((), *_LADDER), len(jax.tree.leaves(statistics)[0])
+        steps = ladder.shifts[1:, None, None] * self._moved(directions)
+        steps = jnp.pad(steps.reshape(-1, len(self.log_laws)), ((1, 0), (0, 0)))
+
+        def log_density(step: Array) -> Array:
+            new = values | self._shifted(values, step, 1.0)
+            parts = self._log_marginals(self.at(new).expand((), (num_slots,)), statistics)
+            return parts.sum(0) + self._log_prior(new) + self.log_volume(new, statistics)
+
+        at_once = max(policy.current().chunk_numbers // (_COPIES * _size(statistics)), 1)
+        best = ladder.choose(lax.map(log_density, steps, batch_size=min(at_once, len(steps))))
+        return self._shifted(values, jnp.moveaxis(steps[best], -1, 0), 1.0)
 
 
 class LearnedNormal(LearnedFamily):

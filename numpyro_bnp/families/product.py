@@ -107,6 +107,12 @@ class ProductFamily(Family, Hyperprior):
             new |= _prefixed(block, part.redraw(keys, *own, occupied))
         return new
 
+    def ascend(self, values: Arrays, statistics: PyTree) -> Arrays:
+        new = Arrays()
+        for block, part, own in self._learners(values, statistics):
+            new |= _prefixed(block, part.ascend(*own))
+        return new
+
     def log_volume(self, values: Arrays, statistics: PyTree) -> Scalar:
         parts = (part.log_volume(*own) for _, part, own in self._learners(values, statistics))
         return sum(parts, jnp.zeros(()))

@@ -1,5 +1,6 @@
 """Vectorised random draws."""
 
+import math
 from functools import partial
 from itertools import accumulate
 from typing import Annotated
@@ -22,10 +23,13 @@ _MIN_CONCENTRATION = 1e-30
 # Marsaglia and Tsang's sampler rejects under this share of its attempts. The buffer of retries has
 # room for so many standard deviations more, so it overflows with a chance far below rounding error.
 _REJECTED_SHARE, _SPARE_DEVIATIONS = 0.05, 12
+# Attempts that are made at once all fail with a chance under this share of a rounding error.
+_FAILURE_IN_ERRORS = 1e-3
 
 # The rest choose between equivalent programs, and bear only on speed.
 # From this many gamma draws up, it pays to pick out the rejected ones and retry only those.
-_MANY_DRAWS = 2**11
+# Where all the attempts are made at once, it pays only from the second number.
+_MANY_DRAWS, _MANY_DRAWS_AT_ONCE = 2**11, 2**17
 # Gamma draws that would overflow a CPU's cache are made in blocks that stay in it.
 _BLOCK_DRAWS, _MOST_DRAWS_IN_CACHE = 2**14, 2**18
 # Up to this many categories, the fastest cumulative sum is a product with a triangle of ones.
@@ -76,9 +80,11 @@ def _log_gamma_above_one(key: Key, a: Array) -> Array:
     """Logarithms of Gamma(a, 1) draws for ``a >= 1``, by rejection.
 
     One loop retries the whole array until every entry is accepted. That would waste work on a large
-    array, so there only the entries that the first attempt rejects enter the loop.
+    array, so there only the entries that the first attempt rejects enter the loop. A policy that
+    speculates has no loop, but makes enough attempts at once.
     """
-    if a.size >= _MANY_DRAWS:
+    at_once = policy.current().speculates
+    if a.size >= (_MANY_DRAWS_AT_ONCE if at_once else _MANY_DRAWS):
         first_key, key = split_key(key)
         draws, rejected = _gamma_attempt(first_key, a.ravel())
         numbers, count = compact(rejected)
@@ -87,6 +93,13 @@ def _log_gamma_above_one(key: Key, a: Array) -> Array:
         places = jnp.where(jnp.arange(len(numbers)) < count, numbers, a.size)
         again = _log_gamma_above_one(key, a.ravel()[numbers])
         return draws.at[places].set(again, mode="drop").reshape(a.shape)
+    if at_once:
+        number = math.ceil(math.log(_FAILURE_IN_ERRORS * jnp.finfo(a.dtype).eps, _REJECTED_SHARE))
+        attempts, rejected = _gamma_attempt(key, jnp.broadcast_to(a, (number, *a.shape)))
+        draws = jnp.log(a)
+        for i in range(number):
+            draws = jnp.where(rejected[i] | ~jnp.isfinite(a), draws, attempts[i])
+        return draws
 
     def attempt(carry: tuple[Scalar, Array, Array]) -> tuple[Scalar, Array, Array]:
         i, draws, pending = carry

@@ -17,10 +17,14 @@ from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.indexing import compact
 from numpyro_bnp.ops.keys import fold_in, sampler_key
 from numpyro_bnp.ops.special import digamma
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Key
 
 # These bear only on speed. Beyond this many cells, it pays to pick out those that need a draw.
-_FEW_CELLS = 1024
+# A policy that speculates takes the second number.
+_FEW_CELLS, _FEW_CELLS_AT_ONCE = 2**10, 2**19
+# It also makes this many jumps in each turn of the loop, whose every turn makes the host wait.
+_JUMPS_AT_ONCE = 8
 # A chunk of cells loops until its slowest has finished. This width gives a CPU chunks of 1,024.
 _CELL_WIDTH = 512
 
@@ -33,15 +37,16 @@ def _later_tables(key: Key, concentration: Array, customers: Array) -> Array:
     candidate, who is accepted with the ratio of their own probability to that one. The work thus
     grows with the number of tables, and not with the number of customers.
     """
+    num_jumps = _JUMPS_AT_ONCE if policy.current().speculates else 1
 
     def jump(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
         turn, i, tables = carry
-        u, v = open_uniform(fold_in(key, turn), (2, *customers.shape))
-        gap = -jnp.log(u) / jnp.log1p(concentration / i)
-        inside = gap < customers - i
-        j = jnp.where(inside, i + jnp.floor(gap), customers)
-        opens = inside & (v * (concentration + j) < concentration + i)
-        return turn + 1, j + 1, tables + opens
+        for u, v in open_uniform(fold_in(key, turn), (num_jumps, 2, *customers.shape)):
+            gap = -jnp.log(u) / jnp.log1p(concentration / i)
+            inside = gap < customers - i
+            j = jnp.where(inside, i + jnp.floor(gap), customers)
+            i, tables = j + 1, tables + (inside & (v * (concentration + j) < concentration + i))
+        return turn + 1, i, tables
 
     start = 0, jnp.ones_like(customers), jnp.zeros_like(customers)
     return lax.while_loop(lambda carry: (carry[1] < customers).any(), jump, start)[2]
@@ -57,7 +62,7 @@ def draw_tables(key: Key, concentration: Array, counts: Array) -> Array:
     c = jnp.broadcast_to(concentration, counts.shape).ravel()
     n = jnp.floor(counts).astype(float).ravel()
     tables = jnp.minimum(n, 1)
-    if n.size <= _FEW_CELLS:
+    if n.size <= (_FEW_CELLS_AT_ONCE if policy.current().speculates else _FEW_CELLS):
         tables += _later_tables(key, c, n)
     else:
 

@@ -82,7 +82,7 @@ def gibbs_sweep(model):
         def reorder(key, clusters, counts):
             return jnp.roll(jnp.arange(clusters.measure.truncation), 1)[None], jnp.ones(1, bool)
 
-        def slice_step(key, log_t, old):
+        def slice_step(key, log_t, old, size):
             new = point[next(sliced)]
             out["log t"] += jnp.diff(jax.vmap(log_t)(jnp.stack([old, new])))[0]
             return new

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_mean, log_prob_labels
+from helpers import KEY, assert_mean, log_prob_labels, speculating
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -27,9 +27,11 @@ def test_log_gamma_has_the_right_mean_and_mean_gradient(a):
         assert stats.kstest(np.asarray(values, float), stats.loggamma(a).cdf).pvalue > 1e-4
 
 
-def test_log_gamma_redraws_what_it_rejects_in_a_large_array():
+@pytest.mark.parametrize("speculates, size", [(False, 400_000), (True, 80_000), (True, 40_000)])
+def test_log_gamma_redraws_what_it_rejects_in_a_large_array(speculates, size):
     a = np.array([[1e-6], [0.3], [50.0]])
-    values = np.asarray(draws.log_gamma(KEY, np.repeat(a, 400_000, 1)), float)
+    with speculating(speculates):
+        values = np.asarray(draws.log_gamma(KEY, np.repeat(a, size, 1)), float)
     for row, shape in zip(values[1:], a[1:, 0], strict=True):
         assert stats.kstest(row, stats.loggamma(shape).cdf).pvalue > 1e-4
     assert_mean(values[0], special.digamma(1e-6))

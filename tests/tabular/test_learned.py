@@ -17,6 +17,7 @@ from helpers import (
     fit,
     mixture_model,
     plan_of,
+    speculating,
     stick_prior,
     student_marginal,
     trace,
@@ -34,6 +35,7 @@ from numpyro_bnp import families
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.engines.variational.hyperpriors import improve
 from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.runtime import policy
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpyro_bnp.TruncationWarning")
 
@@ -88,7 +90,37 @@ def test_the_update_alone_has_the_posterior(case):
             assert_mean(draws**power, *oracles.posterior_mean(prior[name] ** power, log_likelihood))
 
 
-def test_the_variational_update_finds_the_posterior_mode():
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.core] * (c == "multivariate")) for c in CASES]
+)
+def test_an_accelerator_s_update_has_the_posterior(case):
+    with policy.impose(policy.ACCELERATOR):
+        test_the_update_alone_has_the_posterior(case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["multivariate", "responses"])
+def test_an_accelerator_s_steps_reach_the_mode_that_gradients_find(case):
+    base, y, x, oracle = CASES[case]()
+    start = {
+        f"G_{n}": jnp.zeros(a.shape[1:]) for n, a in oracle(np.random.default_rng(1))[0].items()
+    }
+    family = base.template.expand((), (12,))
+    statistics = family.statistics_by_label(Rows(jnp.asarray(y), x), jnp.asarray(LABELS))
+
+    def climb():
+        return jax.lax.fori_loop(0, 100, lambda _, x: improve("G", base, x, statistics), start)
+
+    expected = jax.jit(climb)()
+    with speculating():
+        found = jax.jit(climb)()
+    for site in start:
+        assert_allclose(found[site], expected[site], atol=0.05)
+
+
+@pytest.mark.parametrize("speculates", [False, True])
+def test_the_variational_update_finds_the_posterior_mode(speculates):
     y, sites = Y[:, 0], ("G_width", "G_pooling", "G_mean_precision")
     base, priors = (
         families.Normal.from_data(y, width="learn"),
@@ -109,7 +141,8 @@ def test_the_variational_update_finds_the_posterior_mode():
         start = dict.fromkeys(sites, jnp.zeros(()))
         return jax.lax.fori_loop(0, 30, lambda _, x: improve("G", base, x, statistics), start)
 
-    found = jax.jit(climb)()
+    with speculating(speculates):
+        found = jax.jit(climb)()
     assert_allclose(
         [found[site] for site in sites], optimize.minimize(loss, np.zeros(3)).x, atol=0.03
     )
@@ -246,6 +279,17 @@ def test_plain_from_data_parts_small_clusters_that_lie_far_apart(engine, size):
     truth = np.arange(300) % size
     y = np.random.default_rng(0).normal(10.0 * truth)
     assert canonical(labels_of(engine, y, families.Normal, None)[0]) == canonical(truth)
+
+
+class TestWithAttemptsAtOnce(TestHardData):
+    @pytest.fixture(autouse=True)
+    def speculate(self):
+        with speculating():
+            yield
+
+    @pytest.mark.parametrize("size", [10, 25])
+    def test_small_clusters(self, engine, size):
+        test_plain_from_data_parts_small_clusters_that_lie_far_apart(engine, size)
 
 
 @pytest.mark.core

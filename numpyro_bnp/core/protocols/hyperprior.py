@@ -42,6 +42,15 @@ class Hyperprior(Parametric, ABC):
         integrated out.
         """
 
+    def ascend(self, values: Arrays, statistics: PyTree) -> Arrays:
+        """Better ``values``, found in a few large steps.
+
+        They should raise the sum of the log marginal likelihood, :meth:`log_volume` and the
+        unconstrained sites' log prior. On an accelerator, each step of a variational fit takes
+        them. If any site is left out, as by default, it takes steps along the gradient instead.
+        """
+        return {}
+
     def log_volume(self, values: Arrays, statistics: PyTree) -> Scalar:
         """The log of the share of the prior's volume that the posterior keeps, roughly.
 

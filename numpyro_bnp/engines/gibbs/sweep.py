@@ -305,7 +305,9 @@ class Sweep:
             parts = self._log_densities({name: x}, factors)
             return devices.mean(sum((part.sum() for part in parts), jnp.zeros(())))
 
-        self._move_to({name: slice_step(self.keys(), log_density, self.run.unconstrained(name))})
+        size = sum(self.counts[measure].size for kind, measure in factors if kind == "weights")
+        new = slice_step(self.keys(), log_density, self.run.unconstrained(name), size=size)
+        self._move_to({name: new})
 
     def _nuts(self) -> tuple[Transition, Adaptation]:
         state, factors = self.state, self.structure.factors_of(self.plan.nuts)

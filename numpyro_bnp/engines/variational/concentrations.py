@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.engines.variational.state import Normals
-from numpyro_bnp.ops.indexing import select
+from numpyro_bnp.ops.indexing import at, select
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Arrays, Scalar
 
 # By the number of concentrations, the quadrature nodes along each axis of their grid. The
@@ -25,6 +27,8 @@ _LEAST_PRECISION = 0.1
 _LARGEST_SHIFT = 2.0
 # After a trial step fails, the next is this fraction of its size.
 _BACKTRACKING = 0.25
+# A policy that speculates takes one step, and tries this many sizes of it at once.
+_SIZES_AT_ONCE = 3
 
 T = TypeVar("T")
 
@@ -60,9 +64,10 @@ def improve(integrand: Integrand[T], q: Normals) -> tuple[Normals, T]:
         return q, average(integrand, q)
     nodes, weights = _grid(list(q.loc))
     evaluate = jax.jit(lambda q: _evaluate(integrand, q), inline=True)
+    at_once = policy.current().speculates
 
-    def iterate(carry: tuple, first: Any) -> tuple[tuple, None]:
-        (best, density, _), rate = carry
+    def attempt(old: tuple, first: Any, rate: Array) -> tuple[Scalar, tuple]:
+        best, density, _ = old
         # ``e`` is a node's deviate, and the precision is relative to that of the present law.
         centred, loc, log_scale = weights * (density - (weights * density).sum()), {}, {}
         for name, e in nodes.items():
@@ -72,10 +77,21 @@ def improve(integrand: Integrand[T], q: Normals) -> tuple[Normals, T]:
             log_scale[name] = best.log_scale[name] - rate * jnp.log(precision) / 2
         trial = select(first, q, Normals(loc, log_scale))
         new = (trial, *evaluate(trial))
-        better = first | ((weights * (new[1] - density)).sum() + trial.entropy() > best.entropy())
-        return (select(better, new, carry[0]), jnp.where(better, 1.0, rate * _BACKTRACKING)), None
+        return (weights * (new[1] - density)).sum() + trial.entropy() - best.entropy(), new
+
+    def iterate(carry: tuple, first: Any) -> tuple[tuple, None]:
+        old, rate = carry
+        if at_once:
+            rates = _BACKTRACKING ** jnp.arange(_SIZES_AT_ONCE)
+            gains, each = jax.vmap(partial(attempt, old, first))(rates)
+            gain, new = at((gains, each), jnp.argmax(jnp.where(gains > 0, gains, 0.0)))
+        else:
+            gain, new = attempt(old, first, rate)
+        better = first | (gain > 0)
+        return (select(better, new, old), jnp.where(better, 1.0, rate * _BACKTRACKING)), None
 
     blank = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), evaluate.eval_shape(q))
     start: tuple = (q, *blank), jnp.ones(())
-    ((best, _, rest), _), _ = lax.scan(iterate, start, np.arange(_NUM_EVALUATIONS) == 0)
+    is_first = np.arange(2 if at_once else _NUM_EVALUATIONS) == 0
+    ((best, _, rest), _), _ = lax.scan(iterate, start, is_first)
     return best, rest

@@ -15,6 +15,7 @@ from numpyro_bnp.core.protocols.hyperprior import Hyperprior
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import rprop
 from numpyro_bnp.ops.indexing import select
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Arrays, PyTree, Scalar
 
 # Each step of the fit takes this many of Rprop's, with these first and largest sizes. The sites are
@@ -34,8 +35,26 @@ def log_volume(run: Run, name: str, sites: Iterable[str], statistics: PyTree) ->
     return run.base(name).log_volume(values, statistics)
 
 
+def _ascend(name: str, base: Hyperprior, position: Arrays, statistics: PyTree) -> Arrays | None:
+    """The base's own step from the unconstrained ``position``, if it has one for every site."""
+    transforms, values = {}, {}
+
+    def sample(suffix: str, law: Distribution) -> Array:
+        transforms[suffix] = biject_to(law.support)
+        values[suffix] = transforms[suffix](position[f"{name}_{suffix}"])
+        return values[suffix]
+
+    base.family(sample)
+    new = base.ascend(values, statistics)
+    if new.keys() != values.keys():
+        return None
+    return {f"{name}_{suffix}": x.inv(new[suffix]) for suffix, x in transforms.items()}
+
+
 def improve(name: str, base: Hyperprior, position: Arrays, statistics: PyTree) -> Arrays:
     """Raise the posterior density of the unconstrained sites of the base of measure ``name``."""
+    if policy.current().speculates and (new := _ascend(name, base, position, statistics)):
+        return new
     size = len(jax.tree.leaves(statistics)[0])
 
     def loss(position: Arrays) -> Scalar:

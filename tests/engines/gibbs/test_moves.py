@@ -10,7 +10,15 @@ import moves
 import numpy as np
 import numpyro
 import pytest
-from helpers import NORMAL, assert_frequencies, assert_mean, log_prob_labels, stick_prior, trace
+from helpers import (
+    NORMAL,
+    assert_frequencies,
+    assert_mean,
+    log_prob_labels,
+    speculating,
+    stick_prior,
+    trace,
+)
 from scipy import stats
 
 import numpyro_bnp as bnp
@@ -101,11 +109,16 @@ def assert_law(x, law):
 
 
 @pytest.mark.parametrize("shape", [0.3, 20.0])
-def test_the_slice_step(shape):
-    """The log of a gamma variable, both wider and narrower than the bracket."""
+@pytest.mark.parametrize("size", [None, 1, 100_000])
+def test_the_slice_step(shape, size):
+    """The log of a gamma variable, both wider and narrower than the bracket.
+
+    With a size, the candidates are scored at once: two from each bracket, or one.
+    """
     law = stats.loggamma(shape)
     old = law.rvs(100_000, np.random.default_rng(0))
-    new = moves.slice_steps(lambda x: shape * x - jnp.exp(x), old)
+    with speculating(size is not None):
+        new = moves.slice_steps(lambda x: shape * x - jnp.exp(x), old, size)
     assert_law(new, law)
     assert np.mean(np.abs(new - old) > 0.1 * law.std()) > 0.7
 

@@ -22,6 +22,7 @@ from helpers import (
     fit,
     franchise_prior,
     same_partition,
+    speculating,
     student_marginal,
     trace,
     vi,
@@ -100,9 +101,11 @@ def test_split_merge_alone_has_the_posterior():
 @pytest.mark.parametrize("c, n", [(0.5, 6), (1e-20, 50), (300.0, 40), (7.0, 5_000_000)])
 def test_table_counts_have_the_exact_moments(c, n):
     p = c / (c + np.arange(n))
-    for cells in 1000, 6000:  # with and without the picking out of cells
+    # Without and with the picking out of cells, and with several jumps in a turn.
+    for cells, speculates in (1000, False), (6000, False), (6000, True):
         counts = jnp.tile(jnp.array([n, 1.0, 0.0, n]), cells // 4)
-        drawn = np.asarray(tables.draw_tables(KEY, c, counts)).reshape(-1, 4)
+        with speculating(speculates):
+            drawn = np.asarray(tables.draw_tables(KEY, c, counts)).reshape(-1, 4)
         assert (drawn[:, 1] == 1).all() and (drawn[:, 2] == 0).all()
         gaps = drawn[:, [0, 3]].ravel() - p.sum()
         assert_mean(np.c_[gaps, gaps**2], [0, (p * (1 - p)).sum()], 1e-9)
