@@ -16,7 +16,7 @@ move gives the first factor in a :class:`Candidate`, and :func:`attempt` does th
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, NamedTuple, TypeVar, cast
+from typing import Annotated, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +30,11 @@ from numpyro_bnp.core.reseat import reseat
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.data import checks
 from numpyro_bnp.models.mixture.gibbs.order import fresh_order
-from numpyro_bnp.models.mixture.rows import MixtureRows, only_labels, with_labels
+from numpyro_bnp.models.mixture.rows import only_labels, with_labels
 from numpyro_bnp.ops.chunks import side_by_side
 from numpyro_bnp.ops.draws import invert, open_uniform
 from numpyro_bnp.ops.indexing import any_in_batch, at, pick, select
 from numpyro_bnp.ops.keys import Keys, fold_in, split_key
-from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Key, PerAtom, PoolsByAtoms, PyTree, Scalar
 
 #: The state that a move changes: a ``Partition``, or any other pytree.
@@ -343,11 +342,6 @@ class RowAttempts(Attempts):
     """
 
     name = "split-merge"
-
-    def speculates(self, clusters: Clusters) -> bool:
-        """One attempt on rows in time already fills a device and its memory."""
-        in_time = any(cast(MixtureRows, term).run_lengths for term in clusters.terms.values())
-        return policy.current().speculates and not in_time
 
     def __call__(
         self, keys: Keys, clusters: Clusters, partition: Partition, clock: Clock

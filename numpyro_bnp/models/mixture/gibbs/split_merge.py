@@ -33,6 +33,7 @@ from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.indexing import select, take_rows
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.special import log_split_ways
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Arrays, Key, Order, PerAtom, PyTree, Scalar
 
 # This share of merges picks its partner uniformly. It is small because the gain in marginal
@@ -198,6 +199,11 @@ class ConjugateSplitMerge(RowAttempts):
         if not all(issubclass(kind, MixtureRows) and kind.splittable for kind in kinds):
             return "some of its rows are not those of a mixture"
         return super().obstacle(structure, root)
+
+    def speculates(self, clusters: Clusters) -> bool:
+        """One attempt on rows in time already fills an accelerator and its memory."""
+        in_time = any(cast(MixtureRows, term).run_lengths for term in clusters.terms.values())
+        return policy.current().speculates and not in_time
 
     def attempt(
         self, key: Key, clusters: Clusters, partition: Partition, clock: Clock
