@@ -306,7 +306,7 @@ class Attempts(Move):
         tuned = self.most * clock.effort(self._counters(root), _ENOUGH_ACCEPTED)
         return clock.rounded(attempt_rate(self.rate, tuned, clock))
 
-    def speculates(self, clusters: Clusters) -> bool:
+    def speculates(self, clusters: Clusters, partition: Partition) -> bool:
         """Whether a sweep's attempts are worked out side by side."""
         return False
 
@@ -328,7 +328,7 @@ class Attempts(Move):
         root = clusters.measure.name
         count = self.num_attempts(root, clock)
         at_once, one_round = 1, False
-        if self.speculates(clusters):
+        if self.speculates(clusters, partition):
             most = self.most if self.rate is None else self.rate
             at_once, one_round = int(np.clip(np.ceil(most), _EARLY_ATTEMPTS, _AT_ONCE)), most <= 1
         counters = self._counters(root)
