@@ -234,10 +234,8 @@ def divide_by_dealing(
     :param prior: that of the pair's two atoms.
     """
     ((site, term),), levels = terms.items(), clusters.hierarchy.levels
-    term, level = (
-        replace(term, rows=jax.tree.map(jnp.asarray, term.rows)),
-        levels[term.measure.name],
-    )
+    level = levels[term.measure.name]
+    term = replace(term, rows=jax.tree.map(jnp.asarray, term.rows))
     key, queue_key = split_key(key)
     u_anchors, u_order = open_uniform(queue_key, (2, 2))
     in_pool = term.labels_in_pool(labels[site], pair.pool)

@@ -13,6 +13,7 @@ and r is the probability that the first cluster picks the second as its partner 
 move gives the first factor in a :class:`Candidate`, and :func:`attempt` does the rest.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -46,8 +47,6 @@ NUM_UNIFORMS = 5
 # An attempt costs about as much as a sweep. If a smaller share of them than this succeeds, they are
 # made more rarely. Speed only.
 _ENOUGH_ACCEPTED = 0.02
-# At most this many attempts are worked out side by side, since each holds a state. Speed only.
-_AT_ONCE = 6
 # The next bear on how fast the warm-up finds the clusters, and not on the draws that are kept.
 # Each sweep in the first half of the warm-up makes at least this many attempts.
 _EARLY_ATTEMPTS = 3
@@ -301,14 +300,17 @@ class Attempts(Move):
     def obstacle(self, structure: Structure, root: str) -> str:
         return super().obstacle(structure, root) or structure.nodes[root].family_obstacle
 
+    def _rate(self, root: str, clock: Clock) -> Scalar:
+        tuned = self.most * clock.effort(self._counters(root), _ENOUGH_ACCEPTED)
+        return attempt_rate(self.rate, tuned, clock)
+
     def num_attempts(self, root: str, clock: Clock) -> Scalar:
         """How many attempts this sweep makes."""
-        tuned = self.most * clock.effort(self._counters(root), _ENOUGH_ACCEPTED)
-        return clock.rounded(attempt_rate(self.rate, tuned, clock))
+        return clock.rounded(self._rate(root, clock))
 
-    def speculates(self, clusters: Clusters, partition: Partition) -> bool:
-        """Whether a sweep's attempts are worked out side by side."""
-        return False
+    def most_at_once(self, clusters: Clusters, partition: Partition) -> int:
+        """How many attempts may be worked out side by side."""
+        return 1
 
     @abstractmethod
     def attempt(
@@ -325,12 +327,11 @@ class Attempts(Move):
         def attempt_once(key: Key, partition: Partition) -> tuple[Partition, Scalar, Scalar]:
             return self.attempt(key, clusters, partition, clock)
 
-        root = clusters.measure.name
-        count = self.num_attempts(root, clock)
-        at_once, one_round = 1, False
-        if self.speculates(clusters, partition):
-            most = self.most if self.rate is None else self.rate
-            at_once, one_round = int(np.clip(np.ceil(most), _EARLY_ATTEMPTS, _AT_ONCE)), most <= 1
+        root, most = clusters.measure.name, self.most if self.rate is None else self.rate
+        at_once = min(max(math.ceil(most), _EARLY_ATTEMPTS), self.most_at_once(clusters, partition))
+        count, one_round = self.num_attempts(root, clock), most <= 1 < at_once
+        if at_once > 1 and not one_round:  # a round costs as much however few attempts it holds
+            count = at_once * clock.rounded(self._rate(root, clock) / at_once)
         counters = self._counters(root)
         return repeat(keys(), count, attempt_once, partition, counters, at_once, one_round)
 

@@ -32,7 +32,10 @@ _MOST_PAIRS_SHORT = 2**26
 _DRAWS, _DRAWS_BESIDE_COLLAPSED = 16, 8
 # Split-merge attempts in a sweep at full effort, chosen so that they cost about as much as the rest
 # of it. Dealing in turn is cheaper than a launch, and short sweeps make a sweep longer. Speed only.
-_ATTEMPTS_DEALT, _ATTEMPTS_BESIDE_SHORT = 2, 6
+_ATTEMPTS_IN_TURN, _ATTEMPTS_BESIDE_SHORT = 2, 6
+# Blocks split large clusters less often than dealing in turn, but an accelerator makes this many
+# attempts side by side with the kernels of one. Speed only.
+_ATTEMPTS_IN_BLOCKS = 12
 
 
 def _num_rows(structure: Structure, root: str) -> int:
@@ -76,10 +79,11 @@ def choose_moves(
     has_short = _short_sweeps_pay(structure, root)
     if plain and rows <= _MOST_ROWS_COLLAPSED and not collapsed.obstacle(structure, root):
         return (collapsed, ShortSweeps(_DRAWS_BESIDE_COLLAPSED)) if has_short else (collapsed,)
-    if _can_deal(structure, root):
-        dealer = deal_in_blocks if structure.sequential_obstacle() else deal_in_turn
-        most = _ATTEMPTS_BESIDE_SHORT if has_short else _ATTEMPTS_DEALT
-        split_merge = ConjugateSplitMerge(rate, dealer, most)
+    if can_deal_in_turn(structure, root):
+        most = _ATTEMPTS_BESIDE_SHORT if has_short else _ATTEMPTS_IN_TURN
+        split_merge = ConjugateSplitMerge(rate, deal_in_turn, most)
+    elif _can_deal(structure, root):
+        split_merge = ConjugateSplitMerge(rate, deal_in_blocks, _ATTEMPTS_IN_BLOCKS)
     else:
         split_merge = ConjugateSplitMerge(rate)
     return (Reorder(), split_merge, ShortSweeps(_DRAWS)) if has_short else (Reorder(), split_merge)

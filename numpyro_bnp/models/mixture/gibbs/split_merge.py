@@ -39,9 +39,9 @@ from numpyro_bnp.types import Arrays, Key, Order, PerAtom, PyTree, Scalar
 # This share of merges picks its partner uniformly. It is small because the gain in marginal
 # likelihood is a good guide. Any positive share is exact.
 _UNIFORM_PARTNER_SHARE = 0.1
-# Attempts side by side each hold several copies of the partition. With up to this many numbers in
-# it, those of a chain take a few hundred MB. Speed only.
-_MOST_NUMBERS_COPIED = 2**21
+# Attempts side by side each hold several copies of the partition. At most this many are made, whose
+# partitions hold this many numbers in all, so that a chain needs a few hundred MB. Speed only.
+_MOST_AT_ONCE, _MOST_NUMBERS_AT_ONCE = 12, 2**22
 
 #: Completes a proposal, chiefly by choosing where its clusters stand in the order of the atoms.
 #: It takes a key, the old and the proposed partition, the pool, and the labels of the two clusters.
@@ -203,11 +203,13 @@ class ConjugateSplitMerge(RowAttempts):
             return "some of its rows are not those of a mixture"
         return super().obstacle(structure, root)
 
-    def speculates(self, clusters: Clusters, partition: Partition) -> bool:
-        """One attempt on rows in time, or on a huge state, already fills an accelerator and its memory."""
+    def most_at_once(self, clusters: Clusters, partition: Partition) -> int:
+        """One attempt on rows in time, or on a huge partition, already fills an accelerator."""
         in_time = any(cast(MixtureRows, term).run_lengths for term in clusters.terms.values())
+        if in_time or not policy.current().speculates:
+            return 1
         numbers = sum(x.size for x in jax.tree.leaves(partition))
-        return policy.current().speculates and not in_time and numbers <= _MOST_NUMBERS_COPIED
+        return int(np.clip(_MOST_NUMBERS_AT_ONCE // numbers, 1, _MOST_AT_ONCE))
 
     def attempt(
         self, key: Key, clusters: Clusters, partition: Partition, clock: Clock
