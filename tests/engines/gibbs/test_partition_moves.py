@@ -1,7 +1,5 @@
 """The moves that make chains agree: each alone against enumeration, and when a plan has them."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import moves
@@ -20,6 +18,7 @@ from helpers import (
     franchise_prior,
     mixture_model,
     plan_of,
+    speculating,
     stick_prior,
     student_marginal,
 )
@@ -93,7 +92,7 @@ def test_sequential_allocation_in_a_hierarchy():
 def test_allocation_in_blocks():
     """Blocks double here, so that two of the five rows can share a block and a group."""
     move = ConjugateSplitMerge(3.0, blocks.deal_in_blocks)
-    with pytest.MonkeyPatch.context() as patch, policy.impose(replace(policy.CPU, speculates=True)):
+    with pytest.MonkeyPatch.context() as patch, speculating():
         patch.setattr(blocks, "_EARLIER_ROWS", 1)
         labels = moves.chain_of(move, hierarchies.two_levels, (Y,), 15_000)
     assert_partitions(labels, hierarchies.oracle(hierarchies.two_levels))
@@ -239,6 +238,10 @@ def test_the_plan_chooses_its_moves_by_size_and_by_family():
     few, many, model = np.zeros(50), np.zeros(50_000), mixture_model(truncation=30)
     assert plan_of(model, few)["labels of y"].endswith("reordering, collapsed sweeps, split-merge")
     assert plan_of(model, many)["labels of y"].endswith("reordering, split-merge, short sweeps")
+    with policy.impose(policy.ACCELERATOR):
+        assert plan_of(model, many[:3000])["labels of y"].endswith("split-merge, short sweeps")
+        huge = plan_of(mixture_model(truncation=1500), many)
+        assert huge["labels of y"].endswith("reordering, split-merge")
     assert plan_of(heavy_tails(6), np.zeros((50, 6)))["labels of y"].endswith("split-merge")
     line = plan_of(heavy_tails(40), np.zeros((50, 40)))["labels of y"]
     assert line.endswith(
