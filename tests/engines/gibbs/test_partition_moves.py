@@ -1,5 +1,7 @@
 """The moves that make chains agree: each alone against enumeration, and when a plan has them."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import moves
@@ -10,6 +12,7 @@ import pytest
 from helpers import (
     KEY,
     NORMAL,
+    assert_frequencies,
     assert_mean,
     assert_partitions,
     blobs,
@@ -96,6 +99,25 @@ def test_allocation_in_blocks():
         patch.setattr(blocks, "_EARLIER_ROWS", 1)
         labels = moves.chain_of(move, hierarchies.two_levels, (Y,), 15_000)
     assert_partitions(labels, hierarchies.oracle(hierarchies.two_levels))
+
+
+def test_a_block_draws_its_sides_with_the_probability_that_it_reports():
+    """The last row lies beyond the block."""
+    fits, groups = np.random.default_rng(0).normal(size=(6, 2)), np.array([0, 0, 1, 0, 0, -1])
+    urn = allocation.GroupedUrn(np.array([[2.0, 1.0], [0.0, 0.0]]), np.ones(2), 0.8)
+
+    @jax.jit
+    @jax.vmap
+    def choose(key, given):
+        return blocks._choose(key, fits, groups, urn, given)
+
+    keys, ways = jax.random.split(KEY, 40_000), list(itertools.product((0, 1), repeat=5))
+    given = np.full((len(keys), 6), -1)
+    given[:32, :5] = ways
+    sides, log_probs = jax.device_get(choose(keys, given))
+    masses = np.exp(log_probs[:32].sum(1))
+    np.testing.assert_allclose(masses.sum(), 1, rtol=1e-5)
+    assert_frequencies(sides[32:, :5], dict(zip(ways, masses, strict=True)))
 
 
 @pytest.mark.parametrize("a, b", [(1.0, 1.0), (1e-6, 3e-5), (0.01, 7.0), (4e4, 0.3)])
