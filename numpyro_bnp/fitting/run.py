@@ -141,9 +141,7 @@ class ChainLoop:
         with closing(self.chains):
             starts = None if self.stored_states else self.starts
             given = starts(self.chains.problem.true_structure) if starts else {}
-            self.chains.start(self.keys, given, self._make_room, self.stored_states)
-            if earlier is not None:
-                self.chains.continue_from(earlier)
+            self.chains.start(self.keys, given, self._make_room, self.stored_states, earlier)
             self._start(seconds := now() - began)
             if not count_compiling:
                 self.deadline += seconds

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax import Array, random
 
-from numpyro_bnp.core.protocols.augmented import Augmented
 from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.gibbs.sampler import AutoGibbs
+from numpyro_bnp.engines.gibbs.start import LABELS
 from numpyro_bnp.engines.gibbs.state import LAYOUT, GibbsState
 from numpyro_bnp.engines.gibbs.steps import SweepInfo
 from numpyro_bnp.engines.program import Program
@@ -73,20 +73,28 @@ class Chains:
         given: Arrays,
         check: Callable[[int], None],
         stored: Mapping[str, np.ndarray] = {},
+        earlier: "Chains | None" = None,
     ) -> None:
         """Compile, and start a chain for each key.
 
         :param given: values of latent sites to start from, with the chains along their first axis.
         :param check: as for :class:`Runner`.
         :param stored: what :meth:`arrays` gave, if the chains are to continue from there instead.
+        :param earlier: chains that had fewer atoms, if these are to go on from their clusters.
         """
-        given, resumes = self.problem.extended(given), bool(stored)
+        given = self._taken_from(earlier) if earlier else self.problem.extended(given)
+        resumes = bool(stored)
         self._runner = Runner(self.steps, self.problem, keys, given, check=check, resumes=resumes)
         if stored:
             self._restore(keys, stored)
         else:
             self.states, failures = self._runner.start(keys, given)
             require_finite(failures, self.plan.structure)
+        nodes = self.plan.structure.nodes.values()
+        # A start cannot take sharded labels, and auxiliary variables are drawn to suit its own.
+        if earlier and self.problem.sharded and not any(x.has_auxiliary for x in nodes):
+            pairs = zip(self.states, earlier.states, strict=True)
+            self.states = [new._replace(labels=old.labels) for new, old in pairs]
         self._runner.wait()
 
     def close(self) -> None:
@@ -121,31 +129,26 @@ class Chains:
 
         self.states = list(map(change, self.states))
 
-    def continue_from(self, earlier: "Chains") -> None:
-        """Start from the clusters and latent values of chains that had fewer atoms.
+    def _taken_from(self, earlier: "Chains") -> dict[str, PyTree]:
+        """What a start takes from chains that had fewer atoms, with the chains along a first axis.
 
-        The first sweep keeps these labels, as it does any starting ones. Nothing changes if a term
-        keeps no labels, or if a process lays its atoms out by their number.
+        That is their labels and the sites with no closed form. Where a term keeps no labels, as one
+        of documents does, the root's atoms and weights stand in for them. Weights that have
+        auxiliary variables are not laid out by atom, and so start afresh.
         """
-        structure, nodes = self.plan.structure, self.plan.structure.nodes.values()
-        has_labels = all(kind.reported for kind in structure.term_types.values())
-        if not has_labels or any(issubclass(node.process, Augmented) for node in nodes):
-            return
-        atoms, shapes = self.plan.nuts_atom_sites, earlier.plan.structure.latents
-        kept = [
-            n for n in structure.free_sites if n in atoms or shapes.get(n) == structure.latents[n]
-        ]
+        structure, shapes = self.plan.structure, earlier.plan.structure.latents
+        kept = {n for n in structure.free_sites if shapes.get(n) == structure.latents[n]}
+        kept.update(self.plan.nuts_atom_sites)
+        for node in structure.roots.values():
+            if not all(structure.term_types[site].reported for site in node.terms):
+                kept.update(node.atom_sites if node.conjugate else ())
+                kept.update(node.weight_sites if node.collapsed and not node.has_auxiliary else ())
 
-        def overlaid(new: Array, old: Array) -> Array:
-            values = np.array(new)
-            values[tuple(map(slice, old.shape))] = old
-            return _like(new, values)
+        def taken(state: GibbsState) -> dict[str, PyTree]:
+            labels = {} if self.problem.sharded else state.labels
+            return {name: state.z[name] for name in kept} | {LABELS: labels}
 
-        def change(new: GibbsState, old: GibbsState) -> GibbsState:
-            z = {name: overlaid(new.z[name], old.z[name]) for name in kept}
-            return new._replace(z=new.z | z, labels=old.labels)
-
-        self.states = list(map(change, self.states, earlier.states))
+        return earlier._runner.joined(jax.device_get(list(map(taken, earlier.states))))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The states by name, with the chains along the first axis."""

@@ -13,12 +13,29 @@ from numpyro_bnp.engines.gibbs.state import GibbsState, Magnitudes
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.types import Arrays, Key, Options
+from numpyro_bnp.types import Arrays, Key, Options, PyTree
 
 # The starting labels are held for up to this many sweeps, so that atoms which NUTS moves can reach
 # their clusters before the rows are reassigned. It is never more than a quarter of the warm-up, and
 # so bears on speed alone.
 _SETTLING_SWEEPS = 20
+#: Among the values that a chain starts from, the key of any labels, by site name and suffix.
+LABELS = "numpyro_bnp:labels"
+
+
+def _with_first_atoms(
+    keys: Keys, program: Program, structure: Structure, values: Arrays, first: Arrays
+) -> Arrays:
+    """The values with the ``first`` atoms of some sites put in.
+
+    The other atoms of a conjugate site have no values yet, and are drawn from their prior.
+    """
+    if conjugate := first.keys() & set(structure.conjugate_sites):
+        values = redraw(keys, program, structure, values, conjugate, {}).latents
+    return values | {
+        name: jnp.asarray(values[name]).at[tuple(map(slice, x.shape))].set(x)
+        for name, x in first.items()
+    }
 
 
 def _first_evidence(
@@ -58,14 +75,21 @@ def first_state(
     keep_local: bool,
     num_warmup: int,
     rng_key: Key,
-    given: Arrays,
+    given: dict[str, PyTree],
 ) -> tuple[GibbsState, Arrays]:
     """Start a chain from ``given``, which holds the user's ``init_params``.
+
+    To go on under a raised truncation, it may have only the first atoms of a site, and
+    :data:`LABELS`.
 
     :return: the state, and for ``require_finite``, where each site's density was not finite.
     """
     structure, keys = plan.structure, Keys(rng_key)
-    values, failures = initial_values(keys(), program, structure, given)
+    sites = {name: x for name, x in given.items() if name != LABELS}
+    first = {name: x for name, x in sites.items() if x.shape != structure.latents[name]}
+    whole = {name: x for name, x in sites.items() if name not in first}
+    values, failures = initial_values(keys(), program, structure, whole)
+    values = _with_first_atoms(keys, program, structure, values, first)
     run, unknown = program.run(values), structure.latents.keys() - given.keys()
     labels, held, num_clusters, evidence = Arrays(), {}, {}, Evidence()
     for root, node in structure.roots.items():
@@ -73,6 +97,7 @@ def first_state(
         weights = [n for n in node.levels if unknown.isdisjoint(structure.nodes[n].weight_sites)]
         known = Known(options["init_clusters"], weights, unknown.isdisjoint(node.atom_sites))
         start = start_terms(keys, clusters, "start_chain", known)
+        start = start._replace(labels=start.labels | given.get(LABELS, {}))
         for site, term in clusters.terms.items():
             shapes = term.label_shapes.items()
             labels |= {site + end: start.labels[site + end].reshape(x) for end, x in shapes}
