@@ -39,7 +39,11 @@ _PIECE_DRAWS = 256
 # A CPU works on up to this many pieces at once. That bounds their memory, and changes no result.
 _MOST_THREADS = 4
 
-_ON_DEVICE: dict[np.ufunc, Callable[..., Array]] = {np.add: jnp.sum, np.logaddexp: logsumexp}
+#: What joins many arrays along an axis, and what joins two.
+_ON_DEVICE: dict[np.ufunc, tuple[Callable[..., Array], Callable[..., Array]]] = {
+    np.add: (jnp.sum, lax.add),
+    np.logaddexp: (logsumexp, lambda a, b: jnp.logaddexp(a, b)),
+}
 
 
 def _batch_size(jaxpr: compat.Jaxpr) -> int:
@@ -134,12 +138,14 @@ class _Pieces:
         draws = jax.tree.map(lambda x: x[numbers], self._draws)
         return _Piece(self._key, np.int32(start), np.int32(self._size - start), draws)
 
-    def results(self, run: jit, length: int) -> Iterator[tuple[int, PyTree]]:
-        """The first draw of each piece, and what ``run`` gives for it, on the host."""
+    def results(
+        self, run: jit, length: int, fetch: Callable[[PyTree], PyTree] = jax.device_get
+    ) -> Iterator[tuple[int, PyTree]]:
+        """The first draw of each piece, and ``fetch`` of what ``run`` gives for it."""
         function = run.compile_ahead(self.fn, self.at(0)).result()
 
         def one(start: int) -> tuple[int, PyTree]:
-            return start, jax.device_get(function(self.fn, self.at(start)))
+            return start, fetch(function(self.fn, self.at(start)))
 
         starts = range(0, self._size, length)
         if len(starts) == 1 or not self._suits_threads:
@@ -188,10 +194,23 @@ def reduce_in_pieces(
     :param by: ``np.add`` or ``np.logaddexp``. The results of ``fn`` must be floats.
     """
     pieces = _Pieces(fn, key, size, draws)
-    reduce = partial(_reduce, _ON_DEVICE[by], pieces.apply)
+    of_many, of_two = _ON_DEVICE[by]
+    reduce = partial(_reduce, of_many, pieces.apply)
     if compat.is_tracing():
         return precise(reduce)(pieces.fn, pieces.at(0))[0]
     run = jit(reduce, level=1, data=pieces.fn)
     length = _length(run.eval_shape(pieces.fn, pieces.at(0))[1])
-    parts = (totals for _, (totals, _) in pieces.results(run, length))
-    return functools.reduce(partial(jax.tree.map, by), parts)
+    if policy.current().batches_draws:  # only the last total leaves the device
+        join: Callable[..., PyTree]
+        fetch, join = jax.block_until_ready, jit(partial(jax.tree.map, of_two), level=0)
+    else:
+        fetch, join = jax.device_get, partial(jax.tree.map, by)
+    parts = (totals for _, (totals, _) in pieces.results(run, length, fetch))
+    return jax.device_get(functools.reduce(join, parts))
+
+
+def as_jax_arrays(results: PyTree) -> PyTree:
+    """Results of :func:`map_in_pieces` as JAX's arrays, which stay in the host's memory until some
+    work on a device reads them."""
+    with jax.default_device(placement.host() or jax.default_device.value):
+        return jax.device_put(results)

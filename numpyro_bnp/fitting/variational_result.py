@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.data import checks
-from numpyro_bnp.engines.pieces import map_in_pieces
+from numpyro_bnp.engines.pieces import as_jax_arrays, map_in_pieces
 from numpyro_bnp.engines.program import Program, flat_params
 from numpyro_bnp.engines.tracing.fitted import FittedModel
 from numpyro_bnp.engines.tracing.problem import Problem
@@ -178,7 +178,7 @@ class VariationalFit(BaseFit):
         what, cure = f"Keeping {num_samples:,} draws", "Lower num_samples or the truncation."
         work = num_samples * WORK_OF_A_DRAW * placement.count_numbers(self._state)
         with placement.by_size(lambda: work):
-            samples = jax.device_put(map_in_pieces(one, rng_key, num_samples, (), what, cure))
+            samples = as_jax_arrays(map_in_pieces(one, rng_key, num_samples, (), what, cure))
         for name, x in flat_params(self._layout.constrain(self._state.learned.params)).items():
             samples[name] = np.broadcast_to(x, (num_samples, *x.shape))
         warn_of_wild_sites(self._data.unchanged(), samples)

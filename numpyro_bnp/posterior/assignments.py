@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-import jax
 from jax import Array
 
 from numpyro_bnp.core.hierarchy import Hierarchy, Level
 from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.protocols.likelihood import Likelihood
 from numpyro_bnp.core.protocols.row_terms import RowTerm
+from numpyro_bnp.engines.pieces import as_jax_arrays
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.truncation import truncation_binds
@@ -129,4 +129,4 @@ def sample_assignments_from(draws: Draws, key: Key) -> Arrays:
     draws = draws.padded()
     labels, found = draws.map(key, one)
     draws.report(found)
-    return {name: jax.device_put(draws.own_rows(name, x)) for name, x in labels.items()}
+    return {name: as_jax_arrays(draws.own_rows(name, x)) for name, x in labels.items()}

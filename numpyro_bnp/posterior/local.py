@@ -19,7 +19,7 @@ from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.engines.gibbs import AutoGibbs
 from numpyro_bnp.engines.gibbs.state import GibbsState
 from numpyro_bnp.engines.gibbs.steps import Gibbs, SweepInfo
-from numpyro_bnp.engines.pieces import map_in_pieces, reduce_in_pieces
+from numpyro_bnp.engines.pieces import as_jax_arrays, map_in_pieces, reduce_in_pieces
 from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.runner import Steps, Stretch, iterate
@@ -307,4 +307,4 @@ def sample_local_from(
         checks.require(f"The new draws of site {name!r}", drawn[name], np.isfinite, "finite", cure)
     kept = {name: x for name, x in sampler.samples.items() if name not in sampler.hidden}
     drawn = {name: x.reshape(sampler.lead + x.shape[1:]) for name, x in drawn.items()}
-    return kept | jax.device_put(drawn)
+    return kept | as_jax_arrays(drawn)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 
 from numpyro_bnp.core.hierarchy import Hierarchy
+from numpyro_bnp.engines.pieces import as_jax_arrays
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.tracing.analysis import analyse
@@ -80,4 +80,4 @@ def mean_weights_from(draws: Draws, key: Key) -> Arrays:
             raise ValueError("mean_weights needs a measure whose base is another measure.")
         return found
 
-    return jax.device_put(draws.padded().map(key, one))
+    return as_jax_arrays(draws.padded().map(key, one))

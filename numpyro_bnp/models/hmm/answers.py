@@ -13,6 +13,7 @@ from jax import Array, lax, random
 
 from numpyro_bnp.core import kernels
 from numpyro_bnp.data import checks, inputs
+from numpyro_bnp.engines.pieces import as_jax_arrays
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.models.hmm.likelihood import HiddenMarkov
@@ -43,7 +44,7 @@ def _by_step(fn: Callable[[SequenceRows], Array], draws: Draws) -> Arrays:
     """As :func:`_map_sites`, for a result that has an entry for each step and draws nothing."""
     draws = draws.padded()
     results = _map_sites(lambda _, term: fn(term), random.key(0), draws)
-    return {name: jax.device_put(draws.own_rows(name, x)) for name, x in results.items()}
+    return {name: as_jax_arrays(draws.own_rows(name, x)) for name, x in results.items()}
 
 
 def state_marginals(
@@ -253,4 +254,4 @@ def forecast_from(
     if not callable(future):  # a lone sequence gains only steps, of which the forecast has none
         terms = draws.terms.items()
         draws = draws.padded(site for site, x in terms if len(x.label_shapes.get("", ())) == 1)
-    return jax.device_put(_map_sites(lambda k, t: _forecast(k, t, horizon, future), key, draws))
+    return as_jax_arrays(_map_sites(lambda k, t: _forecast(k, t, horizon, future), key, draws))
