@@ -69,12 +69,14 @@ def iterate(
         draws. Without it they are summed.
     """
     # Each is traced once, for its shapes and for the loop. Inlining leaves any data as arguments.
-    step, draw = jax.jit(steps.step, inline=True), jax.jit(steps.draw, inline=True)
-    blank = _zeros(step.eval_shape(state, problem)[1])
-    like = draw.eval_shape(state, blank, problem)
+    # They close over the problem, since JAX's caches would keep the recording of an argument.
+    step = jax.jit(lambda state: steps.step(state, problem), inline=True)
+    draw = jax.jit(lambda state, info: steps.draw(state, info, problem), inline=True)
+    blank = _zeros(step.eval_shape(state)[1])
+    like = draw.eval_shape(state, blank)
 
     def take_step(_: Scalar, carry: tuple) -> tuple:
-        state, info = step(carry[0], problem)
+        state, info = step(carry[0])
         return state, info, jax.tree.map(jnp.add, carry[2], info)
 
     def take_draw(i: Scalar, carry: tuple) -> tuple:
@@ -82,7 +84,7 @@ def iterate(
         length = stretch.spacing + jnp.where(i == 0, stretch.skip, 0)
         state, info, totals = lax.fori_loop(0, length, take_step, (state, blank, totals))
         put = partial(lax.dynamic_update_index_in_dim, index=i, axis=0) if block_size else jnp.add
-        return state, jax.tree.map(put, kept, draw(state, info, problem)), totals
+        return state, jax.tree.map(put, kept, draw(state, info)), totals
 
     kept = _zeros(like, block_size(like)) if block_size else _zeros(like)
     return lax.fori_loop(0, stretch.draws, take_draw, (state, kept, blank))

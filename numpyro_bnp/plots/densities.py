@@ -106,7 +106,7 @@ def _chosen(term: RowTerm, row: _Row | None) -> PerRow:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Mixture:
+class _Plotted:
     """The one mixture that is plotted, at any draw."""
 
     site: str = field(metadata={"static": True})
@@ -129,7 +129,7 @@ class _Mixture:
         """Rows from each draw, or ``None`` if a user's kernel has only a density."""
         batches, picked = math.ceil(_BATCHES / draws.size), list(self.picked)
 
-        def one(mixture: _Mixture, key: Key, run: Run) -> Array:
+        def one(mixture: _Plotted, key: Key, run: Run) -> Array:
             mixed, kernel, covariates = mixture._at(key, run, _BATCH)
             law = Mixture(mixed, kernel, covariates=covariates).expand((_BATCH,))
             keys = split_key(fold_in(key, 2), batches)
@@ -150,7 +150,7 @@ class _Mixture:
         points = np.repeat(example[None], padded_size(size, _POINTS_STEP), 0)
         points.reshape(len(points), -1)[:size, list(self.picked)] = mesh.reshape(size, -1)
 
-        def one(mixture: _Mixture, points: Array, example: Array, key: Key, run: Run) -> Array:
+        def one(mixture: _Plotted, points: Array, example: Array, key: Key, run: Run) -> Array:
             mixed, kernel, covariates = mixture._at(key, run, len(points))
             # The features that are not plotted are marked missing, which integrates them out.
             unseen = ~np.isin(np.arange(example.size), mixture.picked).reshape(example.shape)
@@ -197,7 +197,7 @@ def densities(
     if len(picked) not in (1, 2):
         raise ValueError(f"density needs features=, with one or two of the {data.shape[1]}.")
     origins = np.array([schema[i].origin if schema else 0.0 for i in picked])
-    mixture = _Mixture(site, tuple(map(int, picked)), alone, place)
+    mixture = _Plotted(site, tuple(map(int, picked)), alone, place)
     some = fitted.thinned(_MOST_DRAWS[len(picked)])
     discrete, example, volumes = are_discrete[picked].tolist(), values[chosen][0], None
     if grid is None:

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -67,10 +68,12 @@ class Playback:
     def recording(self) -> Recording | None:
         """A recording that has every term, or ``None`` if the model cannot be played from one."""
         outline, fitted = self._program.outline, self._given.model
-        if isinstance(fitted, Recording) and not outline.params and _can_play(outline):
+        if isinstance(fitted, Recording) and _can_play(outline):
             with_terms = {x.name for x in fitted.staged.code.result if "term" in x.prepared}
             if with_terms.issuperset(outline.likelihoods):
-                return fitted
+                learned = outline.params.keys() - outline.initial_params
+                params = {name: outline.params[name]["value"] for name in learned}
+                return replace(fitted, initial_params=fitted.initial_params | params)
         return record(self._program, outline.likelihoods)
 
     def padded(self, terms: Mapping[str, Any], with_laws: bool = False) -> Self:

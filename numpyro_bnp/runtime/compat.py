@@ -20,6 +20,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax._src.config import persistent_cache_min_compile_time_secs
+from jax._src.interpreters import partial_eval
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr
 from jax.experimental import serialize_executable
 from jax.experimental.layout import Layout
@@ -88,6 +89,10 @@ SAMPLE_FIELDS = frozenset(
     "plate_to_scale _control_flow_done _intervener_id".split()
 )
 
+# A trace takes about 10 kB, and a first fit with its answers makes about a thousand. So this bounds
+# their memory, and several models can take turns without being traced again. Speed only.
+_MOST_TRACES = 2**13
+
 with eval_context():
     _UNTRACED_STATE = get_opaque_trace_state()
 
@@ -95,6 +100,17 @@ with eval_context():
 def is_tracing() -> bool:
     """Whether this call is within ``jit``, ``vmap`` or another of JAX's transformations."""
     return get_opaque_trace_state() != _UNTRACED_STATE
+
+
+def bound_traces(most: int = _MOST_TRACES) -> None:
+    """Empty JAX's store of traces if it has more than this many. Compiled programs stay.
+
+    It has no limit of its own, and each new number of rows adds a trace for each function of
+    ``jax.numpy`` that meets them.
+    """
+    with suppress(AttributeError):  # a release that keeps them elsewhere
+        if (traces := partial_eval.trace_to_jaxpr).cache_info().currsize > most:
+            traces.cache_clear()
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

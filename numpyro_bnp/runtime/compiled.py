@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 from jax import Array
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled, Lowered, Traced
 
 from numpyro_bnp.runtime import compat, disk_cache, forms, memory, placement, policy
 from numpyro_bnp.runtime.policy import precise
@@ -136,12 +136,19 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _trace(fn: Function, args: tuple) -> Traced:
+    """JAX is shown only the leaves. Its caches would keep a tree, and so the recording of a model
+    with any data frames, long after the fit has gone."""
+    leaves, tree = jax.tree.flatten(args)
+    return jax.jit(lambda leaves: precise(fn)(*jax.tree.unflatten(tree, leaves))).trace(leaves)
+
+
 class _Call:
     """A function with arguments of some types, which is traced only if its form is new."""
 
     @_collector_paused()
     def __init__(self, owner: "jit", args: tuple) -> None:
-        self.jitted, self.level, self.copies = owner.jitted, owner.level, owner.copies
+        self.fn, self.level, self.copies = owner.fn, owner.level, owner.copies
         self.one_core = self.copies >= (os.cpu_count() or 1)
         self.data_size, leaves = owner.data_size, jax.tree.leaves(args)
         #: All but the program's text that decides what the compiler makes of it.
@@ -160,7 +167,7 @@ class _Call:
         if self.known:
             self.shapes = self.known.shapes
         else:
-            self.traced = self.jitted.trace(*args)
+            self.traced = _trace(self.fn, args)
             self.shapes = self.traced.out_info
 
     def _ready(self, program: Compiled, constants: list) -> Function:
@@ -179,7 +186,7 @@ class _Call:
         if self.known and (program := _known_program(self.known.program)) is not None:
             found = self._ready(program, jax.device_put(self.known.constants))
             return lambda: found
-        closed, leaves = (self.traced or self.jitted.trace(*args)).jaxpr, jax.tree.leaves(args)
+        closed, leaves = (self.traced or _trace(self.fn, args)).jaxpr, jax.tree.leaves(args)
         constants = placement.put(list(closed.consts))
         to_disk = disk_cache.is_on()
 

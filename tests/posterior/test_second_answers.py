@@ -17,6 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import numpyro_bnp as bnp
 from numpyro_bnp.engines import pieces
 from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.runner import Steps, Stretch, iterate
+from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.tracing.staging import Staged
 from numpyro_bnp.models.topics.answers.perplexity import _halves
 from numpyro_bnp.models.topics.answers.topics import topics_from
@@ -25,6 +27,7 @@ from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.gathering import gather
 from numpyro_bnp.posterior.playback import Playback
 from numpyro_bnp.posterior.prediction import predict
+from numpyro_bnp.runtime import compat, compiled, policy
 
 pytestmark = pytest.mark.reuse
 
@@ -34,11 +37,11 @@ def nothing_is_traced_or_compiled():
     traces, batch_size = [], pieces._batch_size  # each trace of some work on draws calls it
     pieces._batch_size = lambda jaxpr: traces.append(1) or batch_size(jaxpr)
     try:
-        with compilations() as compiled:
+        with compilations() as programs:
             yield
     finally:
         pieces._batch_size = batch_size
-    assert not traces and not compiled
+    assert not traces and not programs
 
 
 @contextmanager
@@ -297,6 +300,40 @@ def test_an_answer_keeps_nothing_of_its_model_or_its_data():
     assert [x() for x in watched] == [None] * 3
 
 
+def test_a_problem_that_was_traced_is_not_kept():
+    def step(state, problem):
+        return state + problem.program.run(draw=placeholder).log_prob("y").sum(), ()
+
+    def advance(problem):
+        steps = Steps(None, step, lambda state, *_: state)
+        return iterate(steps, 0.0, problem, Stretch(1))[0]
+
+    problem = Problem.of(Program(mixture_model(truncation=3), (two_bumps(5),)))
+    compiled.jit(advance).eval_shape(problem)
+    watched = weakref.ref(problem.arrays.staged.code)
+    del problem
+    gc.collect()
+    assert watched() is None
+
+
+def test_the_traces_of_many_sizes_are_let_go():
+    watched = weakref.ref(jax.make_jaxpr(jnp.cumsum)(np.zeros(1234)).eqns[0].params["jaxpr"])
+    for size in range(2100):  # JAX's other caches have limits, which this passes
+        jax.eval_shape(jnp.negative, jax.ShapeDtypeStruct((size,), np.float32))
+    compat.bound_traces(2000)
+    gc.collect()
+    assert watched() is None
+
+
+def test_an_accelerator_joins_its_pieces_as_a_cpu_does(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 100)
+    x = np.random.default_rng(0).normal(size=(11, 3)).astype(np.float32)
+    for by in np.add, np.logaddexp:
+        with policy.impose(policy.ACCELERATOR):
+            found = pieces.reduce_in_pieces(by, lambda key, x: 2 * x, KEY, 11, x)
+        assert_allclose(found, by.reduce(2 * x), rtol=1e-5)
+
+
 def test_rows_in_two_plates_keep_their_shape_and_work_that_needs_numbers_gets_them():
     y, weights = two_bumps(12).reshape(3, 4), np.arange(12.0).reshape(3, 4)
 
@@ -325,7 +362,32 @@ def test_rows_are_laid_out_as_jax_would_and_plain_ones_with_no_compiling(is_plai
         return jax.lax.reshape(filled, (6,), (1, 0)), flags.astype(int)
 
     staged, expected = Staged.of(lay_out), jax.jit(lay_out)()
-    with compilations() as compiled:
+    with compilations() as programs:
         found = staged.fixed(staged.code.result)
-    assert not (is_plain and compiled)
+    assert not (is_plain and programs)
     jax.tree.map(partial(assert_array_equal, strict=True), found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_folds_of_a_model_with_a_param_share_their_programs_and_use_what_was_learned():
+    def model(x, y=None):
+        slope = numpyro.param("slope", 0.0)
+        G = bnp.measure("G", bnp.DirichletProcess(1.0, dist.Normal()), 2)
+        law = bnp.Mixture(G, lambda atom, x: dist.Normal(atom + slope * x), covariates=x)
+        with numpyro.plate("data", len(x)):
+            numpyro.sample("y", law, obs=y)
+
+    def fold(size):
+        x = np.random.default_rng(size).normal(0.0, 100.0, 190)
+        engine = bnp.NaturalSVI(model, moves=False, verbose=False)
+        fit = engine.run(KEY, 20, x[size:], 3 * x[size:], progress_bar=False)
+        drawn = np.concatenate([fit.predict(x[:size])["y"], fit.predict()["y"]], 1)
+        slope = float(fit.get_samples()["slope"][0])
+        error = drawn.std(0).mean() / np.sqrt(drawn.size) / x.std()
+        assert abs(np.polyfit(x, drawn.mean(0), 1)[0] - slope) < 5 * error < slope / 10
+
+    fold(37)
+    with compilations("jaxpr_to_mlir_module") as traced:
+        fold(38), fold(41)
+    assert not traced

@@ -28,12 +28,12 @@ from numpyro_bnp.core.probes import OfOneAtom
 from numpyro_bnp.core.protocols.process import Process
 from numpyro_bnp.data import checks
 from numpyro_bnp.data.copies import is_too_large_to_copy, own_copy
-from numpyro_bnp.engines.program import Program, placeholder
+from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import CONVERTED, PREPARED, Run
 from numpyro_bnp.engines.tracing.objects import holds_tracer
+from numpyro_bnp.engines.tracing.params import default_params
 from numpyro_bnp.engines.tracing.staging import Evaluation, Staged
 from numpyro_bnp.runtime import compat
-from numpyro_bnp.runtime.compiled import jit
 from numpyro_bnp.types import Arrays, Message, PyTree
 
 _PARTS = "weights", "atoms", "base"
@@ -98,16 +98,6 @@ def _without_functions(x: Any) -> Any:
     return x
 
 
-def _initial_params(program: Program) -> dict[str, PyTree]:
-    """The values that the model gives its params. Only what those depend on is computed."""
-
-    def read() -> dict[str, PyTree]:
-        return {n: site["value"] for n, site in program.run(draw=placeholder).params.items()}
-
-    staged = Staged.of(read)
-    return jit(Staged.build_result, level=0)(staged.with_result(staged.code.result, effects=False))
-
-
 def has_outer_handlers() -> bool:
     """Whether handlers around the whole fit may change the model's sites, as ``seed`` does not."""
     return not all(isinstance(handler, handlers.seed) for handler in compat.active_handlers())
@@ -129,6 +119,7 @@ class Recording:
             host, and a step reads only the results.
         :param copies: whether also to record those terms as a sampler runs them.
         """
+        compat.bound_traces()
         outline, made = program.outline, dict[str, Measure]()
         measures = map(outline.measure, outline.messages)
         like = _Inputs(
@@ -172,7 +163,7 @@ class Recording:
         staged = Staged.of(record, like, replace=_without_functions, safe=own)
         # Parallel chains bind their model within a trace, which the recording outlives.
         with nullcontext() if checks.is_traced(staged) else compat.eval_context():
-            return cls(staged, _initial_params(program) if like.params else {})
+            return cls(staged, default_params(program) if like.params else {})
 
     @property
     def is_complete(self) -> bool:

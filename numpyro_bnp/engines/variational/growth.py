@@ -9,9 +9,10 @@ from jax import Array, lax
 
 from numpyro_bnp.core.protocols.proposals import is_cluster
 from numpyro_bnp.core.summaries import Summary
+from numpyro_bnp.engines.tracing.params import first_params
 from numpyro_bnp.engines.tracing.problem import Problem
 from numpyro_bnp.engines.variational.objective import Objective
-from numpyro_bnp.engines.variational.start import first_params, prior_normals
+from numpyro_bnp.engines.variational.start import prior_normals
 from numpyro_bnp.engines.variational.state import Layout, Normals, State
 
 # Births need empty atoms. A pool is crowded if a smaller share of its atoms than this is empty.

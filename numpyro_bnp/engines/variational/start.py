@@ -8,7 +8,6 @@ from jax import Array
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.summaries import Summary, no_statistics
-from numpyro_bnp.engines.program import Program, placeholder
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.engines.tracing.problem import Problem
@@ -29,12 +28,6 @@ _SETTLING_STEPS = 100
 # The draws from which the quartiles of a prior are estimated. They only start an empty atom.
 _PRIOR_DRAWS = 64
 _NORMAL_INTERQUARTILE_RANGE = 1.349
-
-
-def first_params(program: Program, key: Key) -> dict[str, PyTree]:
-    """The initial values of the model's params, which may be random."""
-    run = program.run(draw=placeholder, key=key)
-    return {name: site["value"] for name, site in run.params.items()}
 
 
 def init(

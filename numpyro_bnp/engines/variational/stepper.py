@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from numpyro_bnp.engines.start import require_finite
+from numpyro_bnp.engines.tracing.params import compiled_params
 from numpyro_bnp.engines.truncation import raised
 from numpyro_bnp.engines.variational import growth, start, steps
 from numpyro_bnp.engines.variational.batches import BATCH_LAYOUT, Batch, Source
@@ -42,7 +43,7 @@ class Stepper:
         info = StepInfo(SHARED, SHARED, SHARED, BY_ROW)  # type: ignore[arg-type]
         self._init = jit(spread(partial(start.init, layout), inputs, (SHARED, BY_ROW, SHARED)))
         self._step = jit(spread(partial(steps.step, layout), inputs, (SHARED, info)))
-        self._first_params = jit(partial(start.first_params, source.program))
+        self._first_params = compiled_params(source.program)
         self._rescale = jit(partial(steps.rescale, layout, source.observed))
         self._count = jit(partial(steps.counts, layout))
 
