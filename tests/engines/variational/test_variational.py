@@ -19,6 +19,7 @@ from helpers import (
     exact_partitions,
     mixture_model,
     same_partition,
+    speculating,
     stick_prior,
     student_marginal,
     two_bumps,
@@ -215,9 +216,11 @@ def test_births_rescue_a_start_from_one_cluster():
 
 
 @slow
-def test_the_concentration_has_its_posterior_given_clear_clusters():
+@pytest.mark.parametrize("speculates", [False, True])
+def test_the_concentration_has_its_posterior_given_clear_clusters(speculates):
     y = np.random.default_rng(0).normal(30 * (np.arange(600) % 6))
-    fit = vi(mixture_model(bnp.families.Normal(75, 1e-4, 2, 1), 40), y)
+    with speculating(speculates):
+        fit = vi(mixture_model(bnp.families.Normal(75, 1e-4, 2, 1), 40), y)
     grid = np.linspace(0.01, 15, 3000)
     log_posterior = [stick_prior(40, a)(np.arange(600) % 6) for a in grid] + stats.gamma(
         2, scale=0.5
