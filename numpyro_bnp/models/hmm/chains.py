@@ -36,7 +36,7 @@ from numpyro_bnp.types import Key, PyTree, Scalar, Shape
 # most one such number for each state, so the first is safe for up to 10,000 states. In drawing a
 # path, underflow can change a probability by about the inverse of the second, which is below the
 # rounding of a float32.
-_FLOOR, _SAMPLING_FLOOR = 1e4, 1e8
+FLOOR, _SAMPLING_FLOOR = 1e4, 1e8
 # Two guesses agree if they are within this many rounding errors. It bears on exactness, and is no
 # more than the steps of a block may lose in any case.
 _AGREEMENT_ERRORS = 32
@@ -95,14 +95,15 @@ def for_each(fn: Callable[..., T], chain: Chain, *args: Array | _Filtered) -> T:
     return jax.tree.map(lambda x: x[None], fn(Chain(initial, transitions, emissions, live), *args))
 
 
-def _filter(
-    step: Callable, start: Array, emissions: Array, live: Array, blocks: Blocks
+def scaled_pass(
+    step: Callable, start: Array, emissions: Array, live: Array, length: int
 ) -> tuple[PyTree, Scalar]:
     """The outputs of a scaled forward pass, and whether they may be used.
 
     :param start: the mass of each state, or that and then the part of it that came from floors.
+    :param length: the steps in a block, or 0 for a plain loop.
     """
-    if not blocks.guessed:
+    if not length:
         return lax.scan(step, start, emissions)[1], jnp.array(True)
     precision = jnp.finfo(start.dtype)
 
@@ -113,7 +114,7 @@ def _filter(
 
     even = jnp.zeros_like(jnp.atleast_2d(start)).at[0].set(1 / start.shape[-1])
     guesses = Guesses(even.reshape(start.shape), agree)
-    return Recursion(step, start, emissions, live).guessed_outputs(guesses, blocks.guessed)
+    return Recursion(step, start, emissions, live).guessed_outputs(guesses, length)
 
 
 def _forward(chain: Chain, blocks: Blocks) -> _Filtered:
@@ -121,14 +122,14 @@ def _forward(chain: Chain, blocks: Blocks) -> _Filtered:
     emissions, precision = jnp.exp(chain.emissions - peaks[:, None]), jnp.finfo(matrix.dtype)
 
     def step(predicted: Array, emission: Array) -> tuple[Array, tuple[Array, Array]]:
-        mass = predicted * emission + _FLOOR * precision.tiny
+        mass = predicted * emission + FLOOR * precision.tiny
         totals = mass.sum(1)
         # XLA compiles a loop as one kernel if its products are of a vector and a matrix.
         return jnp.stack([loop_matmul(row, matrix) for row in mass]) / totals[0], (mass[0], totals)
 
     # The first row is the whole mass, and the second the part of it that came from floors.
     start = jnp.stack([jnp.exp(chain.initial), jnp.zeros_like(chain.initial)])
-    (mass, totals), settled = _filter(step, start, emissions, chain.live, blocks)
+    (mass, totals), settled = scaled_pass(step, start, emissions, chain.live, blocks.guessed)
     scales, floors = totals.T
     steps = jnp.where(chain.live, jnp.log(scales) + peaks, 0.0)
     exact = settled & ((floors < precision.eps * scales) | ~chain.live).all()
@@ -173,7 +174,7 @@ def _sample_scaled(chain: Chain, u: Array, blocks: Blocks) -> tuple[Array, Scala
         mass, u = inputs
         return invert(u, mass * columns[state])
 
-    mass, settled = _filter(step, jnp.exp(chain.initial), emissions, chain.live, blocks)
+    mass, settled = scaled_pass(step, jnp.exp(chain.initial), emissions, chain.live, blocks.guessed)
     end = invert(u[chain.last], mass[chain.last])
     path = log_chains.trace_back(chain, choose, end, (mass, u), blocks)
     shares = 1 - floor / jnp.take_along_axis(mass, path[:, None], 1)[:, 0]

@@ -22,9 +22,9 @@ from jax import Array, lax
 from numpyro_bnp.ops.indexing import any_in_batch, select, take_rows
 from numpyro_bnp.types import PyTree, Scalar
 
-# Guesses are given up after passes of this many steps in all. By then they have taken about as long
-# as the surer way would. Speed only.
-_LONGEST_MEMORY = 1536
+# Guesses are given up after passes of this many steps in all, but not before that many passes. By
+# then they have taken about as long as the surer way would. Speed only.
+_LONGEST_MEMORY, _FEWEST_PASSES = 1536, 6
 
 
 class Blocks(NamedTuple):
@@ -150,7 +150,8 @@ class Recursion(NamedTuple):
             return steps + length, select(settled, old, new), settled
 
         def unsettled(carry: tuple[Scalar, PyTree, Scalar]) -> Scalar:
-            return (carry[0] < _LONGEST_MEMORY) & any_in_batch(~carry[2])
+            patience = max(_LONGEST_MEMORY, _FEWEST_PASSES * length)
+            return (carry[0] < patience) & any_in_batch(~carry[2])
 
         first = _hand_on(self.start, _copies(guesses.first, count))
         return lax.while_loop(unsettled, again, (jnp.int32(0), first, jnp.array(False)))[1:]

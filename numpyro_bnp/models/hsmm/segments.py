@@ -2,7 +2,8 @@
 
 The filter holds a mass for each state and each age, so a step costs states x (ages + states), and a
 sequence is linear in its length. A sequence begins with a new segment, and its end censors its last
-one (Johnson and Willsky 2013).
+one (Johnson and Willsky 2013). An accelerator first tries the filter of ``scaled.py`` for densities
+and draws of long sequences.
 """
 
 from collections.abc import Callable
@@ -16,13 +17,13 @@ from jax import Array, lax
 
 from numpyro_bnp.models.hmm.chains import for_each
 from numpyro_bnp.models.hmm.log_chains import Chain
-from numpyro_bnp.models.hsmm.tables import DurationTable
+from numpyro_bnp.models.hmm.scans import Guesses, Recursion
+from numpyro_bnp.models.hsmm import scaled
+from numpyro_bnp.models.hsmm.tables import DurationTable, FilteredAges
 from numpyro_bnp.ops.draws import invert, open_uniform
-from numpyro_bnp.ops.indexing import at, put
+from numpyro_bnp.ops.indexing import any_in_batch, at, put, select
 from numpyro_bnp.ops.special import IMPOSSIBLE
 from numpyro_bnp.types import Key, PerAtom, Scalar
-
-ByStep = Annotated[Array, "steps states"]
 
 # A gradient stores the filter only at every this many steps, and recomputes those between. That
 # divides its memory by as much, for one more pass.
@@ -39,20 +40,9 @@ def _log_sum(x: Array, axis: int = 0) -> Array:
     return jnp.log(jnp.exp(jnp.maximum(x - peak, _LEAST_LOG_TERM)).sum(axis)) + peak.squeeze(axis)
 
 
-class _FilteredAges(NamedTuple):
-    """Log masses. Each step's are relative to the sum of ``levels`` so far."""
-
-    levels: Annotated[Array, "steps"]
-    predicted: ByStep  #: of being in each state, before the step's observation
-    entries: ByStep  #: of a segment that begins at this step, before its observation
-    exits: ByStep  #: of a segment that ends with this step
-    oldest: ByStep  #: of the segments at the last age, without the probability of reaching it
-    emissions: ByStep  #: less the step's level
-
-
 def _forward(
     chain: Chain, table: DurationTable, total: Callable[..., Array], scored: bool
-) -> _FilteredAges:
+) -> FilteredAges:
     """Filter one sequence.
 
     The masses of the recent segments lie in a *ring*, with a slot for each age but the last. A mass
@@ -78,7 +68,7 @@ def _forward(
 
     ending, reaching = by_state(table.ends), by_state(table.reaches)
 
-    def step(carry: tuple, emission: PerAtom) -> tuple[tuple, _FilteredAges]:
+    def step(carry: tuple, emission: PerAtom) -> tuple[tuple, FilteredAges]:
         slot, ring, oldest, entries, exits = carry
         oldest = total(jnp.stack([at(ring, slot, 1), oldest + table.stays]), 0)
         ring = put(ring, slot, entries)
@@ -94,7 +84,7 @@ def _forward(
         ring, oldest = ring + emission[:, None], oldest + emission
         exits = ending(slot, ring, oldest)
         following = total(exits[:, None] + chain.transitions, 0)
-        filtered = _FilteredAges(level, predicted, entries, exits, oldest, emission)
+        filtered = FilteredAges(level, predicted, entries, exits, oldest, emission)
         return ((slot + 1) % span, ring, oldest, following, exits), filtered
 
     length = min(_BLOCK_STEPS, steps)
@@ -108,13 +98,16 @@ def _forward(
 def _trace_back(
     chain: Chain,
     table: DurationTable,
-    filtered: _FilteredAges,
+    filtered: FilteredAges,
     choose: Callable[[Scalar, int, Array], Scalar],
-) -> tuple[Array, Scalar]:
-    """Pick the segments from the last to the first. Also returns the log sum over all paths.
+    length: int = 0,
+) -> tuple[Array, Scalar, Scalar]:
+    """Pick the segments from the last to the first.
 
     :param choose: ``choose(step, what, logits)`` picks an index. ``what`` tells apart the three
         choices that one step may need.
+    :param length: the steps in a block of time, or 0 to go segment by segment.
+    :return: the path, the log sum over all paths, and whether the blocks' guesses settled.
     """
     steps, size = filtered.exits.shape
     ends, reaches = (x[:, : steps + 1] for x in table[:2])
@@ -131,27 +124,49 @@ def _trace_back(
         )
         return jnp.append(begun + jnp.cumsum(seen), filtered.oldest[t, state])
 
-    def step(carry: tuple[Scalar, Scalar, Array, Array]) -> tuple[Scalar, Scalar, Array, Array]:
-        # ``closing`` weighs each age by what came next. ``marks`` has the state where each segment
-        # begins, and -1 elsewhere.
-        t, state, closing, marks = carry
+    def segment(t: Scalar, state: Scalar, closing: Array) -> tuple[Scalar, Scalar, Scalar]:
+        """The last step before the segment at ``t``, its state, and whether it is the same segment.
+
+        :param closing: weighs each age by what came next.
+        """
         age = choose(t, _AGE, masses(t, state) + closing)
         # At the last age, step back once, and ask again whether the segment had reached it.
         old, first = age == span, jnp.where(age == span, t, t - age)
         logits = at(filtered.exits, first - 1) + at(chain.transitions, state, 1)
-        before = choose(first - 1, _STATE, logits)
-        closing = jnp.where(old, overtime, at(ends, before))
-        marks = put(marks, jnp.maximum(first, 0), state)
-        return first - 1, jnp.where(old, state, before), closing, marks
+        return first - 1, jnp.where(old, state, choose(first - 1, _STATE, logits)), old
+
+    def by_segment(carry: tuple[Scalar, Scalar, Array, Array]) -> tuple:
+        """``marks`` has the state where each segment begins, and -1 elsewhere."""
+        t, state, closing, marks = carry
+        t, before, old = segment(t, state, closing)
+        marks = put(marks, jnp.maximum(t + 1, 0), state)
+        return t, before, jnp.where(old, overtime, at(ends, before)), marks
+
+    def by_step(carry: tuple, t: Scalar) -> tuple[tuple, Scalar]:
+        """The carry holds the present state, and what ``segment`` last gave."""
+        _, due, state, old = carry
+        # Only a guess is overdue. It ends a segment here, of a state that may well end one.
+        state = jnp.where(t < due, filtered.exits[t].argmax().astype(jnp.int32), state)
+        closing = jnp.where(old, overtime, jnp.where(t == last, reaches[state], ends[state]))
+        carry = select(t <= due, (state, *segment(t, state, closing)), carry)
+        return carry, carry[0]
 
     last, states = chain.last.astype(jnp.int32), jnp.arange(size, dtype=jnp.int32)
     final = jax.vmap(partial(masses, last))(states) + reaches
     state = choose(last, _STATE_AND_AGE, final.ravel()) // (span + 1)
-    start = last, state, reaches[state], jnp.full(steps, -1, jnp.int32)
-    marks = lax.while_loop(lambda carry: carry[0] >= 0, step, start)[3]
-    path = marks[lax.cummax(jnp.where(marks >= 0, np.arange(steps), 0))]
+    if length:
+        end, times = (state, last, state, jnp.array(False)), jnp.arange(steps, dtype=jnp.int32)
+        guesses = Guesses(end, lambda a, b, _: jnp.array_equal(jnp.stack(a), jnp.stack(b)))
+        backward = Recursion(by_step, end, times, chain.live, reverse=True)
+        path, settled = backward.guessed_outputs(guesses, length)
+        path = jnp.where(chain.live, path, state)
+    else:
+        start = last, state, reaches[state], jnp.full(steps, -1, jnp.int32)
+        marks = lax.while_loop(lambda carry: carry[0] >= 0, by_segment, start)[3]
+        path = marks[lax.cummax(jnp.where(marks >= 0, np.arange(steps), 0))]
+        settled = jnp.array(True)
     log_total = (filtered.levels * chain.live).sum() + _log_sum(final.ravel())
-    return path, jnp.where(chain.live[0], log_total, 0.0)
+    return path, jnp.where(chain.live[0], log_total, 0.0), settled
 
 
 class SemiChain(NamedTuple):
@@ -166,7 +181,11 @@ class SemiChain(NamedTuple):
         initial, emissions = (jnp.maximum(x, IMPOSSIBLE) for x in (chain.initial, chain.emissions))
         return cls(Chain(initial, leaving(chain.transitions), emissions, chain.live), table)
 
-    def _filter(self) -> _FilteredAges:
+    @property
+    def block_length(self) -> int:
+        return scaled.block_length(self.chain.emissions.shape, self.table)
+
+    def _filter(self) -> FilteredAges:
         return for_each(
             partial(_forward, table=self.table, total=_log_sum, scored=True), self.chain
         )
@@ -174,7 +193,7 @@ class SemiChain(NamedTuple):
     @jax.jit
     def log_prob_steps(self) -> Annotated[Array, "sequences steps"]:
         """The log density of each step given those before it."""
-        levels = self._filter().levels
+        levels = _levels_in_blocks(self) if self.block_length else self._filter().levels
         return jnp.where(self.chain.live, jnp.where(levels < IMPOSSIBLE / 2, -jnp.inf, levels), 0.0)
 
     @jax.jit
@@ -197,14 +216,25 @@ class SemiChain(NamedTuple):
     def sample(self, key: Key) -> tuple[Array, Array]:
         """Draw the paths. The second result is each sequence's log density."""
 
-        def one(chain: Chain, u: Array) -> tuple[Array, Scalar]:
+        def one(chain: Chain, u: Array, length: int = 0) -> tuple[tuple[Array, Scalar], Scalar]:
             def choose(t: Scalar, which: int, logits: Array) -> Scalar:
                 return invert(u[t, which], jnp.exp(logits - logits.max()))
 
-            filtered = _forward(chain, self.table, _log_sum, scored=False)
-            return _trace_back(chain, self.table, filtered, choose)
+            if length:
+                filtered, exact = scaled.forward(chain, self.table, length)
+            else:
+                filtered, exact = _forward(chain, self.table, _log_sum, False), jnp.array(True)
+            path, log_total, settled = _trace_back(chain, self.table, filtered, choose, length)
+            return (path, log_total), exact & settled
 
-        return for_each(one, self.chain, open_uniform(key, (*self.chain.live.shape, len(_CHOICES))))
+        u = open_uniform(key, (*self.chain.live.shape, len(_CHOICES)))
+        drawn, right = for_each(partial(one, length=self.block_length), self.chain, u)
+        if not self.block_length:
+            return drawn
+        # Both ways make the same path of ``u``, so it does no harm that the choice depends on it.
+        return lax.cond(
+            any_in_batch(~right.all()), lambda: for_each(one, self.chain, u)[0], lambda: drawn
+        )
 
     @jax.jit
     def best_paths(self) -> Array:
@@ -216,6 +246,20 @@ class SemiChain(NamedTuple):
             return _trace_back(chain, self.table, filtered, choose)[0]
 
         return for_each(one, self.chain)
+
+
+@jax.custom_jvp
+def _levels_in_blocks(semi: SemiChain) -> Annotated[Array, "sequences steps"]:
+    forward = partial(scaled.forward, table=semi.table, length=semi.block_length)
+    filtered, exact = for_each(forward, semi.chain)
+    levels = filtered.levels
+    return lax.cond(any_in_batch(~exact.all()), lambda: semi._filter().levels, lambda: levels)
+
+
+@_levels_in_blocks.defjvp
+def _slope_of_levels(primals: tuple[SemiChain], tangents: tuple[SemiChain]) -> tuple[Array, Array]:
+    """Passes that go on until guesses settle have no reverse mode, so a gradient goes by steps."""
+    return jax.jvp(lambda semi: semi._filter().levels, primals, tangents)
 
 
 def leaving(transitions: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Laws of durations as tables by age, and the counts that a path makes in those tables.
+"""Laws of durations as tables by age, a path's counts in those tables, and a filter's results.
 
 A step's *age* is the number of earlier steps in its segment. The last age in a table stands for all
 from there on, and a segment that has reached it ends with a fixed chance at each step.
@@ -15,6 +15,7 @@ from numpyro_bnp.ops.sticks import tail_sums
 from numpyro_bnp.types import PerAtom
 
 ByAge = Annotated[Array, "states ages"]
+ByStep = Annotated[Array, "steps states"]
 
 # A sum of probabilities below this is near the end of a float32's range, and has lost some terms.
 _UNDERFLOW = 1e-35
@@ -71,3 +72,14 @@ class DurationTable(NamedTuple):
     def log_prob(self, spells: Spells) -> PerAtom:
         parts = spells.ended * self.ends + spells.censored * self.reaches
         return parts.sum(1) + spells.overtime * self.stays
+
+
+class FilteredAges(NamedTuple):
+    """Log masses. Each step's are relative to the sum of ``levels`` so far."""
+
+    levels: Annotated[Array, "steps"]
+    predicted: ByStep  #: of being in each state, before the step's observation
+    entries: ByStep  #: of a segment that begins at this step, before its observation
+    exits: ByStep  #: of a segment that ends with this step
+    oldest: ByStep  #: of the segments at the last age, without the probability of reaching it
+    emissions: ByStep  #: less the step's level
