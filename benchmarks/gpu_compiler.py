@@ -13,10 +13,7 @@ from importlib.metadata import distribution
 TOOLKIT = distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13")
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["PATH"] += f"{os.pathsep}{TOOLKIT}/bin"
-os.environ["XLA_FLAGS"] = (
-    f"--xla_gpu_cuda_data_dir={TOOLKIT} --xla_gpu_autotune_level=0 "
-    "--xla_gpu_disable_gpuasm_optimizations"  # this saves time, and changes no count
-)
+os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={TOOLKIT} --xla_gpu_autotune_level=0"
 
 import jax  # noqa: E402
 from jax.experimental.topologies import get_topology_desc  # noqa: E402

@@ -190,6 +190,10 @@ BUGS = {
         "models.haplotypes.pairs:_shortlist",
         lambda right, *args: (right(*args)[0], 0.0),
     ),
+    "two people who take one empty atom": (
+        "models.haplotypes.rounds:uncontested",
+        lambda right, *args: right(*args) | True,
+    ),
     "imputation with too little noise": (
         "families:MultivariateNormal.impute",
         lambda right, self, noise, *args: right(self, 0.9 * noise, *args),
@@ -251,6 +255,7 @@ sticks = mixtures.test_general_sticks_for_two_groups_over_shared_atoms
 gamma = spatial.test_a_restricted_gamma_process_has_the_partition_posterior
 far = bounds.test_the_bound_of_far_clusters_is_the_joint_density_of_their_labels
 rephasing = genotypes.test_rephasing_alone_has_its_conditional
+in_rounds = genotypes.test_rephasing_in_rounds_has_the_same_conditional
 
 #: A bug, the check that must catch it, and that check's arguments.
 CASES = [
@@ -309,6 +314,7 @@ CASES = [
     ("a second allele that ignores the first", rephasing, genotypes.soft, 0.05, 3),
     ("a second allele that ignores the first", rephasing, genotypes.bits, 0.0, 5),
     ("a shortlist that favours no atom", rephasing, genotypes.soft, 0.05, 3),
+    ("two people who take one empty atom", in_rounds, genotypes.soft),
     ("a row that counts itself", partitions.test_collapsed_sweeps, "visits"),
     ("anchors that cost nothing in the urn", partitions.test_collapsed_sweeps, "split-merge"),
     ("anchors that cost nothing", partitions.test_sequential_allocation_in_a_hierarchy),

@@ -2,7 +2,6 @@
 
 from typing import Annotated, Self
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -12,9 +11,10 @@ from numpyro_bnp.core.coordinates import Sample
 from numpyro_bnp.core.elementwise import dot, total
 from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
+from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.moments import sums_by_label
 from numpyro_bnp.ops.special import safe_log
-from numpyro_bnp.runtime import policy
-from numpyro_bnp.types import PyTree
+from numpyro_bnp.types import Key, PyTree
 
 # Stands for the log of an error rate of zero, so that sums over rows stay finite. Its exponential
 # is zero even in float64.
@@ -32,11 +32,17 @@ def _scores(rows: Rows) -> tuple[Array, Array]:
     return jnp.where(one, right, wrong), jnp.where(one, wrong, right)
 
 
+def _read(one: Array, zero: Array, error_rate: Array) -> tuple[Array, Array]:
+    """The probabilities of reading a 1 and a 0, from those that the bit is a 1 and a 0."""
+    return one + error_rate * (zero - one), zero + error_rate * (one - zero)
+
+
 class Binary(Family):
     """Independent bits. Each row is a reading of them, and its covariates are the error rates."""
 
     event_dims = {"logits": 1}
     takes_covariates = True
+    sums_features = True
 
     def __init__(self, logits: Annotated[Array, "*batch bits"]) -> None:
         self.logits = logits
@@ -51,10 +57,9 @@ class Binary(Family):
         return tuple(total(weights, score, rows) for score in _scores(rows))
 
     def statistics_by_label(self, rows: Rows, labels: Array) -> tuple[Array, ...]:
-        if not policy.current().sums_by_scatter:
-            return super().statistics_by_label(rows, labels)
         scores = jnp.stack(_scores(rows), 1) * rows.present[:, None]
-        return tuple(jnp.moveaxis(jax.ops.segment_sum(scores, labels, self.batch_shape[0]), 1, 0))
+        sums = sums_by_label(scores.reshape(rows.size, -1), labels, self.batch_shape[0])
+        return tuple(jnp.split(sums, 2, 1))
 
     def posterior(self, statistics: tuple[Array, Array]) -> Self:
         return self.replace(logits=self.logits + (statistics[0] - statistics[1]))
@@ -69,7 +74,17 @@ class Binary(Family):
 
     def predict(self, ones: Array, zeros: Array, error_rate: Array) -> tuple[Array, Array]:
         """The probabilities of next reading a 1 and a 0, after reading ``ones`` and ``zeros``."""
+        logits = self._logits_after(ones, zeros, error_rate)
+        return _read(sigmoid(logits), sigmoid(-logits), error_rate)
+
+    def predict_by_draw(
+        self, key: Key, ones: Array, zeros: Array, error_rate: Array
+    ) -> tuple[Array, Array]:
+        """As :meth:`predict`, but under one draw of the bits from their posterior."""
+        chance = sigmoid(self._logits_after(ones, zeros, error_rate))
+        bits = (open_uniform(key, chance.shape) < chance).astype(float)
+        return _read(bits, 1 - bits, error_rate)
+
+    def _logits_after(self, ones: Array, zeros: Array, error_rate: Array) -> Array:
         right, wrong = _log_rates(error_rate)
-        logits = self.logits + (ones - zeros) * (right - wrong)
-        one, zero = sigmoid(logits), sigmoid(-logits)
-        return one + error_rate * (zero - one), zero + error_rate * (one - zero)
+        return self.logits + (ones - zeros) * (right - wrong)

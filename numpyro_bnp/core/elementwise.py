@@ -15,6 +15,7 @@ class Elementwise(Family):
 
     parameters: tuple[str, str]
     signed_statistics = ()
+    sums_features = True
 
     def __init__(self, first: Input, second: Input, event_dim: int | None) -> None:
         owner = type(self).__name__

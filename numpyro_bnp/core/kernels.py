@@ -15,6 +15,7 @@ from numpyro_bnp.data import checks
 from numpyro_bnp.ops import gaussian, linalg
 from numpyro_bnp.ops.gaps import Gaps, fold_by_gaps
 from numpyro_bnp.ops.squares import whitened_squares
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import AtomsByRows, PyTree, Scalar
 
 Kernel = Callable[..., dist.Distribution]
@@ -79,6 +80,8 @@ def score(kernel: Kernel, atom: PyTree, row: Rows) -> Scalar:
 
 def normal_log_likelihoods(whiten: Array, loc: Array, rows: Rows) -> AtomsByRows:
     """Normal log densities. Each atom's precision matrix is ``whiten.T @ whiten``."""
+    if rows.missing is not None and not policy.current().loops_over_blocks:
+        return gaussian.condition(whiten, loc, rows.features, rows.surveyed_gaps).log_prob
     x = rows.features if rows.missing is None else jnp.where(rows.missing, 0.0, rows.features)
     whole = gaussian.log_peak(whiten)[:, None] - 0.5 * whitened_squares(whiten, loc, x)
     if rows.missing is None:

@@ -55,6 +55,11 @@ class Rows(NamedTuple):
     def size(self) -> int:
         return self.value.shape[0]
 
+    @property
+    def depth(self) -> int:
+        """How many numbers each row has in its observation and its covariates."""
+        return sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((self.value, self.covariates)))
+
     def weighted(self, x: Array) -> Array:
         """``x``, whose last axis is the rows', times their weights."""
         return x if self.weight is None else x * self.weight

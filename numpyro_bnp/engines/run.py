@@ -16,6 +16,7 @@ from numpyro_bnp.core.measures import Measure, NestedMeasure
 from numpyro_bnp.core.protocols.likelihood import Likelihood, unwrap
 from numpyro_bnp.core.protocols.terms import Term
 from numpyro_bnp.core.structure import Structure
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Arrays, Message
 
 #: Entries of a site's ``infer`` in a recording. The first pairs its data with what the user gave.
@@ -164,6 +165,18 @@ class Run:
         if name in self.latents and mask is None and not isinstance(unwrapped, Labels):
             log_prob = jnp.where(jnp.all(unwrapped.support(site["value"])), log_prob, -jnp.inf)
         return log_prob if site["scale"] is None else site["scale"] * log_prob
+
+    def total_log_prob(self, name: str) -> Array:
+        """The sum of :meth:`log_prob`, for an observed site.
+
+        A recording's chunks of rows have the size that suits one chain. So where chains share the
+        scratch of a chunk, the site's term is asked afresh.
+        """
+        is_plain = self._prepared(name, "term") and not self.has_label_site(name)
+        if is_plain and policy.current().batches_chains and self.sites[name]["scale"] is None:
+            if hasattr(term := self.term(name), "log_prob"):
+                return term.log_prob().sum()
+        return self.log_prob(name).sum()
 
     def unconstrained(self, name: str) -> Array:
         return biject_to(self.sites[name]["fn"].support).inv(self.latents[name])

@@ -17,7 +17,7 @@ from numpyro_bnp.data import checks, inputs
 from numpyro_bnp.families import summaries
 from numpyro_bnp.families.predictors import IndependentCoins
 from numpyro_bnp.ops.special import betaln
-from numpyro_bnp.types import AtomsByRows, Input, PerAtom
+from numpyro_bnp.types import AtomsByRows, Input, Key, PerAtom
 
 
 def _log_likelihoods(log_one: Array, log_zero: Array, rows: Rows) -> AtomsByRows:
@@ -99,6 +99,11 @@ class Bernoulli(Elementwise):
         """The probabilities of a 1 and of a 0 after so many of each."""
         a, b = self.concentration1 + ones, self.concentration0 + zeros
         return a / (a + b), b / (a + b)
+
+    def predict_by_draw(self, key: Key, ones: Array, zeros: Array) -> tuple[Array, Array]:
+        """As :meth:`predict`, but under one draw of the probabilities from their posterior."""
+        logits = LogitBeta(self.concentration1 + ones, self.concentration0 + zeros, 0.0).sample(key)
+        return jax.nn.sigmoid(logits), jax.nn.sigmoid(-logits)
 
     def predictor(self) -> IndependentCoins:
         return IndependentCoins(self.concentration1, self.concentration0)

@@ -37,6 +37,7 @@ def _total_log_rising(c: Array, counts: Array) -> Array:
 class _Dirichlet(Family):
     event_dims = {"concentration": 1}
     signed_statistics = ()
+    sums_features = True
 
     def __init__(self, concentration: Input) -> None:
         name = f"{type(self).__name__}: concentration"

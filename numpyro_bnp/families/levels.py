@@ -77,6 +77,9 @@ class IndependentCategoricals(Family):
     def statistics(self, rows: Rows, weights: AtomsByRows) -> dict[str, Array]:
         return {"counts": matmul(weights, _indicators(self.sizes, rows))}
 
+    def scratch(self, size: int, rows: Rows, expecting: bool) -> int:
+        return 2 * (size + sum(self.sizes))
+
     def posterior(self, statistics: dict[str, Array]) -> Self:
         return self.replace(concentration=self.concentration + statistics["counts"])
 

@@ -20,9 +20,18 @@ from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.ops import gaussian, linalg
 from numpyro_bnp.ops.gaps import Gaps, fold_by_gaps
-from numpyro_bnp.ops.moments import Moments, full_moments, paired_moments
+from numpyro_bnp.ops.moments import (
+    Moments,
+    full_moments,
+    full_moments_by_label,
+    moments_width,
+    paired_moments,
+    sums_by_label,
+)
 from numpyro_bnp.ops.special import safe_sqrt
-from numpyro_bnp.types import AtomsByRows, Input, PerAtom
+from numpyro_bnp.ops.squares import squares_width
+from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import AtomsByRows, Input, PerAtom, PerRow
 
 
 class MultivariateNormal(InverseWishartFamily):
@@ -121,19 +130,39 @@ class MultivariateNormal(InverseWishartFamily):
     def statistics(self, rows: Rows, weights: AtomsByRows) -> Moments:
         # The prior adds about this to the scatter, so rounding errors far below it do no harm.
         negligible = lax.stop_gradient(jnp.square(linalg.diagonal(self.scale_tril)))
-        return full_moments(rows.features, weights, negligible, all_real=rows.active is None)
+        x = self._sheared(rows.features)
+        return full_moments(x, weights, negligible, all_real=rows.active is None)
+
+    def statistics_by_label(self, rows: Rows, labels: PerRow) -> Moments:
+        if policy.current().sums_by_scatter:  # a scatter of so many products would be slow
+            return super().statistics_by_label(rows, labels)
+        return full_moments_by_label(self._sheared(rows.features), labels, *self.batch_shape)
+
+    def scratch(self, size: int, rows: Rows, expecting: bool) -> int:
+        dim = rows.depth
+        if rows.missing is not None:
+            return gaussian.conditioning_width(size, dim, rows.gaps, expecting)
+        return max(2 * size, squares_width(size, dim), moments_width(size, dim))
 
     def expected_statistics(self, law: Self, rows: Rows, weights: AtomsByRows) -> Moments:
         if rows.missing is None:
             return self.statistics(rows, weights)
         whiten, gaps = law._whiten, rows.surveyed_gaps
 
+        def completed(x: Array, gaps: Gaps, shares: AtomsByRows) -> Moments:
+            found = gaussian.condition(whiten, law.loc, x, gaps)
+            moments, factor = paired_moments(self._sheared(found.mean), shares), found.factor
+            if found.pattern is not None:
+                shares = sums_by_label(shares.T, found.pattern, factor.shape[-1]).T
+            spread = linalg.einsum("kn,kimn,kjmn->kij", shares, *[self._sheared(factor)] * 2)
+            return moments._replace(scatter=moments.scatter + spread)
+
+        if not policy.current().loops_over_blocks:
+            return completed(rows.features, gaps, weights)
+
         def add(total: Moments, x: Array, gaps: Gaps, numbers: Array) -> Moments:
-            mean, factor = map(self._sheared, gaussian.condition(whiten, law.loc, x, gaps)[1:])
             shares = weights.at[:, numbers].get(mode="fill", fill_value=0)
-            moments = paired_moments(mean, shares)
-            spread = linalg.einsum("kn,kimn,kjmn->kij", shares, factor, factor)
-            return total.merge(moments._replace(scatter=moments.scatter + spread))
+            return total.merge(completed(x, gaps, shares))
 
         filled = rows._replace(
             value=jnp.where(rows.missing, 0.0, rows.features), active=~gaps.incomplete
@@ -212,9 +241,6 @@ class ShearedNormal(MultivariateNormal):
     def _sheared(self, x: Annotated[Array, "any features ..."]) -> Array:
         shared = jnp.reshape(self.shear, (-1, *self.shear.shape[-2:]))[0]  # by all the atoms
         return linalg.einsum("ij,kj...->ki...", shared, x)
-
-    def statistics(self, rows: Rows, weights: AtomsByRows) -> Moments:
-        return super().statistics(rows._replace(value=self._sheared(rows.features)), weights)
 
     def posterior(self, statistics: Moments) -> Self:
         after = _times(self.shear, self.unsheared).posterior(statistics)

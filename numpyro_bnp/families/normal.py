@@ -25,7 +25,6 @@ from numpyro_bnp.ops.moments import (
 )
 from numpyro_bnp.ops.special import LOG_2PI, log_rising
 from numpyro_bnp.ops.squares import scaled_squares
-from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import AtomsByRows, Input, PerAtom, PerRow
 
 
@@ -101,6 +100,7 @@ class Normal(Family):
     event_dims = dict.fromkeys(("loc", "mean_precision", "concentration", "rate"), 0)
     signed_statistics = ("mean",)
     censors = True
+    sums_features = True
 
     def __init__(
         self, loc: Input, mean_precision: Input, concentration: Input, rate: Input
@@ -205,8 +205,6 @@ class Normal(Family):
         return _shaped_as_rows(moments, rows)
 
     def statistics_by_label(self, rows: Rows, labels: PerRow) -> Moments:
-        if not policy.current().sums_by_scatter:
-            return super().statistics_by_label(rows, labels)
         moments = moments_by_label(rows.features, rows.present, labels, *self.batch_shape)
         return _shaped_as_rows(moments, rows)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -190,6 +191,10 @@ class ProductFamily(Family, Hyperprior):
             block.name: part.expected_statistics(its_law, own, weights * seen)
             for (block, part, own, seen), its_law in pairs
         }
+
+    def scratch(self, size: int, rows: Rows, expecting: bool) -> int:
+        parts = self._with_rows(jax.tree.map(lambda x: x[:1], rows))
+        return sum(part.scratch(size, own, expecting) for _, part, own, _ in parts)
 
     def posterior(self, statistics: PyTree) -> Self:
         parts = (part.posterior(statistics[block.name]) for block, part in self._items())

@@ -18,9 +18,10 @@ from numpyro_bnp.types import PyTree, Scalar
 
 T = TypeVar("T")
 
-# A chunk's length is a multiple of this, so that it fills whole vector registers. Like the policy's
-# limits on a chunk, it bears only on speed.
-_ALIGNMENT = 64
+# A chunk's length is a multiple of the first number on a CPU, so that it fills whole vector
+# registers. On an accelerator it is one of the second, or else a product over the rows would first
+# copy its factors to pad them. Like the policy's limits on a chunk, they bear only on speed.
+_ALIGNMENT, _WIDE_ALIGNMENT = 64, 1024
 
 
 def side_by_side(fn: Callable[..., T], in_axes: tuple[int | None, ...]) -> Callable[..., T]:
@@ -44,7 +45,7 @@ def _layout(rows: PyTree, width: int) -> tuple[int, int, int]:
     allowed = max(min(limits.chunk_numbers // width, limits.chunk_rows), 1)
     if limits.loops_over_blocks:  # to outgrow a cache only costs time, and so do tiny chunks
         allowed = max(1 << (allowed.bit_length() - 1), _ALIGNMENT)
-    step = min(allowed, _ALIGNMENT)
+    step = min(allowed, _ALIGNMENT if limits.loops_over_blocks else _WIDE_ALIGNMENT)
     count = max(math.ceil(size / (allowed // step * step)), 1)
     # The rows are then shared out evenly, so that the last chunk overlaps its neighbour little.
     length = math.ceil(size / count / step) * step

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.ops.indexing import compact, take_rows
-from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import PyTree
 
 T = TypeVar("T")
@@ -74,10 +73,11 @@ def fold_incomplete(
 ) -> T:
     """Run ``carry = fn(carry, block, numbers)`` over blocks of the ``incomplete`` rows alone.
 
-    ``numbers`` are those of the block's rows. Padding has a number beyond the last row.
+    ``numbers`` are those of the block's rows. Padding has a number beyond the last row. This suits
+    only a device that ``loops_over_blocks``. Any other does better to treat all the rows alike.
     """
     size = len(incomplete)
-    if size <= _BLOCK_ROWS or not policy.current().loops_over_blocks:
+    if size <= _BLOCK_ROWS:
         return fn(start, rows, jnp.where(incomplete, jnp.arange(size), size))
     numbers, count = compact(incomplete)
     numbers = jnp.where(jnp.arange(size) < count, numbers, size)
@@ -101,7 +101,7 @@ def fold_by_gaps(fn: Callable[[T, Array, Gaps, Array], T], start: T, x: Array, g
     def fold(carry: T, gaps: Gaps, chosen: Array) -> T:
         return fold_incomplete(lambda c, x, n: fn(c, x[0], x[1], n), carry, (x, gaps), chosen)
 
-    if not 0 < gaps.usual < gaps.places.shape[1] or not policy.current().loops_over_blocks:
+    if not 0 < gaps.usual < gaps.places.shape[1]:
         return fold(start, gaps, gaps.incomplete)
     has_many = gaps.places[:, gaps.usual] >= 0
     first_few = replace(gaps, places=gaps.places[:, : gaps.usual])

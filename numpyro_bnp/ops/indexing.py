@@ -1,5 +1,6 @@
 """Picking and setting entries of pytrees, in forms that compile well inside a loop."""
 
+from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 import jax
@@ -8,6 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import PyTree, Scalar
 
 T = TypeVar("T")
@@ -47,6 +49,12 @@ def any_in_batch(flag: Array) -> Array:
 @any_in_batch.def_vmap
 def _any_along_axis(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return any_in_batch(flags.any(0)), False
+
+
+def slowly_if(flag: Array, slowly: Callable[[], T], quick: T) -> T:
+    """``slowly()`` if ``flag`` holds for any member of a batch of chains, or else ``quick``."""
+    is_batched = policy.current().batches_chains
+    return lax.cond(any_in_batch(flag) if is_batched else flag, slowly, lambda: quick)
 
 
 def select(condition: Array, a: T, b: T) -> T:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_bnp.ops import lapack
+from numpyro_bnp.ops.indexing import slowly_if
 from numpyro_bnp.runtime import policy
 
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -62,10 +63,13 @@ def log_matmul(a: Array, b: Array) -> Array:
     least = limits.tiny / limits.eps
 
     def slowly() -> Array:
-        return lax.map(jax.checkpoint(lambda column: jax.nn.logsumexp(a + column, 1)), b.T).T
+        column = jax.checkpoint(lambda column: jax.nn.logsumexp(a + column, 1))
+        return (
+            lax.map(column, b.T) if policy.current().loops_over_blocks else jax.vmap(column)(b.T)
+        ).T
 
     quick = jnp.log(jnp.maximum(sums, least)) + peaks[0] + peaks[1]
-    return lax.cond(sums.min() > least, lambda: quick, slowly)
+    return slowly_if(~(sums.min() > least), slowly, quick)
 
 
 def log_det(triangle: Array) -> Array:
@@ -124,6 +128,10 @@ def _gram_schmidt(columns: Array) -> Array:
         return rest - outer(row, direction), row
 
     return jnp.moveaxis(lax.scan(project, columns, index)[1], 0, -2)
+
+
+def num_monomials(dim: int) -> int:
+    return (dim + 1) * (dim + 2) // 2
 
 
 def monomials(x: Annotated[Array, "rows features"]) -> Annotated[Array, "pairs rows"]:

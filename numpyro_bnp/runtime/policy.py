@@ -43,6 +43,8 @@ class Policy:
     #: Whether to add rows to their clusters' sums by a scatter. On an accelerator many rows would
     #: queue for one cluster, and a product with their indicators is faster.
     sums_by_scatter: bool
+    #: Whether arrays lie in the host's memory, so that NumPy can read all the rows with no copy.
+    shares_host_memory: bool
     #: Whether the platform's QR decomposition is fast on a batch of small matrices.
     has_fast_qr: bool
     #: Whether a matrix product may be rounded, as by TF32, unless it asks for full precision.
@@ -62,12 +64,13 @@ CPU = Policy(
     unrolls_short_loops=True,
     speculates=False,
     sums_by_scatter=True,
+    shares_host_memory=True,
     has_fast_qr=True,
     rounds_products=False,
     chunk_numbers=2**19,
     chunk_rows=2**12,
 )
-#: A chunk's scratch is 512 MB in float32, so that its work far outlasts the launch of its kernels.
+#: A chunk's scratch is 2 GB in float32, so that its work far outlasts the launch of its kernels.
 ACCELERATOR = Policy(
     batches_chains=True,
     batches_draws=True,
@@ -77,10 +80,11 @@ ACCELERATOR = Policy(
     unrolls_short_loops=False,
     speculates=True,
     sums_by_scatter=False,
+    shares_host_memory=False,
     has_fast_qr=False,
     rounds_products=True,
-    chunk_numbers=2**27,
-    chunk_rows=2**18,
+    chunk_numbers=2**29,
+    chunk_rows=2**20,
 )
 
 # JAX keys its traces by this context and by the default device, so a function that was traced under

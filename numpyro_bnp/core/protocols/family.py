@@ -43,6 +43,9 @@ class Family(Parametric, ABC):
     #: Whether the kernel is a normal with independent features, and :meth:`expected_statistics`
     #: and :meth:`expected_log_likelihood` read ``rows.bounds``, so that censoring keeps conjugacy.
     censors = False
+    #: Whether its passes sum the features within matrix products, and so never hold a number for
+    #: each atom, row and feature. It only sets the size of a chunk on an accelerator.
+    sums_features = False
     #: For a prior that was learned from data, the most copies of one value that it allows for.
     most_ties: float = np.inf
     #: Whether NaN marks a missing entry, with no need for ``missing=``.
@@ -114,6 +117,15 @@ class Family(Parametric, ABC):
         """
         indicators = labels == jnp.arange(self.batch_shape[0])[:, None]
         return self.statistics(rows, indicators.astype(float))
+
+    def scratch(self, size: int, rows: Rows, expecting: bool) -> int:
+        """How many numbers a pass under ``size`` atoms holds for each row, on an accelerator.
+
+        It sets the size of a chunk. ``expecting`` says whether the pass is a variational one.
+        """
+        if self.sums_features and rows.bounds is None:
+            return 2 * size + 4 * rows.depth
+        return 3 * size * rows.depth
 
     def predictor(self) -> Predictor:
         """The distribution of one more row, for a single atom of this law.

@@ -61,12 +61,18 @@ class People(NamedTuple):
     alleles: Annotated[Array, "people 2 markers"]
 
 
-class _Atoms(NamedTuple):
+class Atoms(NamedTuple):
     """The atoms, given the people who are now on them."""
 
     sizes: Annotated[Array, "slots"]
     counts: Annotated[Array, "slots 2 markers"]  #: of ones and of zeros
     laws: Annotated[Array, "2 markers slots"]  #: the probabilities that the next allele is 1 and 0
+
+    @classmethod
+    def of(cls, predict: Predict, sizes: Array, counts: Array) -> "Atoms":
+        return cls(
+            sizes, counts, jnp.moveaxis(_laws(predict, jnp.arange(len(sizes)), counts), 0, -1)
+        )
 
 
 def _log_fits(wanted: Annotated[Array, "n 2 markers"], laws: Array, runs: Scalar) -> Array:
@@ -120,7 +126,7 @@ def _in_turn(first: Alleles, after_one: Alleles, after_zero: Alleles) -> list[Ar
     return apart(first, after_zero)[:2] + apart(first, after_one)[2:]
 
 
-def _tally(alleles: Array, seen: Array) -> Array:
+def tally(alleles: Array, seen: Array) -> Array:
     """Each chromosome's counts of ones and of zeros, shaped (..., 2, 2, markers)."""
     return (alleles[..., None, :] == np.c_[[1, 0]]) * seen[..., None, None, :].astype(float)
 
@@ -133,7 +139,7 @@ def _members(slots: Array, size: int) -> Array:
     return (slots[:, None] == np.arange(size)).sum(0, dtype=jnp.int32)
 
 
-def _add(predict: Predict, atoms: _Atoms, slots: Array, tallies: Array, times: ArrayLike) -> _Atoms:
+def _add(predict: Predict, atoms: Atoms, slots: Array, tallies: Array, times: ArrayLike) -> Atoms:
     """Add one person's two chromosomes to their slots, or with ``times=-1`` take them away."""
     sizes, counts, laws = atoms
     # If the two share a slot, the second write replaces the first, so each must hold both.
@@ -141,11 +147,11 @@ def _add(predict: Predict, atoms: _Atoms, slots: Array, tallies: Array, times: A
     new = _barrier(counts.at[slots].get(mode="promise_in_bounds") + times * tallies)
     for k, law in enumerate(_laws(predict, slots, new)):
         counts, laws = put(counts, slots[k], new[k], 0), put(laws, slots[k], law)
-    return _Atoms(sizes + times * _members(slots, len(sizes)), counts, laws)
+    return Atoms(sizes + times * _members(slots, len(sizes)), counts, laws)
 
 
-def _redraw(
-    u: Array, predict: Predict, atoms: _Atoms, person: People, runs: Scalar
+def redraw(
+    u: Array, predict: Predict, atoms: Atoms, person: People, runs: Scalar
 ) -> tuple[Array, Array]:
     """One person's labels and alleles, given atoms that hold everyone else's."""
     first, log_weights, read = person.first_slot, person.log_weights, person.read
@@ -185,6 +191,22 @@ def _redraw(
     return _barrier((labels, pick_alleles(u[length + 3 :], pairs, read)))
 
 
+def runs_read(people: People) -> Scalar:
+    """The runs of markers to sum over, up to the last that anyone was read at."""
+    return jnp.where(people.seen.any(0), np.arange(people.seen.shape[1]), 0).max() // RUN + 1
+
+
+def uniforms(key: Key, people: People) -> Array:
+    """For each person, those that :func:`redraw` takes."""
+    (count, size), markers = people.log_weights.shape, people.seen.shape[1]
+    return open_uniform(key, (count, min(SHORTLIST, size) + 3 + markers))
+
+
+def bonuses(people: People, eager: ArrayLike) -> Array:
+    """What each person adds to the log weight of an empty atom."""
+    return eager * np.log(2) * jnp.maximum(people.seen.sum(1) - _CHARGED_MARKERS, 0)
+
+
 def rephase(
     key: Key, predict: Predict, people: People, num_pools: int, afresh: Scalar, eager: ArrayLike
 ) -> tuple[Array, Array]:
@@ -195,11 +217,9 @@ def rephase(
     :param afresh: whether to ignore the present labels and alleles, and start from empty atoms.
     :param eager: from 0 to 1, how much to favour empty atoms. Above 0 the draws are not exact.
     """
-    (count, size), markers = people.log_weights.shape, people.seen.shape[1]
-    # Markers beyond the last that anyone was read at are skipped.
-    runs = jnp.where(people.seen.any(0), np.arange(markers), 0).max() // RUN + 1
+    size, markers, runs = people.log_weights.shape[1], people.seen.shape[1], runs_read(people)
 
-    def step(atoms: _Atoms, inputs: tuple) -> tuple[_Atoms, tuple[Array, Array]]:
+    def step(atoms: Atoms, inputs: tuple) -> tuple[Atoms, tuple[Array, Array]]:
         u, old, bonus, person = inputs
         first, seen = person.first_slot, person.seen
         atoms = _add(predict, atoms, first + person.labels, old, -held)
@@ -208,15 +228,12 @@ def rephase(
             log_weights=person.log_weights + bonus * empty,
             labels=jnp.where(afresh, -1, person.labels),
         )
-        labels, alleles = _redraw(u, predict, atoms, person, runs)
-        return _add(predict, atoms, first + labels, _tally(alleles, seen), 1), (labels, alleles)
+        labels, alleles = redraw(u, predict, atoms, person, runs)
+        return _add(predict, atoms, first + labels, tally(alleles, seen), 1), (labels, alleles)
 
     held = 1 - jnp.asarray(afresh, jnp.int32)  # how many times the present alleles are counted
-    slots = jnp.arange(num_pools * size)
-    old, places = _tally(people.alleles, people.seen), people.first_slot[:, None] + people.labels
-    counts = held * jax.ops.segment_sum(old.reshape(-1, 2, markers), places.ravel(), len(slots))
-    laws = jnp.moveaxis(_laws(predict, slots, counts), 0, -1)
-    start = _Atoms(held * _members(places.ravel(), len(slots)), counts, laws)
-    u = open_uniform(key, (count, min(SHORTLIST, size) + 3 + markers))
-    bonus = eager * np.log(2) * jnp.maximum(people.seen.sum(1) - _CHARGED_MARKERS, 0)
-    return lax.scan(step, start, (u, old, bonus, people))[1]
+    num_slots = num_pools * size
+    old, places = tally(people.alleles, people.seen), people.first_slot[:, None] + people.labels
+    counts = held * jax.ops.segment_sum(old.reshape(-1, 2, markers), places.ravel(), num_slots)
+    start = Atoms.of(predict, held * _members(places.ravel(), num_slots), counts)
+    return lax.scan(step, start, (uniforms(key, people), old, bonuses(people, eager), people))[1]

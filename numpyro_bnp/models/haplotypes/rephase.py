@@ -19,6 +19,8 @@ class Rephase(Move):
     needs. Each draw is an exact conditional given the weights and a shortlist of atoms, so nothing
     is rejected, and its cost is linear in the truncation.
 
+    On an accelerator the people go in a few rounds, as ``rounds`` describes, and not one by one.
+
     One person seldom pays for a new haplotype, even if many would share it. So the first half of
     the warm-up favours empty atoms, less and less, and is not exact.
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import logsumexp
 
 from numpyro_bnp.core.binary import Binary
@@ -15,13 +16,14 @@ from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.protocols.likelihood import atom_probs
 from numpyro_bnp.families import Bernoulli
 from numpyro_bnp.models.haplotypes import alleles as ops
-from numpyro_bnp.models.haplotypes import pairs
+from numpyro_bnp.models.haplotypes import pairs, rounds
 from numpyro_bnp.models.mixture.rows import Assignment
 from numpyro_bnp.models.mixture.term import ExpectingRows, MixtureTerm
 from numpyro_bnp.ops.chunks import map_rows
 from numpyro_bnp.ops.draws import open_uniform
-from numpyro_bnp.ops.indexing import at, take_rows
+from numpyro_bnp.ops.indexing import any_in_batch, at, take_rows
 from numpyro_bnp.ops.special import IMPOSSIBLE, safe_log
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Key, PerAtom, PerRow, Scalar
 
 
@@ -165,7 +167,7 @@ class GenotypeRows(ExpectingRows):
         afresh: Scalar,
         eager: Scalar | float = 0.0,
     ) -> tuple[PerRow, Array]:
-        """New labels and alleles, person by person, with atoms of this ``law`` integrated out.
+        """New labels and alleles for each person, with atoms of this ``law`` integrated out.
 
         :param afresh: whether to ignore the present labels, alleles and weights, and add the people
             one by one to empty atoms. That is not an exact draw, and serves only to start a chain.
@@ -196,6 +198,17 @@ class GenotypeRows(ExpectingRows):
         # Those whose haplotypes are plainest come first, so that a start builds on them.
         order = jnp.argsort(((self.genotypes == 1) | ~self.seen).sum(1))
         people = take_rows(people, order)
-        found = pairs.rephase(key, predict, people, measure.num_pools, afresh, eager)
+        in_turn = partial(pairs.rephase, key, predict, people, measure.num_pools, afresh, eager)
+
+        def draw_atoms(key: Key, ones: Array, zeros: Array) -> ops.Alleles:
+            return law.predict_by_draw(key, ones, zeros, *extra)
+
+        def in_rounds() -> tuple[Array, Array]:
+            return rounds.rephase(key, predict, draw_atoms, people, measure.num_pools, eager)
+
+        if policy.current().row_by_row_pays:
+            found = in_turn()
+        else:  # only the start builds on one person after another
+            found = lax.cond(any_in_batch(jnp.asarray(afresh)), in_turn, in_rounds)
         labels, alleles = take_rows(found, jnp.argsort(order))
         return labels.reshape(-1), alleles[..., :markers].reshape(imputed.shape)

@@ -42,6 +42,8 @@ from numpyro_bnp.types import (
 # A variational pass gives no weight to a label this many nats below a row's best. That is far below
 # float32's precision, and keeps slow subnormal numbers out of the later products.
 _NEGLIGIBLE = 40.0
+# About how many arrays of an atom's size it takes to score or fill a row. It only sizes chunks.
+_COPIES_OF_AN_ATOM = 6
 
 
 class Assignment(NamedTuple):
@@ -131,20 +133,40 @@ class MixtureRows:
     @property
     def depth(self) -> int:
         """Roughly how many numbers a step holds for each pair of a row and an atom."""
-        features = self.rows.value.size // self.rows.size
-        extra = sum(x.size // self.rows.size for x in jax.tree.leaves(self.rows.covariates))
         # A CPU takes the rows with gaps a few at a time, and an accelerator all at once.
         by_block = self.rows.missing is None or policy.current().loops_over_blocks
-        return (features + extra) * (1 if by_block else features)
+        return self.rows.depth * (1 if by_block else self.rows.value.size // self.rows.size)
 
     @property
     def width(self) -> int:
-        """Roughly how many numbers a step holds for each row, which sets the size of a chunk.
+        """Roughly how many numbers a step holds for each row, which sets the size of a chunk."""
+        return self.pass_width(expecting=False)
 
-        A conjugate family with few features sums them inside its matrix products, and holds less.
+    def pass_width(self, expecting: bool) -> int:
+        """The :attr:`width` of a sweep's passes, or of a variational one.
+
+        A CPU counts what should stay in its cache, and an accelerator all that is held at once.
         """
-        fused = self.conjugate and self.depth <= MAX_UNROLLED
-        return self.measure.num_pools * self.measure.truncation * (2 if fused else self.depth)
+        measure, slots = self.measure, self.measure.num_pools * self.measure.truncation
+        if policy.current().loops_over_blocks:
+            # A conjugate family with few features sums them inside its matrix products.
+            return slots * (2 if self.conjugate and self.depth <= MAX_UNROLLED else self.depth)
+        if not self.conjugate:
+            width = 2 * slots * self.depth
+        else:
+            width = cast(Family, measure.family).scratch(slots, self.rows, expecting)
+        if measure.num_pools > 1:  # each row takes a copy of the atoms of its own pool
+            width = max(width, measure.truncation * self._atom_width)
+        return max(width, 5 * slots // 2)  # the scores, their exponentials and some running sums
+
+    @property
+    def _atom_width(self) -> int:
+        """The numbers in a row's own copy of an atom, and in the factors that are made from it."""
+        measure = self.measure
+        numbers = sum(x.size for x in jax.tree.leaves(measure.pools))
+        return _COPIES_OF_AN_ATOM * max(
+            numbers // (measure.num_pools * measure.truncation), self.rows.depth
+        )
 
     def active(self, chunk: Rows) -> PerRow:
         return jnp.ones(chunk.size, bool) if chunk.active is None else chunk.active
@@ -208,7 +230,13 @@ class MixtureRows:
                 log_prob = jnp.where(chunk.known < 0, log_prob, given)
             return chunk.weighted(jnp.where(self.active(chunk), log_prob, 0.0))
 
-        return map_rows(step, self.rows, self.width)
+        width = self.width if self.rows.known is None else self._scoring_width
+        return map_rows(step, self.rows, width)
+
+    @property
+    def _scoring_width(self) -> int:
+        """The :attr:`width` of a pass that also calls :meth:`_score`."""
+        return max(self.width, 0 if policy.current().loops_over_blocks else self._atom_width)
 
     def _score(self, chunk: Rows, labels: PerRow) -> PerRow:
         atoms = self.measure.atoms_of(chunk.group, labels)
@@ -224,7 +252,7 @@ class MixtureRows:
 
     def log_prob_rows(self, labels: PerRow) -> PerRow:
         """Each row's log density under the atom that its label picks."""
-        scores = map_rows(lambda pair: self._score(*pair), (self.rows, labels), self.width)
+        scores = map_rows(lambda pair: self._score(*pair), (self.rows, labels), self._scoring_width)
         return self.rows.weighted(jnp.where(self.active(self.rows), scores, 0.0))
 
     def draw_labels(self, key: Key, order: PerAtom | slice = slice(None)) -> PerRow:
@@ -248,12 +276,18 @@ class MixtureRows:
         if self.rows.missing is None or family is None or not family.imputes:
             return None
 
+        def draw(noise: Array, rows: Rows, labels: PerRow) -> Array:
+            return family.impute(noise, self.measure.atoms_of(rows.group, labels), rows)
+
+        if not policy.current().loops_over_blocks:
+            chunks = random.normal(sampler_key(key), self.rows.value.shape), self.rows, labels
+            drawn = map_rows(lambda chunk: draw(*chunk), chunks, 2 * self._atom_width)
+            wanted = self.rows.missing & self.labelled.reshape(-1, *(1,) * (drawn.ndim - 1))
+            return jnp.where(wanted, drawn, self.rows.value)
+
         def fill(values: Array, block: tuple[Rows, PerRow], numbers: Array) -> Array:
-            rows, labels = block
-            block_key = sampler_key(fold_in(key, numbers[0]))
-            noise = random.normal(block_key, rows.value.shape)
-            drawn = family.impute(noise, self.measure.atoms_of(rows.group, labels), rows)
-            return values.at[numbers].set(drawn, mode="drop")
+            noise = random.normal(sampler_key(fold_in(key, numbers[0])), block[0].value.shape)
+            return values.at[numbers].set(draw(noise, *block), mode="drop")
 
         incomplete = self.rows.missing.reshape(self.rows.size, -1).any(1) & self.active(self.rows)
         return fold_incomplete(fill, self.rows.value, (self.rows, labels), incomplete)

@@ -7,7 +7,6 @@ mean the groups of a measure.
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Self, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logsumexp
@@ -16,7 +15,7 @@ from numpyro_bnp.core.measures import Measure
 from numpyro_bnp.core.protocols.family import Family
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.models.mixture.rows import MixtureRows
-from numpyro_bnp.ops.chunks import map_rows
+from numpyro_bnp.ops.chunks import fold_rows
 from numpyro_bnp.ops.draws import categorical, open_uniform
 from numpyro_bnp.ops.linalg import log_matmul
 from numpyro_bnp.types import Key, PerAtom, PerRow
@@ -62,21 +61,22 @@ class NestedRows(MixtureRows):
 
     @property
     def _joint_width(self) -> int:
-        return max(self.width, self.measure.group_log_weights.size)
+        return max(self.pass_width(expecting=True), self.measure.group_log_weights.size)
 
     def group_logits(self, law: Family | None = None) -> Annotated[Array, "owners measures"]:
         """The log joint density of each owner's rows and its label, the rows' labels summed out."""
         shared, log_weights = self.measure.num_pools == 1, self.measure.group_log_weights
 
-        def step(chunk: Rows) -> Array:
+        def add(totals: Array, chunk: Rows, fresh: PerRow) -> Array:
             if shared:
                 sums = log_matmul(self.log_likelihood(chunk, law).T, log_weights.T)
             else:
                 sums = logsumexp(self._joint(chunk, law), 1).T
-            return jnp.where(self.active(chunk)[:, None], sums, 0.0)
+            sums = jnp.where((fresh & self.active(chunk))[:, None], sums, 0.0)
+            return totals.at[chunk.owner].add(sums, mode="drop", wrap_negative_indices=False)
 
-        by_row = map_rows(step, self.rows, self.width if shared else self._joint_width)
-        by_owner = jax.ops.segment_sum(by_row, self.owner, self.num_groups)
+        blank = jnp.zeros((self.num_groups, len(log_weights)))
+        by_owner = fold_rows(add, blank, self.rows, self.width if shared else self._joint_width)
         logits = by_owner + self.outer.group_log_weights
         if self.known_groups is None:
             return logits

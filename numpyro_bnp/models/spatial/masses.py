@@ -16,6 +16,7 @@ from jax.scipy.special import logsumexp
 
 from numpyro_bnp.ops.linalg import matmul
 from numpyro_bnp.ops.special import floored
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import AtomCounts, PerAtom
 
 
@@ -28,7 +29,10 @@ def log_sums(
 
 def outside(membership: Array, counts: AtomCounts) -> Array:
     """How many of each atom's rows each region would leave out, shaped (atoms, regions)."""
-    return matmul(counts.T, 1.0 - membership)
+    if policy.current().loops_over_blocks:
+        return matmul(counts.T, 1.0 - membership)
+    # This is one fused kernel. For a batch of chains, XLA may find no GPU kernel for the product.
+    return jnp.where(membership[:, None], 0.0, counts[..., None]).sum(0)
 
 
 def _later(regions: PerAtom) -> Array:

@@ -6,12 +6,13 @@ from typing import Annotated, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from numpyro_bnp.core.protocols.proposals import Fitted, Proposal, Workbench, is_cluster
 from numpyro_bnp.models.mixture.variational.edits import copy_atom, plan_edit
 from numpyro_bnp.models.mixture.variational.proposals import ClusterEdits
 from numpyro_bnp.models.spatial.relaxation import Relaxation
+from numpyro_bnp.ops.chunks import map_each
 from numpyro_bnp.types import AtomCounts
 
 # A search proposes births for at most this many atoms: those with the most stray rows. Each
@@ -31,7 +32,8 @@ def _regions(
     """
     seating, name = fitted.seating(), fitted.clusters.measure.name
     counts, relaxed = seating.counts[name], cast(Relaxation, seating.relaxed[name])
-    return counts, relaxed.alive, lax.map(relaxed.merge_gains, jnp.arange(counts.shape[1]))
+    gains = map_each(relaxed.merge_gains, jnp.arange(counts.shape[1]), relaxed.fits.size)
+    return counts, relaxed.alive, gains
 
 
 class RegionEdits(ClusterEdits):

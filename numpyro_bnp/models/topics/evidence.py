@@ -70,7 +70,7 @@ def label_gains(sample: Sample, partners: PerTopic) -> PerTopic:
         change = own * jnp.log(floored(own / both)) + other * jnp.log(floored(other / both))
         return total + matmul(tokens.ravel(), change.reshape(tokens.size, -1))
 
-    entropy = fold_windows(add_entropy, jnp.zeros(len(partners)), sample.corpus)
+    entropy = fold_windows(add_entropy, jnp.zeros(len(partners)), sample.corpus, 3 * len(partners))
     alone = log_rising_of_mean(floored(prior), counts)
     joined = log_rising_of_mean(floored(prior + prior[:, partners]), counts + counts[:, partners])
     return devices.total(entropy + (joined - alone - alone[:, partners]).sum(0))

@@ -30,7 +30,7 @@ def _add_up(table: Array, corpus: Counts, row_of_document: Array) -> Array:
         return table.at[rows, w.words].add(w.counts.astype(table.dtype), mode="drop")
 
     wanted = corpus.replace(sizes=corpus.sizes * (row_of_document < len(table)))
-    return fold_windows(step, table, wanted)
+    return fold_windows(step, table, wanted, 4)
 
 
 def _as_sparse(table: Array, capacity: int) -> Counts:

@@ -180,7 +180,7 @@ def _akaike_gains(sample: Sample, word_counts: Array, partners: Array, mixtures:
     def parameters_freed(counts: Array) -> Array:
         return jnp.stack([shared_cells(counts, partners), occupied_cells(counts)])
 
-    losses = fold_windows(step, jnp.zeros(2 * len(sizes)), corpus)
+    losses = fold_windows(step, jnp.zeros(2 * len(sizes)), corpus, 4 * len(sizes))
     net, seen = devices.total(
         (parameters_freed(by_document) - losses.reshape(2, -1), by_document.sum(0))
     )

@@ -24,10 +24,11 @@ from numpyro_bnp.types import Key, Scalar
 # These bear only on speed. Documents are cut into segments of at most this many entries, so that
 # little padding is needed.
 _SEGMENT_ENTRIES = 32
-# The segments in a window. On a CPU they are few, so that the window's rows of the topics stay in
-# the cache. A draw reads those rows twice, and takes fewer still. An accelerator needs far more to
-# keep it busy.
-_CPU_SEGMENTS, _CPU_SEGMENTS_IN_A_DRAW, _ACCELERATOR_SEGMENTS = 64, 32, 8192
+# The segments in a window on a CPU. They are few, so that the window's rows of the topics stay in
+# the cache. A draw reads those rows twice, and takes fewer still.
+_CPU_SEGMENTS, _CPU_SEGMENTS_IN_A_DRAW = 64, 32
+# A draw holds about this many numbers for each entry and each column of its grid. Speed only.
+_NUMBERS_FOR_A_COLUMN = 6
 
 Carry = TypeVar("Carry")
 
@@ -68,21 +69,33 @@ class Window(NamedTuple):
         return totals.at[self.documents].add(values, mode="drop")
 
 
+def _runs_ended(ends: Array, size: int) -> Array:
+    """For each place below ``size``, how many of the runs with these ``ends`` lie before it."""
+    return jnp.cumsum(jnp.zeros(size, jnp.int32).at[ends].add(1, mode="drop"))
+
+
 def fold_windows(
     fn: Callable[[Carry, Window], Carry],
     start: Carry,
     corpus: Counts,
+    width: int,
     cpu_segments: int = _CPU_SEGMENTS,
 ) -> Carry:
     """Run ``carry = fn(carry, window)`` over the corpus. It has no reverse-mode gradient.
 
+    :param width: how many numbers ``fn`` holds for each entry. It sizes an accelerator's windows.
     :param cpu_segments: the size of a window on a CPU, unless one document needs more.
     """
     corpus = jax.tree.map(jnp.asarray, corpus)
     length = min(_SEGMENT_ENTRIES, corpus.longest)
     most = -(-corpus.longest // length)  # the segments of the longest document
-    wanted = cpu_segments if policy.current().loops_over_blocks else _ACCELERATOR_SEGMENTS
-    size = min(max(most, wanted), most * len(corpus))
+    size, limits = most * len(corpus), policy.current()
+    if limits.loops_over_blocks:
+        size = min(max(most, cpu_segments), size)
+    else:  # equal windows, since one that is nearly empty costs as much as a full one
+        needed = min(corpus.capacity // length + len(corpus), size)
+        count = -(-needed * length * width // limits.chunk_numbers)
+        size = min(needed // count + most, size)
     places = jnp.arange(size, dtype=jnp.int32)
 
     def step(carry: tuple[Scalar, Carry]) -> tuple[Scalar, Carry]:
@@ -92,7 +105,7 @@ def fold_windows(
         segments = -(-sizes // length)
         ends = jnp.cumsum(segments)
         count = (ends <= size).sum(dtype=jnp.int32)  # the documents that fit in this window
-        document_index = jnp.minimum(jnp.searchsorted(ends, places, "right"), count - 1)
+        document_index = jnp.minimum(_runs_ended(ends, size), count - 1)
         earlier_segments = places - (ends - segments)[document_index]  # of the same document
         offsets = earlier_segments[:, None] * length + jnp.arange(length)
         at = corpus.starts[documents[document_index]][:, None] + offsets
@@ -109,7 +122,7 @@ def word_lengths(corpus: Counts) -> Array:
     def step(lengths: Array, w: Window) -> Array:
         return w.add(lengths, w.by_document(w.counts.sum(1).astype(float)))
 
-    return fold_windows(step, jnp.zeros(len(corpus)), corpus)
+    return fold_windows(step, jnp.zeros(len(corpus)), corpus, 4)
 
 
 def word_totals(corpus: Counts, weights: Array) -> Array:
@@ -119,7 +132,9 @@ def word_totals(corpus: Counts, weights: Array) -> Array:
         by_segment = weights[w.documents[w.document_index], None]
         return totals.at[w.words].add(w.counts[..., None] * by_segment)
 
-    return fold_windows(step, jnp.zeros((corpus.num_words, weights.shape[1])), corpus)
+    return fold_windows(
+        step, jnp.zeros((corpus.num_words, weights.shape[1])), corpus, weights.shape[1]
+    )
 
 
 def expected_tallies(
@@ -147,7 +162,7 @@ def expected_tallies(
         return Tallies(w.add(documents, mine), words), w.add(carry[1], fit)
 
     blank = Tallies(jnp.zeros(prior.shape), jnp.zeros(topics.shape)), jnp.zeros(len(corpus))
-    (documents, words), log_likelihood = fold_windows(step, blank, corpus)
+    (documents, words), log_likelihood = fold_windows(step, blank, corpus, 2 * topics.shape[1])
     return Tallies(documents, words * topics), log_likelihood
 
 
@@ -203,9 +218,7 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: 
 
         def draw(i: Array, drawn: Drawn) -> Drawn:
             tokens = i * length + jnp.arange(length, dtype=jnp.int32)
-            # A token's entry is the number of entries that end at or before it.
-            passed = jnp.maximum(ends[:-1] - i * length, 0)
-            entries = jnp.cumsum(jnp.zeros(length, jnp.int32).at[passed].add(1, mode="drop"))
+            entries = _runs_ended(jnp.maximum(ends[:-1] - i * length, 0), length)
             documents = _read(segment_documents, entries // w.words.shape[1])
             words, real = _read(w.words.ravel(), entries).astype(jnp.int32), tokens < ends[-1]
             u, v = open_uniform(fold_in(window_key, i), (2, length))
@@ -226,8 +239,8 @@ def draw_tallies(key: Key, corpus: Counts, topics: Array, weights: Array, room: 
         return lax.fori_loop(0, -(-ends[-1] // length), draw, before), num_listed + ends[-1]
 
     blank = Drawn(*(jnp.zeros(shape, jnp.int32) for shape in (*map(math.prod, shapes), (3, room))))
-    start = blank, jnp.int32(0)
-    documents, words, tokens = fold_windows(step, start, corpus, _CPU_SEGMENTS_IN_A_DRAW)[0]
+    start, held = (blank, jnp.int32(0)), _NUMBERS_FOR_A_COLUMN * width
+    documents, words, tokens = fold_windows(step, start, corpus, held, _CPU_SEGMENTS_IN_A_DRAW)[0]
     return Drawn(
         documents.reshape(shapes[0]).astype(float), words.reshape(shapes[1]).astype(float), tokens
     )

@@ -14,10 +14,11 @@ from numpyro.infer import NUTS
 from scipy.special import betaln
 
 import numpyro_bnp as bnp
-from numpyro_bnp.models.haplotypes import alleles, pairs
+from numpyro_bnp.models.haplotypes import alleles, pairs, rounds
 from numpyro_bnp.models.haplotypes.answers.blocks import sample_blocks
 from numpyro_bnp.models.haplotypes.answers.phasing import _join, _summarize
 from numpyro_bnp.models.haplotypes.term import GenotypeTerm
+from numpyro_bnp.runtime import policy
 
 slow = pytest.mark.slow
 PEOPLE = np.array([[1, 1, 0], [1, 1, np.nan], [2, 1, 1]])
@@ -120,6 +121,14 @@ def test_rephasing_alone_has_its_conditional(base, error_rate, size):
     expected, members = exact_moments(base, error_rate, lambda z: log_weights[z].sum(), size, True)
     assert_mean((labels[..., None] == np.arange(size)).sum(2), members)
     assert_mean(np.einsum("spcm,spcn->spmn", found, found), expected, 1 / len(found))
+
+
+@slow
+@pytest.mark.parametrize("base", [pytest.param(soft, marks=pytest.mark.core), bits])
+def test_rephasing_in_rounds_has_the_same_conditional(base):
+    """In each of two rounds, two people move at once beside one who anchors atoms."""
+    with policy.impose(policy.ACCELERATOR), mock.patch.object(rounds, "ROUNDS", 2):
+        test_rephasing_alone_has_its_conditional(base, 0.05, 3)
 
 
 @slow

@@ -6,14 +6,19 @@ from typing import Annotated, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, lax, random
 from scipy.special import betaln
 
 from numpyro_bnp.core.protocols.proposals import Fitted, Workbench, is_cluster
 from numpyro_bnp.data.shards import blocks_of, from_blocks
 from numpyro_bnp.models.mixture.bisection import Anchor, bisect, merge_gains, split_gain
+from numpyro_bnp.ops import devices
+from numpyro_bnp.ops.chunks import map_each
+from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.indexing import take_rows
-from numpyro_bnp.types import Arrays, PyTree
+from numpyro_bnp.ops.keys import Keys
+from numpyro_bnp.runtime import policy
+from numpyro_bnp.types import Key, PerRow, PyTree
 
 # These numbers trade the cost of a search against its chance of finding a good split. The engine
 # judges each birth on all the rows, so they cannot make it keep a bad one.
@@ -28,6 +33,8 @@ _SPLIT_ITERATIONS = 10
 _RUN = 16
 # A search for a rare cluster inside a large one starts from this many of its worst fitted rows.
 _WORST_ROWS = 16
+# About how many copies of its rows or statistics a trial holds. It only sizes batches of trials.
+_COPIES = 16
 
 
 class Splits(NamedTuple):
@@ -60,12 +67,35 @@ def log_prior_of_split(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return betaln(np.maximum(a, 1.0), np.maximum(b, 1.0))
 
 
+class Unpicked(NamedTuple):
+    """The part of a survey from which a device is to pick rows by itself."""
+
+    slots: PerRow
+    scores: PerRow
+
+
+def by_cluster(slots: PerRow, priorities: PerRow | None = None) -> tuple[PerRow, PerRow]:
+    """The rows in order of slot, priority and number, and the rank of each within its slot."""
+    places = jnp.arange(len(slots), dtype=jnp.int32)
+    # Two sorts by one key each are radix sorts on a GPU, and far faster than one by two keys.
+    order = places if priorities is None else jnp.argsort(priorities).astype(jnp.int32)
+    order = order[jnp.argsort(slots[order])]
+    is_first = slots[order] != jnp.roll(slots[order], 1)
+    return order, places - lax.cummax(jnp.where(is_first, places, 0))
+
+
 def pick_rows(
     bench: Workbench,
     sites: Collection[str],
     pick: Callable[[str, np.ndarray, np.ndarray], np.ndarray],
-) -> Mapping[str, Array | np.ndarray]:
-    """By site, ``pick(site, slots, scores)`` of the survey of each device's rows."""
+) -> Mapping[str, Array | np.ndarray | Unpicked]:
+    """By site, ``pick(site, slots, scores)`` of the survey of each device's rows.
+
+    Where that would copy the survey to the host, it is left :class:`Unpicked`. A CPU would sort it
+    far more slowly than NumPy picks from it.
+    """
+    if not policy.current().shares_host_memory:
+        return {s: Unpicked(bench.surveys[s].slots, bench.surveys[s].scores) for s in sites}
     picked = {}
     for site in sites:
         survey = bench.surveys[site]
@@ -93,11 +123,45 @@ def _sample(rng: np.random.Generator, rows: np.ndarray, in_runs: bool) -> np.nda
     return rng.choice(runs, _SPLIT_ROWS // _RUN, replace=False).ravel()
 
 
-def _score(fitted: Fitted, sampled: Arrays, trials: tuple) -> tuple[Array, tuple]:
+def _run_priorities(u: PerRow, slots: PerRow) -> PerRow:
+    """One of the uniforms for each run of a cluster's rows. A run that is cut short comes last."""
+    order, ranks = by_cluster(slots)
+    starts = jnp.arange(len(slots)) - ranks % _RUN
+    ends = ranks.at[starts + _RUN - 1].get(mode="fill", fill_value=0)
+    return u.at[order].set(jnp.where(ends == ranks[starts] + _RUN - 1, u[starts], 2.0))
+
+
+def _sample_on_device(
+    key: Key, survey: Unpicked, num_slots: int, parents: Array, rare: Array, in_runs: bool
+) -> Annotated[Array, "splits rows"]:
+    """For each trial, what :func:`_sample` gives or else the worst rows, padded with -1."""
+    slots, u = survey.slots, open_uniform(devices.own(key), survey.slots.shape)
+
+    def first(priorities: PerRow) -> Array:
+        order, ranks = by_cluster(slots, priorities)
+        table = jnp.full((num_slots, min(_SPLIT_ROWS, len(slots))), -1, jnp.int32)
+        cells = table.at[slots[order], ranks]
+        return cells.set(order, mode="drop", wrap_negative_indices=False)[parents]
+
+    if in_runs:
+        return first(_run_priorities(u, slots))
+    return jnp.where(rare[:, None], first(survey.scores), first(u))
+
+
+def _score(fitted: Fitted, sampled: PyTree, trials: tuple, key: Key | None) -> tuple[Array, tuple]:
     """The merges' gains, and each trial's halves, their sizes, and the gain of the sampled rows."""
     measure = fitted.clusters.measure
     statistics, family = fitted.summaries[measure.name].statistics, measure.flat_family
     size, rows = measure.truncation, {s: term.rows for s, term in fitted.clusters.terms.items()}
+    if key is not None:
+        keys, terms = Keys(key), fitted.clusters.terms
+        wanted = measure.num_pools * size, trials[0], trials[-1]
+        sampled = {
+            site: _sample_on_device(
+                keys(), x, *wanted, bool(getattr(terms[site], "run_lengths", ()))
+            )
+            for site, x in sampled.items()
+        }
 
     def merges(slot: Array) -> Array:
         pool = slot // size * size + jnp.arange(size)
@@ -112,9 +176,12 @@ def _score(fitted: Fitted, sampled: Arrays, trials: tuple) -> tuple[Array, tuple
         gain = split_gain(pair, halves)[0] + entropy
         return pair.rescale(halves, full / jnp.maximum(counts.sum(), 1)), counts, gain
 
-    halves, counts, gains = lax.map(split, (sampled, trials))
+    width = _COPIES * sum(x[0].size for x in jax.tree.leaves(statistics))
+    of_rows = _COPIES * _SPLIT_ROWS * sum(x.depth for x in rows.values())
+    halves, counts, gains = map_each(split, (sampled, trials), width + of_rows)
     halves = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), halves)
-    return lax.map(merges, jnp.arange(measure.num_pools * size)), (halves, counts, gains)
+    slots = jnp.arange(measure.num_pools * size)
+    return map_each(merges, slots, size * width), (halves, counts, gains)
 
 
 def score_merges_and_splits(
@@ -151,7 +218,8 @@ def score_merges_and_splits(
     sampled = pick_rows(bench, in_runs, pick)
     runs = rng.choice([1, _RUN], count) if timed else None
     trials = parents, sizes[parents], rng.random((count, 2)), runs, rare
-    merges, (halves, counts, gains) = bench.call_on_rows(_score, sampled, trials)
+    key = None if policy.current().shares_host_memory else random.key(rng.integers(2**31))
+    merges, (halves, counts, gains) = bench.call_on_rows(_score, sampled, trials, key)
     counts = np.asarray(counts)
     promise = np.asarray(gains) + log_prior_of_split(*counts.T / (1 if runs is None else runs))
     return np.asarray(merges), Splits(parents, halves, counts, promise)

@@ -101,7 +101,8 @@ def expect_rows(term: MixtureRows, means: Means, marginals: Array | None = None)
 
     survey = None if surveying is None else no_survey(term)
     rows, zero = (term.rows, jnp.arange(term.rows.size, dtype=jnp.int32), marginals), jnp.zeros(())
-    (elbo, _), summary, survey = fold_rows(step, ((zero, zero), blank, survey), rows, term.width)
+    start = (zero, zero), blank, survey
+    (elbo, _), summary, survey = fold_rows(step, start, rows, term.pass_width(expecting=True))
     if survey is not None:
         survey = survey._replace(entropy=devices.total(survey.entropy))
     return Expectation(elbo, Summary(summary.counts, None), summary.statistics, {}, survey)

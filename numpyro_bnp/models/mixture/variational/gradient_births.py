@@ -19,12 +19,19 @@ from numpyro_bnp.core.protocols.proposals import Fitted, Workbench
 from numpyro_bnp.core.rows import Rows
 from numpyro_bnp.models.mixture.rows import MixtureRows
 from numpyro_bnp.models.mixture.seeds import features
-from numpyro_bnp.models.mixture.variational.births import Splits, own_generator, pick_rows
+from numpyro_bnp.models.mixture.variational.births import (
+    Splits,
+    Unpicked,
+    by_cluster,
+    own_generator,
+    pick_rows,
+)
 from numpyro_bnp.ops import devices, rprop
-from numpyro_bnp.ops.indexing import take_rows
-from numpyro_bnp.ops.keys import sampler_key
+from numpyro_bnp.ops.draws import open_uniform
+from numpyro_bnp.ops.indexing import compact, take_rows
+from numpyro_bnp.ops.keys import fold_in, sampler_key
 from numpyro_bnp.ops.special import floored
-from numpyro_bnp.types import Arrays, Key, PerRow, Scalar
+from numpyro_bnp.types import Arrays, Key, PerRow, PyTree, Scalar
 
 # These numbers trade the cost of a search against its chance of finding a good split. The engine
 # judges each birth on all the rows, so they cannot make it keep a bad one.
@@ -103,11 +110,27 @@ def _log_scales(key: Key, samples: _ClusterSamples, positions: Arrays, shares: B
     return {site: -jnp.log(floored(jnp.nan_to_num(x))) / 2 for site, x in information.items()}
 
 
-def _climb(fitted: Fitted, picked: Arrays, key: Key) -> tuple[tuple[Arrays, Arrays], Array, Array]:
+def _pick_on_device(key: Key, slots: PerRow, occupied: Array) -> Annotated[Array, "rows 2"]:
+    """What ``pick`` in :func:`score_splits` gives, for flags of the ``occupied`` slots."""
+    order, ranks = by_cluster(slots, open_uniform(devices.own(key), slots.shape))
+    quota = jnp.maximum(_ROWS // occupied.sum(), 1) if len(slots) > _ROWS else len(slots)
+    places, count = compact((slots[order] >= 0) & occupied[slots[order]] & (ranks < quota))
+    rows = order[places[:_ROWS]]
+    real = jnp.arange(len(rows)) < count
+    return jnp.c_[jnp.where(real, rows, rows[0]), jnp.where(real, slots[rows], -1)]
+
+
+def _climb(
+    fitted: Fitted, picked: PyTree, key: Key, occupied: Array
+) -> tuple[tuple[Arrays, Arrays], Array, Array]:
     """For each slot and cut, the normal laws of its two atoms, their rows, and what they gain.
 
     The atoms of different slots share no rows, so all the slots climb at once.
     """
+    picked = {
+        site: _pick_on_device(fold_in(key, n), x.slots, occupied) if isinstance(x, Unpicked) else x
+        for n, (site, x) in enumerate(picked.items())
+    }
     samples = _ClusterSamples(fitted, picked)
     present = samples.scores(fitted.atom_position)[0]
     sides = _first_sides(key, samples, present)
@@ -133,7 +156,11 @@ def _climb(fitted: Fitted, picked: Arrays, key: Key) -> tuple[tuple[Arrays, Arra
 
 
 def score_splits(
-    bench: Workbench, rng: np.random.Generator, occupied: np.ndarray, sites: Collection[str]
+    bench: Workbench,
+    rng: np.random.Generator,
+    occupied: np.ndarray,
+    num_slots: int,
+    sites: Collection[str],
 ) -> Splits:
     """Several trial splits of every cluster."""
     own, key = own_generator(bench, rng), random.key(rng.integers(2**31))
@@ -148,7 +175,8 @@ def score_splits(
         picked[: len(rows)] = np.c_[rows, slots[rows]][: len(picked)]
         return picked
 
-    halves, *found = bench.call_on_rows(_climb, pick_rows(bench, sites, pick), key)
+    flags = np.bincount(occupied, minlength=num_slots) > 0
+    halves, *found = bench.call_on_rows(_climb, pick_rows(bench, sites, pick), key, flags)
     counts, gains = jax.device_get(found)
     penalty = sum(np.prod(x.shape[1:]) for x in halves[0].values()) * np.log1p(counts.sum(1)) / 2
     # The new cluster's weight is one more parameter, which its own rows determine.

@@ -106,7 +106,7 @@ class ClusterEdits(Proposer):
         else:
             gains, splits = overlap - _LARGE_OVERLAP, NO_SPLITS
             if self.has_kernels:
-                splits = score_splits(bench, rng, occupied, self.node.terms)
+                splits = score_splits(bench, rng, occupied, len(sizes), self.node.terms)
         ranked = splits.ranked()
         births = [t for t in ranked if splits.promise[t] > 0]
         if (prior_gains := self.prior_gains(bench)) is not None:
