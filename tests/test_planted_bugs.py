@@ -84,6 +84,10 @@ BUGS = {
         "families.learned_covariance:LearnedCovariance._move_mean_precision",
         lambda right, base, values, squares, *a: right(base, values, 1.2 * squares, *a),
     ),
+    "blocks of atoms that share their noise": (
+        "families.learned_covariance:_draw_squares",
+        lambda right, key, family, statistics, block: right(key, family, statistics, 0),
+    ),
     "a base that overlooks one cluster": (
         "families.learned:compact",
         lambda right, occupied: (right(occupied)[0], right(occupied)[1] - 1),
@@ -314,7 +318,7 @@ CASES = [
     ("a second allele that ignores the first", rephasing, genotypes.soft, 0.05, 3),
     ("a second allele that ignores the first", rephasing, genotypes.bits, 0.0, 5),
     ("a shortlist that favours no atom", rephasing, genotypes.soft, 0.05, 3),
-    ("two people who take one empty atom", in_rounds, genotypes.soft),
+    ("two people who take one empty atom", in_rounds, genotypes.soft, 0.05, 3),
     ("a row that counts itself", partitions.test_collapsed_sweeps, "visits"),
     ("anchors that cost nothing in the urn", partitions.test_collapsed_sweeps, "split-merge"),
     ("anchors that cost nothing", partitions.test_sequential_allocation_in_a_hierarchy),
@@ -340,6 +344,7 @@ CASES = [
         learned.test_the_update_alone_has_the_posterior,
         "normal",
     ),
+    ("blocks of atoms that share their noise", learned.test_the_update_in_several_blocks, 1),
     ("a level that counts itself", learned.test_gibbs_on_a_table_with_gaps_matches_enumeration),
     (
         "censored values that lean to one side",

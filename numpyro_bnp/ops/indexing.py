@@ -57,6 +57,13 @@ def slowly_if(flag: Array, slowly: Callable[[], T], quick: T) -> T:
     return lax.cond(any_in_batch(flag) if is_batched else flag, slowly, lambda: quick)
 
 
+def only_if(wanted: Array, make: Callable[[], T], otherwise: T) -> T:
+    """``make()`` if it is ``wanted``. A batch skips it too, unless one of its members wants it."""
+    return lax.cond(
+        any_in_batch(wanted), lambda: select(wanted, make(), otherwise), lambda: otherwise
+    )
+
+
 def select(condition: Array, a: T, b: T) -> T:
     """``jnp.where`` for two pytrees of the same structure."""
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)

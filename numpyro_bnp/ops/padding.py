@@ -7,6 +7,8 @@ import numpy as np
 _SIZES_IN_AN_OCTAVE = 16
 #: With more rows than this, even that would cost more than compiling again.
 MOST_PADDED_ROWS = 2**17
+#: Few independent rows are padded to a multiple of this, which costs little beside a step's rest.
+STEP_OF_ROWS = 64
 
 
 def padded_size(size: int, least_step: int, in_an_octave: int = _SIZES_IN_AN_OCTAVE) -> int:

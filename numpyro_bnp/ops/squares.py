@@ -77,9 +77,14 @@ def _expands(size: int, dim: int) -> bool:
     return few < dim <= min(MAX_UNROLLED, size)
 
 
+def _fuses(size: int, dim: int) -> bool:
+    """With few atoms a matrix product needs little scratch, and fewer kernels."""
+    return size > _FEW_ATOMS and dim <= MAX_UNROLLED and not policy.current().loops_over_blocks
+
+
 def squares_width(size: int, dim: int) -> int:
     """The numbers that :func:`whitened_squares` holds for each row on an accelerator."""
-    if dim > MAX_UNROLLED:
+    if not _fuses(size, dim):
         return size * (dim + 1)
     return size + (num_monomials(dim) if _expands(size, dim) else 0)
 
@@ -90,7 +95,7 @@ def whitened_squares(whiten: Array, loc: Array, x: Array) -> Array:
     size, dim = loc.shape
 
     def direct() -> Array:
-        if dim <= MAX_UNROLLED and not policy.current().loops_over_blocks:
+        if _fuses(size, dim):
             return fused_squares(whiten, loc, x, None)
         affine = jnp.concatenate([whiten, -matvec(whiten, loc)[..., None]], -1)
         ones = jnp.concatenate([x, jnp.ones_like(x[:, :1])], 1)

@@ -281,7 +281,7 @@ class Draws:
     def log_predictive_density(self, site: str) -> np.ndarray:
         """The logarithm of each row's mean density over the draws."""
         by_row = site in self.terms and self.program.outline.fn(site).labels_each_row
-        draws = self.padded([site] if by_row else [])
+        draws = self.padded([site]) if by_row else self
         totals = draws.reduce(np.logaddexp, lambda key, run: run.log_prob(site))
         return np.asarray(draws.own_rows(site, totals, 0), float) - np.log(self.size)
 

@@ -127,6 +127,8 @@ class Playback:
         padded, shape = self._shapes[site]
         kept = shape if len(shape) == len(padded) else (math.prod(shape),)
         x = x[(slice(None),) * axis + tuple(map(slice, kept))]
+        if 2 * math.prod(kept) < math.prod(padded):  # a view would keep all the padding alive
+            x = x.copy()
         return x.reshape(*x.shape[:axis], *shape, *x.shape[axis + len(padded) :])
 
     def apply(self, job: Callable[[Partial], T]) -> T:

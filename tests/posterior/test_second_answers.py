@@ -26,7 +26,7 @@ from numpyro_bnp.plots.densities import densities
 from numpyro_bnp.posterior.draws import Draws
 from numpyro_bnp.posterior.gathering import gather
 from numpyro_bnp.posterior.playback import Playback
-from numpyro_bnp.posterior.prediction import predict
+from numpyro_bnp.posterior.prediction import _row_terms, predict
 from numpyro_bnp.runtime import compat, compiled, policy
 
 pytestmark = pytest.mark.reuse
@@ -391,3 +391,19 @@ def test_the_folds_of_a_model_with_a_param_share_their_programs_and_use_what_was
     with compilations("jaxpr_to_mlir_module") as traced:
         fold(38), fold(41)
     assert not traced
+
+
+def test_a_prediction_of_few_rows_holds_little_of_their_padding():
+    def model(dim):
+        base = bnp.families.Bernoulli(np.ones(dim), 1.0)
+        with numpyro.plate("rows", 1):
+            numpyro.sample("y", bnp.Mixture(bnp.measure("G", bnp.DirichletProcess(1.0, base), 2)))
+
+    for dim in 2, 784:
+        program = Program(model, (dim,))
+        playback = Playback(program, program)
+        padded = playback.padded({"y": _row_terms(program, ["y"])["y"]}, with_laws=True)
+        assert bool(padded._shapes) == (dim == 2)
+        if dim == 2:
+            found = padded.own_rows("y", np.zeros((5, 64, dim)), 1)
+            assert found.shape == (5, 1, dim) and found.base.size == found.size

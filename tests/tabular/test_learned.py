@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,13 @@ def test_the_update_alone_has_the_posterior(case):
         draws = draws[200:] if "raw" in name else np.log(draws[200:])
         for power in 1, 2:
             assert_mean(draws**power, *oracles.posterior_mean(prior[name] ** power, log_likelihood))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slots", [1, 2])
+def test_the_update_in_several_blocks(slots):
+    with mock.patch("numpyro_bnp.families.learned._BLOCK_SLOTS", slots):
+        test_the_update_alone_has_the_posterior("multivariate")
 
 
 @pytest.mark.slow

@@ -7,12 +7,21 @@ from numpyro_bnp.core.clusters import Clusters, Partition
 from numpyro_bnp.core.protocols.moves import Clock, Move, Stage, Tally
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.ops.keys import Keys, fold_in
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Arrays, Scalar
 
 # While the starting labels are held, the base is updated this many times, to fit them. A base that
 # was still as wide as its prior would join tight clusters, and a chain seldom parts many again.
 # This bears on the speed of the warm-up alone.
 _SETTLING_UPDATES = 30
+
+
+def settles_over_sweeps() -> bool:
+    """Whether to hold the starting labels for many sweeps instead, with one update in each.
+
+    A loop of unknown length would make an accelerator wait in every later sweep.
+    """
+    return policy.current().batches_chains
 
 
 class RedrawBase(Move):
@@ -40,6 +49,7 @@ class RedrawBase(Move):
                 own, values, partition.statistics, occupied.ravel()
             )
 
-        new = lax.fori_loop(0, jnp.where(clock.holding, _SETTLING_UPDATES, 1), update, old)
+        count = 1 if settles_over_sweeps() else jnp.where(clock.holding, _SETTLING_UPDATES, 1)
+        new = lax.fori_loop(0, count, update, old)
         sites = partition.sites | {prefix + suffix: x for suffix, x in new.items()}
         return partition._replace(sites=sites), {}

@@ -7,6 +7,7 @@ from numpyro_bnp.core.protocols.augmented import Augmented
 from numpyro_bnp.core.protocols.terms import Known, Start
 from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.conjugate import Evidence, redraw
+from numpyro_bnp.engines.gibbs.hyperpriors import settles_over_sweeps
 from numpyro_bnp.engines.gibbs.nuts import start_adaptation
 from numpyro_bnp.engines.gibbs.plan import Plan
 from numpyro_bnp.engines.gibbs.state import GibbsState, Magnitudes
@@ -15,9 +16,9 @@ from numpyro_bnp.engines.start import initial_values, start_terms
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.types import Arrays, Key, Options, PyTree
 
-# The starting labels are held for up to this many sweeps, so that atoms which NUTS moves can reach
-# their clusters before the rows are reassigned. It is never more than a quarter of the warm-up, and
-# so bears on speed alone.
+# The starting labels are held for up to this many sweeps, so that atoms which NUTS moves, or a
+# learned base, can reach their clusters before the rows are reassigned. It is never more than a
+# quarter of the warm-up, and so bears on speed alone.
 _SETTLING_SWEEPS = 20
 #: Among the values that a chain starts from, the key of any labels, by site name and suffix.
 LABELS = "numpyro_bnp:labels"
@@ -102,7 +103,10 @@ def first_state(
             shapes = term.label_shapes.items()
             labels |= {site + end: start.labels[site + end].reshape(x) for end, x in shapes}
         evidence |= _first_evidence(structure, clusters, start, known, options)
-        settling = 1 if node.conjugate or known.atoms else min(num_warmup // 4, _SETTLING_SWEEPS)
+        is_slow = not (node.conjugate or known.atoms)
+        is_slow |= settles_over_sweeps() and bool(structure.learned_base_sites(root))
+        settling = min(num_warmup // 4, _SETTLING_SWEEPS) if is_slow else 1
+        settling = max(settling, int(node.conjugate))  # its first atoms come from the labels
         settled = start.summaries or (known.atoms and len(weights) == len(node.levels))
         held[root] = jnp.int32(0 if settled else settling)
         num_clusters[root] = jnp.zeros(clusters.measure.pool_shape, jnp.int32)

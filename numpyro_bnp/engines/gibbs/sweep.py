@@ -16,7 +16,7 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from numpyro.distributions import biject_to
 
 from numpyro_bnp.core.clusters import Clusters, Partition
@@ -36,7 +36,7 @@ from numpyro_bnp.engines.gibbs.updates import new_value, shifted_parts
 from numpyro_bnp.engines.program import Program
 from numpyro_bnp.engines.run import Run
 from numpyro_bnp.ops import devices
-from numpyro_bnp.ops.indexing import any_in_batch, select
+from numpyro_bnp.ops.indexing import only_if
 from numpyro_bnp.ops.keys import Keys
 from numpyro_bnp.ops.slice import slice_step
 from numpyro_bnp.ops.special import weighted_logs
@@ -167,10 +167,9 @@ class Sweep:
 
         def draw() -> Arrays:
             new = term.report(term.draw(Keys(key), held, False))
-            new = {n: new[n].reshape(x.shape).astype(x.dtype) for n, x in old.items()}
-            return select(edited, new, old)
+            return {n: new[n].reshape(x.shape).astype(x.dtype) for n, x in old.items()}
 
-        return lax.cond(any_in_batch(edited), draw, lambda: old)
+        return only_if(edited, draw, old)
 
     def _clock(self, root: str) -> Clock:
         state = self.state

@@ -23,11 +23,12 @@ from numpyro_bnp.core.structure import Structure
 from numpyro_bnp.engines.tracing.objects import Slot
 from numpyro_bnp.engines.tracing.recording import AsGiven, Recording, Statement
 from numpyro_bnp.engines.tracing.staging import Staged
-from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, padded_size
+from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, STEP_OF_ROWS, padded_size
 from numpyro_bnp.types import Input, PyTree
 
-# Rows that have no data are padded to a multiple of this, as observed ones are. Speed only.
-_STEP_OF_DRAWN_ROWS = 64
+# Each draw of a site would hold its padding too. So a site that is drawn is padded by at most this
+# many numbers, or else by this share of its own. They bear on speed and memory.
+_MOST_DRAWN_PADDING, _SHARE_OF_DRAWN_PADDING = 2**12, 0.25
 _NO_PLATES: dict[str, Any] = {"cond_indep_stack": []}
 
 
@@ -81,11 +82,14 @@ def _padded_term(staged: Staged, term: Any) -> Any:
 
 def _padded_law(staged: Staged, site: Statement, size: int) -> Likelihood | None:
     """``None`` if the law cannot be padded, or if latent sites or params change its rows."""
-    law = copy.copy(_likelihood(site))
+    law, shape = copy.copy(_likelihood(site)), site.prepared["term"].shape
+    own, longer = (count * math.prod(law.event_shape) for count in (math.prod(shape), size))
+    if longer - own > max(_MOST_DRAWN_PADDING, _SHARE_OF_DRAWN_PADDING * own):
+        return None
     if (of_rows := staged.fixed((law.covariates, law.measure.index))) is None:
         return None
     law.covariates, law.measure = of_rows[0], law.measure.replace(index=of_rows[1])
-    return law.padded(site.prepared["term"].shape, size)
+    return law.padded(shape, size)
 
 
 def _observed_site(staged: Staged, site: Statement, with_law: bool) -> Statement:
@@ -107,14 +111,12 @@ def _observed_site(staged: Staged, site: Statement, with_law: bool) -> Statement
 
 def _unobserved_site(staged: Staged, site: Statement) -> Statement:
     """A site that is only to be drawn. It is padded unless something reads its value."""
-    size, value = (
-        math.prod(site.prepared["term"].shape),
-        staged.code.arguments[0].latents[site.name],
-    )
+    size = math.prod(site.prepared["term"].shape)
+    value = staged.code.arguments[0].latents[site.name]
     others = [x for x in staged.code.result if x is not site]
     if size > MOST_PADDED_ROWS or staged.reads(others, value, effects=True):
         return site
-    if (law := _padded_law(staged, site, padded_size(size, _STEP_OF_DRAWN_ROWS))) is None:
+    if (law := _padded_law(staged, site, padded_size(size, STEP_OF_ROWS))) is None:
         return site
     return site._replace(message=site.message | {"fn": law} | _NO_PLATES, prepared={})
 

@@ -64,7 +64,7 @@ def uncontested(
 
     alone = (least(me) == me) & (least(-me) == -me)
     first = least(me - count * np.array([1, 1, 0, 0])) % count == me  # present holders come first
-    return (~claims | jnp.where(eager > 0, first | (np.arange(4) < 2), alone)).all(1)
+    return (~claims | jnp.where(jnp.greater(eager, 0), first | (np.arange(4) < 2), alone)).all(1)
 
 
 def rephase(
@@ -78,9 +78,9 @@ def rephase(
     """New labels and alleles for everyone. The arguments are as for :func:`pairs.rephase`."""
     (count, size), markers = people.log_weights.shape, people.seen.shape[1]
     num_slots, num_rounds, runs = num_pools * size, min(ROUNDS, count), pairs.runs_read(people)
-    width = pairs.SHORTLIST * (pairs.RUN * size + 16 * markers) + 2 * markers * size * (
-        num_pools > 1
-    )
+    width = pairs.SHORTLIST * (pairs.RUN * size + 16 * markers)
+    if num_pools > 1:  # each person takes a copy of the atoms of their own pool
+        width += 2 * markers * size
 
     def one_round(carry: tuple, inputs: tuple[Key, Array]) -> tuple[tuple, None]:
         (labels, alleles, (sizes, counts)), (key, numbers) = carry, inputs
@@ -113,7 +113,7 @@ def rephase(
         ), None
 
     order_key, key = split_key(key)
-    # If the rounds do not divide the people, the last one takes a few from the first again.
+    # If the rounds do not divide the people, some people go twice, but never in one round.
     shuffled = jnp.argsort(open_uniform(order_key, (count,)))
     rounds = jnp.resize(shuffled, (num_rounds, -(-count // num_rounds)))
     start = people.labels, people.alleles, _totals(people, num_slots)

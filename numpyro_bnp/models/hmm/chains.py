@@ -117,6 +117,12 @@ def scaled_pass(
     return Recursion(step, start, emissions, live).guessed_outputs(guesses, length)
 
 
+def floors_are_negligible(totals: Annotated[Array, "steps 2"], live: Array) -> Scalar:
+    """Whether the part of each live step's mass that came from floors is below rounding."""
+    whole, floors = totals.T
+    return ((floors < jnp.finfo(totals.dtype).eps * whole) | ~live).all()
+
+
 def _forward(chain: Chain, blocks: Blocks) -> _Filtered:
     peaks, matrix = chain.emissions.max(1), jnp.exp(chain.transitions)
     emissions, precision = jnp.exp(chain.emissions - peaks[:, None]), jnp.finfo(matrix.dtype)
@@ -130,9 +136,8 @@ def _forward(chain: Chain, blocks: Blocks) -> _Filtered:
     # The first row is the whole mass, and the second the part of it that came from floors.
     start = jnp.stack([jnp.exp(chain.initial), jnp.zeros_like(chain.initial)])
     (mass, totals), settled = scaled_pass(step, start, emissions, chain.live, blocks.guessed)
-    scales, floors = totals.T
+    scales, exact = totals[:, 0], settled & floors_are_negligible(totals, chain.live)
     steps = jnp.where(chain.live, jnp.log(scales) + peaks, 0.0)
-    exact = settled & ((floors < precision.eps * scales) | ~chain.live).all()
     return _Filtered(mass, scales, emissions, steps, exact)
 
 

@@ -9,7 +9,7 @@ done again step by step.
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_bnp.models.hmm.chains import FLOOR, scaled_pass
+from numpyro_bnp.models.hmm.chains import FLOOR, floors_are_negligible, scaled_pass
 from numpyro_bnp.models.hmm.log_chains import Chain
 from numpyro_bnp.models.hsmm.tables import DurationTable, FilteredAges
 from numpyro_bnp.ops.linalg import matmul
@@ -58,7 +58,7 @@ def forward(chain: Chain, table: DurationTable, length: int) -> tuple[FilteredAg
     start = jnp.zeros((2, *ending.shape)).at[0, :, 0].set(jnp.exp(chain.initial) * first[:, 0])
     (totals, kept), settled = scaled_pass(step, start.reshape(2, -1), emissions, chain.live, length)
     predicted, entries, exits, oldest = (jnp.maximum(jnp.log(x), IMPOSSIBLE) for x in kept)
-    scales, floors = totals.T
+    scales = totals[:, 0]
     filtered = FilteredAges(
         levels=jnp.log(scales) + peaks,
         predicted=predicted,
@@ -67,4 +67,4 @@ def forward(chain: Chain, table: DurationTable, length: int) -> tuple[FilteredAg
         oldest=jnp.where(reached[:, -1], oldest - table.reaches[:, -1], IMPOSSIBLE),
         emissions=emissions - jnp.log(scales)[:, None],
     )
-    return filtered, settled & ((floors < precision.eps * scales) | ~chain.live).all()
+    return filtered, settled & floors_are_negligible(totals, chain.live)

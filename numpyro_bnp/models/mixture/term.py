@@ -23,7 +23,7 @@ from numpyro_bnp.models.mixture.seeds import all_first_labels, seed_labels
 from numpyro_bnp.models.mixture.variational.expectation import expect_rows
 from numpyro_bnp.models.mixture.variational.proposals import ClusterEdits
 from numpyro_bnp.ops.keys import Keys
-from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, padded_size
+from numpyro_bnp.ops.padding import MOST_PADDED_ROWS, STEP_OF_ROWS, padded_size
 from numpyro_bnp.types import Arrays, Options, Scalar
 
 # A variational fit starts atoms that have no closed form by maximising the density of at most this
@@ -32,9 +32,6 @@ _SEEDED_ROWS = 4096
 # Beyond this many features, conditioning on the rest of a row with gaps costs about this many
 # times as much as scoring a whole row. Speed only.
 _FEW_FEATURES, _COST_OF_GAPS = 4, 4
-# Few rows are padded to a multiple of this. That many cost little beside the rest of a step. Twice
-# as many cost 2% of a sweep if each row is a single number under a conjugate kernel. Speed only.
-_PADDING_STEP = 64
 
 
 class ExpectingRows(SampledRows, Expecting[Assignment]):
@@ -105,8 +102,9 @@ class MixtureTerm(ExpectingRows, RowTerm[Assignment]):
         if (size := self.rows.size) > MOST_PADDED_ROWS:
             return None
         numbers = sum(x.size for x in jax.tree.leaves(self.rows._replace(active=None)))
-        is_cheap = self.conjugate and numbers == size > _PADDING_STEP
-        step = 2 * _PADDING_STEP if is_cheap else _PADDING_STEP
+        # Twice the step costs 2% of a sweep, if each row is one number under a conjugate kernel.
+        is_cheap = self.conjugate and numbers == size > STEP_OF_ROWS
+        step = 2 * STEP_OF_ROWS if is_cheap else STEP_OF_ROWS
         rows = self.rows.padded(size, padded_size(size, step))
         measure = self.measure.replace(index=None)  # the rows hold their groups
         return replace(self, measure=measure, rows=rows, shape=(rows.size,))

@@ -101,6 +101,12 @@ def test_allocation_in_blocks():
     assert_partitions(labels, hierarchies.oracle(hierarchies.two_levels))
 
 
+@slow
+def test_allocation_in_blocks_that_reach_their_longest(monkeypatch):
+    monkeypatch.setattr(blocks, "_FEW_ROWS", 2)
+    test_allocation_in_blocks()
+
+
 def test_a_block_draws_its_sides_with_the_probability_that_it_reports():
     """The last row lies beyond the block."""
     fits, groups = np.random.default_rng(0).normal(size=(6, 2)), np.array([0, 0, 1, 0, 0, -1])

@@ -124,11 +124,22 @@ def test_rephasing_alone_has_its_conditional(base, error_rate, size):
 
 
 @slow
-@pytest.mark.parametrize("base", [pytest.param(soft, marks=pytest.mark.core), bits])
-def test_rephasing_in_rounds_has_the_same_conditional(base):
+@pytest.mark.parametrize(
+    "base, error_rate, size",
+    [pytest.param(soft, 0.05, 3, marks=pytest.mark.core), (bits, 0.05, 3), (bits, 0.0, 5)],
+)
+def test_rephasing_in_rounds_has_the_same_conditional(base, error_rate, size):
     """In each of two rounds, two people move at once beside one who anchors atoms."""
     with policy.impose(policy.ACCELERATOR), mock.patch.object(rounds, "ROUNDS", 2):
-        test_rephasing_alone_has_its_conditional(base, 0.05, 3)
+        test_rephasing_alone_has_its_conditional(base, error_rate, size)
+
+
+def test_a_person_with_no_data_contests_no_atom():
+    """All three want the empty atom 1, and leave the anchored atom 0."""
+    old, new, anchored = np.zeros((3, 2), int), np.ones((3, 2), int), np.array([True, False])
+    for counted, moves_on in ([1, 0, 0], [1, 1, 1]), ([1, 1, 0], [0, 0, 1]):
+        found = jax.jit(rounds.uncontested)(old, new, np.array(counted, bool), anchored, 0.0)
+        assert found.tolist() == moves_on
 
 
 @slow

@@ -34,7 +34,7 @@ from numpyro_bnp.models.mixture.gibbs.order import fresh_order
 from numpyro_bnp.models.mixture.rows import only_labels, with_labels
 from numpyro_bnp.ops.chunks import side_by_side
 from numpyro_bnp.ops.draws import invert, open_uniform
-from numpyro_bnp.ops.indexing import any_in_batch, at, pick, select
+from numpyro_bnp.ops.indexing import any_in_batch, at, only_if, pick, select
 from numpyro_bnp.ops.keys import Keys, fold_in, split_key
 from numpyro_bnp.types import Key, PerAtom, PoolsByAtoms, PyTree, Scalar
 
@@ -170,13 +170,6 @@ def early_margin(earliness: Scalar, num_rows: Scalar) -> Scalar:
     return earliness**2 * _MARGIN_PER_ROW * jnp.maximum(num_rows - _ROWS_WITHOUT_MARGIN, 0)
 
 
-def _only_if(wanted: Scalar, make: Callable[[], S], otherwise: S) -> S:
-    """``make()`` if it is ``wanted``. A batch skips it too, unless one of its members wants it."""
-    return lax.cond(
-        any_in_batch(wanted), lambda: select(wanted, make(), otherwise), lambda: otherwise
-    )
-
-
 def attempt(
     u: Array,
     state: S,
@@ -225,7 +218,7 @@ def attempt(
         log_odds = candidate.log_odds + jnp.log(together * partner_prob / (together + 1))
         signed = jnp.where(split, log_odds, jnp.where(merge, -log_odds, 0.0))
         accepted = possible & candidate.valid & (jnp.log(u_accept) < candidate.log_ratio + signed)
-        return _only_if(accepted, candidate.make, state), accepted
+        return only_if(accepted, candidate.make, state), accepted
 
     skipped = state, False
     new, accepted = lax.cond(any_in_batch(possible), test, lambda: skipped) if branch else test()
@@ -267,7 +260,7 @@ def repeat(
 
     start = jnp.int32(0), state, jnp.zeros((len(counters), 2), jnp.int32)
     if one_round:
-        _, state, counts = _only_if(count > 0, lambda: step(start), start)
+        _, state, counts = only_if(count > 0, lambda: step(start), start)
     else:
         _, state, counts = lax.while_loop(lambda carry: carry[0] < count, step, start)
     return state, {name: (counts[i, 0], counts[i, 1]) for i, name in enumerate(counters)}
@@ -302,7 +295,7 @@ class Attempts(Move):
 
     def _rate(self, root: str, clock: Clock) -> Scalar:
         tuned = self.most * clock.effort(self._counters(root), _ENOUGH_ACCEPTED)
-        return attempt_rate(self.rate, tuned, clock)
+        return jnp.where(clock.holding, 0, attempt_rate(self.rate, tuned, clock))
 
     def num_attempts(self, root: str, clock: Clock) -> Scalar:
         """How many attempts this sweep makes."""

@@ -30,9 +30,9 @@ from numpyro_bnp.types import Key, PerRow, Scalar
 # A block has one row for each so many that came before it. Smaller blocks take more steps, and come
 # nearer to dealing in turn.
 _EARLIER_ROWS = 2
-# Every step does the work of the longest block. That has at most this share of all the rows, and
-# this many.
-_LONGEST_SHARE, _LONGEST = 0.125, 2**14
+# Every step does the work of the longest block. That has this share of all the rows, within the
+# next two limits.
+_LONGEST_SHARE, _FEW_ROWS, _LONGEST = 0.125, 64, 2**14
 
 
 def two_shares(weights: Annotated[Array, "groups 2"]) -> tuple[Array, Array]:
@@ -84,11 +84,11 @@ def deal_in_blocks(
 ) -> Deal:
     """Deal the two anchors, and then each block given all those before it."""
     size = term.rows.size
-    longest = int(np.clip(_LONGEST_SHARE * size, min(size, 64), _LONGEST))
+    longest = int(np.clip(_LONGEST_SHARE * size, min(size, _FEW_ROWS), _LONGEST))
 
     def step(carry: tuple) -> tuple:
         start, sides, urn, statistics, log_prob = carry
-        length = jnp.where(start == 0, 2, jnp.minimum(start // _EARLIER_ROWS, longest))
+        length = jnp.where(start == 0, 2, jnp.clip(start // _EARLIER_ROWS, 1, longest))
         places, end = start + jnp.arange(longest), jnp.minimum(start + length, queue.length)
         rows, inside = take_rows(term.rows, queue.numbers[places]), places < end
         groups = jnp.where(inside, 0 if rows.group is None else rows.group, -1)

@@ -35,6 +35,7 @@ from numpyro_bnp.ops.draws import open_uniform
 from numpyro_bnp.ops.indexing import compact, select, take_rows
 from numpyro_bnp.ops.keys import Keys, fold_in
 from numpyro_bnp.ops.special import betaln
+from numpyro_bnp.runtime import policy
 from numpyro_bnp.types import Arrays, Key, PerRow, PyTree, Scalar
 
 # The move is exact for any of these numbers. They bear on how many attempts are accepted.
@@ -142,7 +143,10 @@ class _Chooser:
             apart = apart.at[targets].set(self.pair.labels[sides], mode="drop")
             return apart, totals._replace(statistics=self.prior.merge(totals.statistics, added))
 
-        return fold_rows(step, (labels, totals), members[0], 2 * term.depth, limit=members[1])
+        width = 2 * term.depth
+        if not policy.current().loops_over_blocks:
+            width += self.prior.scratch(2, term.rows, expecting=True)
+        return fold_rows(step, (labels, totals), members[0], width, limit=members[1])
 
 
 def _fit_launch(
