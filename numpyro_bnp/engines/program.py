@@ -23,6 +23,7 @@ from numpyro_bnp.data.shards import is_leaf, local_rows
 from numpyro_bnp.engines.run import CONVERTED, PREPARED, Run
 from numpyro_bnp.engines.tracing.objects import map_arrays
 from numpyro_bnp.runtime import compat
+from numpyro_bnp.runtime.garbage import collected_afterwards
 from numpyro_bnp.types import Arrays, Input, Key, Message, PyTree
 
 T = TypeVar("T")
@@ -135,6 +136,7 @@ class Program:
         program = self if self.source is None else self.source()
         return {name: x for name, x in vars(program).items() if name != "outline"}
 
+    @collected_afterwards()
     def survey(self, fn: Callable[[Run], T]) -> T:
         """``fn`` of a run in which nothing is computed, and latent sites have placeholders.
 

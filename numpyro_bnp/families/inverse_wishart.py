@@ -70,12 +70,14 @@ class InverseWishartFamily(Family):
         raw = sample("raw_scale_tril", Bartlett(law.df, factor))
         return typical_tril, linalg.inverse_tril(Bartlett.triangle(raw))
 
-    def _covariance_log_marginal(self, after: Self, size: PerAtom) -> PerAtom:
-        """The covariance's part of the log marginal of ``size`` rows with posterior ``after``."""
-        log_det, dim = linalg.log_det(after.scale_tril), self.scale_tril.shape[-1]
-        growth = linalg.diagonal(after.scale_tril) / linalg.diagonal(self.scale_tril)
+    def _covariance_log_marginal(self, growth: PerAtom, size: PerAtom) -> PerAtom:
+        """The covariance's part of the log marginal of ``size`` rows.
+
+        :param growth: how far they raise the log determinant of ``scale_tril``.
+        """
+        log_det, dim = linalg.log_det(self.scale_tril) + growth, self.scale_tril.shape[-1]
         return (
             log_rising(self._half_dfs, size[:, None] / 2).sum(-1)
-            - self.df * jnp.log(growth).sum(-1)
+            - self.df * growth
             - size * (log_det + dim / 2 * math.log(math.pi))
         )

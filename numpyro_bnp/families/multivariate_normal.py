@@ -184,20 +184,22 @@ class MultivariateNormal(InverseWishartFamily):
     def rescale(self, statistics: Moments, factor: Any) -> Moments:
         return statistics.rescale(factor)
 
+    def _pull(self, statistics: Moments) -> Annotated[Array, "atoms features"]:
+        """The scale matrix gains the scatter and the outer product of this. They are kept apart,
+        since for a cluster far from the prior mean their sum would round away the scatter."""
+        size, prior = statistics.size, self.mean_precision[:, None]
+        return (statistics.mean - self.loc) * jnp.sqrt(prior / (prior + size)) * safe_sqrt(size)
+
     def posterior(self, statistics: Moments) -> Self:
         size, mean, scatter = statistics
         precision = self.mean_precision[:, None] + size
         gap, shrink = mean - self.loc, self.mean_precision[:, None] / precision
         within = linalg.matmul(self.scale_tril, self.scale_tril.mT) + scatter
-        # The scale matrix gains ``outer(pull, pull)``. For a cluster far from the prior mean,
-        # adding that directly would round away the scatter, so the Cholesky factor is updated
-        # instead.
-        pull = gap * jnp.sqrt(shrink) * safe_sqrt(size)
         return self.replace(
             loc=jnp.where(shrink < 0.5, mean - shrink * gap, self.loc + size / precision * gap),
             mean_precision=precision[:, 0],
             df=self.df + size[:, 0],
-            scale_tril=linalg.cholesky_update(linalg.cholesky(within), pull),
+            scale_tril=linalg.cholesky_update(linalg.cholesky(within), self._pull(statistics)),
         )
 
     def predictor(self) -> RegressionStudent:
@@ -205,9 +207,10 @@ class MultivariateNormal(InverseWishartFamily):
         return RegressionStudent.of(self.loc[:, None], root, self.df, self.scale_tril)
 
     def log_marginal(self, statistics: Moments) -> PerAtom:
-        after, size = self.posterior(statistics), statistics.size[:, 0]
+        size, pull = statistics.size[:, 0], self._pull(statistics)
+        growth = linalg.log_growth(self.scale_tril, statistics.scatter, pull)
         shrinkage = self.loc.shape[-1] / 2 * jnp.log1p(size / self.mean_precision)
-        return self._covariance_log_marginal(after, size) - shrinkage
+        return self._covariance_log_marginal(growth, size) - shrinkage
 
 
 def _times(matrix: Array, law: MultivariateNormal) -> MultivariateNormal:

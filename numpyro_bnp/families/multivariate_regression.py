@@ -18,7 +18,7 @@ from numpyro_bnp.families.learned_covariance import LearnedCovariance
 from numpyro_bnp.families.predictors import RegressionStudent
 from numpyro_bnp.families.regression import RegressionFamily, design, fit_line, stack
 from numpyro_bnp.ops.gaussian import log_peak
-from numpyro_bnp.ops.linalg import einsum, inverse_tril, matmul
+from numpyro_bnp.ops.linalg import diagonal, einsum, inverse_tril, matmul
 from numpyro_bnp.types import AtomsByRows, Input, PerAtom
 
 
@@ -120,7 +120,8 @@ class MultivariateRegression(RegressionFamily, InverseWishartFamily):
     def log_marginal(self, statistics: dict[str, Array]) -> PerAtom:
         after = self.posterior(statistics)
         shrinkage = self.loc.shape[-2] * self._shrinkage(after)
-        return self._covariance_log_marginal(after, statistics["size"]) + shrinkage
+        growth = jnp.log(diagonal(after.scale_tril) / diagonal(self.scale_tril))
+        return self._covariance_log_marginal(growth.sum(-1), statistics["size"]) + shrinkage
 
     def check(self, name: str, present: np.ndarray) -> None:
         if (present.any(-1) & ~present.all(-1)).any():

@@ -81,14 +81,30 @@ def inverse_tril(tril: Array) -> Array:
     return lapack.solve_tril(tril, eye)
 
 
-def cholesky(matrix: Array) -> Array:
+def cholesky(matrix: Array, rounding: Array | None = None) -> Array:
     """The Cholesky factor of a matrix that is positive definite but for rounding.
 
     Only where the plain factorisation fails is the diagonal raised a little.
+
+    :param rounding: a matrix to add a little of too, if it bounds further errors in this one.
     """
     failed = ~(diagonal(lapack.cholesky(lax.stop_gradient(matrix))) > 0).all(-1)
-    jitter = _JITTER_ERRORS * jnp.finfo(matrix.dtype).eps * jnp.eye(matrix.shape[-1])
-    return lapack.cholesky(matrix * (1 + failed[..., None, None] * jitter))
+    jitter = failed[..., None, None] * _JITTER_ERRORS * jnp.finfo(matrix.dtype).eps
+    raised = matrix * (1 + jitter * jnp.eye(matrix.shape[-1]))
+    return lapack.cholesky(raised if rounding is None else raised + jitter * rounding)
+
+
+def log_growth(tril: Array, added: Array, vector: Array) -> Array:
+    """How far :func:`log_det` of a Cholesky factor rises, if its matrix gains ``added`` and the
+    outer product of ``vector``.
+
+    It works in the units of ``tril``, and so keeps its digits when the rise is small.
+    """
+    whiten = inverse_tril(tril)
+    rounding = matmul(whiten * diagonal(added)[..., None, :], whiten.mT)
+    root = cholesky(jnp.eye(tril.shape[-1]) + matmul(matmul(whiten, added), whiten.mT), rounding)
+    pull = lapack.solve_tril(root, matvec(whiten, vector)[..., None])
+    return log_det(root) + jnp.log1p(jnp.square(pull).sum((-2, -1))) / 2
 
 
 def cholesky_update(tril: Array, vector: Array) -> Array:

@@ -318,7 +318,7 @@ def substituted(name: str) -> Any:
 def uncached(x: Any) -> Any:
     """A new view of a NumPy array, so that JAX reads what it holds now.
 
-    jax 0.10 remembers the arrays that it has converted, and would miss a change made in place.
+    JAX remembers the arrays that it has converted, and would miss a change made in place.
     """
     return x.view() if type(x) is np.ndarray else x
 

@@ -4,7 +4,6 @@ There are two shortcuts. A call of a known *form* (see ``forms.py``) is not trac
 call is traced, but is not compiled again if the text of its program is known.
 """
 
-import gc
 import hashlib
 import os
 import threading
@@ -21,6 +20,7 @@ from jax import Array
 from jax.stages import Compiled, Lowered, Traced
 
 from numpyro_bnp.runtime import compat, disk_cache, forms, memory, placement, policy
+from numpyro_bnp.runtime.garbage import collected_afterwards
 from numpyro_bnp.runtime.policy import precise
 from numpyro_bnp.types import PyTree
 
@@ -123,19 +123,6 @@ def _signature(args: tuple) -> Hashable:
     return tree, *map(jax.typeof, leaves), _placement(leaves)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing makes millions of objects and little garbage, so looking for that wastes a tenth of
-    its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def _trace(fn: Function, args: tuple) -> Traced:
     """JAX is shown only the leaves. Its caches would keep a tree, and so the recording of a model
     with any data frames, long after the fit has gone."""
@@ -146,7 +133,7 @@ def _trace(fn: Function, args: tuple) -> Traced:
 class _Call:
     """A function with arguments of some types, which is traced only if its form is new."""
 
-    @_collector_paused()
+    @collected_afterwards()
     def __init__(self, owner: "jit", args: tuple) -> None:
         self.fn, self.level, self.copies = owner.fn, owner.level, owner.copies
         self.one_core = self.copies >= (os.cpu_count() or 1)
@@ -180,7 +167,7 @@ class _Call:
 
         return call
 
-    @_collector_paused()
+    @collected_afterwards()
     def lower(self, args: tuple) -> Callable[[], Function]:
         """Do the part that runs Python, and return the rest, which any thread may do."""
         if self.known and (program := _known_program(self.known.program)) is not None:

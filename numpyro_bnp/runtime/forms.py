@@ -103,7 +103,7 @@ def _attributes(x: object) -> Iterable[object]:
     named: dict[str, object] = {}
     for part in state if isinstance(state, tuple) else [state]:  # its dict, and then its slots
         named |= part or {}
-    left_out = _fields_left_out(x)
+    left_out = _fields_left_out(x) | {"__annotations__"}  # which a wrapper takes from its function
     left_out |= {n for n in named if isinstance(getattr(type(x), n, None), cached_property)}
     return type(x), {name: named[name] for name in sorted(named.keys() - left_out)}
 

@@ -45,7 +45,7 @@ def test_fit_refuses_draws_that_would_not_fit():
 
 
 def test_other_calls_refuse_draws_that_would_not_fit():
-    with pytest.raises(ValueError, match="Drawing the groups 1,000 times needs 36.0 GB"):
+    with pytest.raises(ValueError, match="Drawing the groups 1,000 times needs 38.3 GB"):
         bnp.sample_local(KEY, many_groups, prior_draws(many_groups, Y, 2, size=1000), Y)
     result = vi(mixture_model(truncation=1, concentration=1.0), Y, steps=1)
     with pytest.raises(ValueError, match="1,000,000,000 draws needs 20.0 GB.*num_samples"):

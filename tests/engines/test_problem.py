@@ -322,3 +322,16 @@ def test_many_rows_are_kept_once_in_each_precision():
     large = [x for x in jax.tree.leaves(problem) if np.size(x) == 5000]
     assert sorted(x.dtype.name for x in large) == ["float32", "float64"]
     assert any(np.shares_memory(x, problem.fitted.program.args[0]) for x in large)
+
+
+def test_a_closure_that_changes_in_place_is_seen_before_any_collection_of_garbage():
+    shift = np.zeros(3)
+
+    def model():
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal()) + shift), obs=0.0)
+
+    found = set()
+    for value in range(6):
+        shift[0] = value
+        found.add(Problem.of(Program(model)).fitted.fingerprint["y"])
+    assert len(found) == 6

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from numpyro_bnp import families
 from numpyro_bnp.core.rows import Rows
-from numpyro_bnp.families.learned_covariance import Slants
+from numpyro_bnp.families.learned_covariance import Slants, _log_volumes
 from numpyro_bnp.ops.keys import Keys
 
 ROWS, SLOTS = 240, 4
@@ -115,9 +115,11 @@ def textbook(root, slant, variance):
 
 
 @jax.jit
-def compare_slants(root, slant, variance):
-    new, old = Slants.of(root, 1.1 * slant), Slants.of(root, slant)
-    return new.log_likelihood_ratio(old, variance), old.precision
+def compare_slants(gram, basis, slant, variance):
+    new, old = (Slants.of(gram, basis, x) for x in (1.1 * slant, slant))
+    volumes = (_log_volumes(x.slant, x.precision) for x in (new, old))
+    ratio = jnp.subtract(*volumes) - variance * new.precision_beyond(old) / 2
+    return ratio.sum(), old.precision
 
 
 @pytest.mark.parametrize("size", [1, 10, 100])
@@ -127,9 +129,10 @@ def test_the_shared_covariance_keeps_its_digits_at_any_slant(size):
         for count in size + 5, 10_000:
             variance = 10 ** rng.uniform(-3, 0, size)
             below = np.tril(rng.normal(0, min(slant, 0.01), (size, size)), -1)
-            rows = rng.normal(size=(count, size)) @ np.linalg.inv(np.diag(variance**0.5) + below)
-            root = np.linalg.qr(rows, "r").astype("f4")
-            ratio, precisions = compare_slants(root, slant, variance)
-            new, old = (textbook(root.astype(float), s, variance) for s in (1.1 * slant, slant))
+            basis, rows = np.float32(np.diag(variance**0.5) + below), rng.normal(size=(count, size))
+            gram = np.float32(rows.T @ rows)
+            root = np.linalg.cholesky(np.float64(gram)).T @ np.linalg.inv(np.float64(basis))
+            ratio, precisions = compare_slants(gram, basis, slant, variance)
+            new, old = (textbook(root, s, variance) for s in (1.1 * slant, slant))
             assert_allclose(ratio, new[0] - old[0], atol=0.01)
             assert_allclose(precisions, old[1], rtol=1e-5)

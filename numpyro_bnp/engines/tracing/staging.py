@@ -23,6 +23,7 @@ from numpyro_bnp.ops import on_host
 from numpyro_bnp.runtime import compat
 from numpyro_bnp.runtime.compat import Instruction, Literal
 from numpyro_bnp.runtime.compiled import jit
+from numpyro_bnp.runtime.garbage import collected_afterwards
 from numpyro_bnp.runtime.policy import precise
 from numpyro_bnp.types import PyTree
 
@@ -130,6 +131,7 @@ class Staged:
     code: Code = field(metadata={"static": True})
 
     @classmethod
+    @collected_afterwards()
     def of(
         cls,
         fn: Callable[..., Any],

@@ -256,7 +256,7 @@ class SplitMergeStates(RowAttempts):
     def num_attempts(self, root: str, clock: Clock) -> Scalar:
         tuned = _ATTEMPTS * clock.effort([f"{root}_split", f"{root}_merge"], _ENOUGH_ACCEPTED)
         count = clock.rounded(attempts.attempt_rate(self.rate, tuned, clock))
-        return jnp.where(~clock.holding & (self.lasts | clock.in_warm_up), count, 0)
+        return jnp.where(self.lasts | clock.in_warm_up, count, 0)
 
     def attempt(
         self, key: Key, clusters: Clusters, partition: Partition, clock: Clock

@@ -267,9 +267,11 @@ def repeat(
 
 
 def attempt_rate(given: float | None, tuned: Scalar, clock: Clock) -> Scalar:
-    """The mean number of attempts in this sweep: the user's if ``given``, and more early on."""
+    """The mean number of attempts in this sweep: the user's if ``given``, more early on, and none
+    while the starting labels are held."""
     rate = tuned if given is None else given
-    return jnp.where(clock.early, jnp.maximum(rate, _EARLY_ATTEMPTS), rate)
+    rate = jnp.where(clock.early, jnp.maximum(rate, _EARLY_ATTEMPTS), rate)
+    return jnp.where(clock.holding, 0, rate)
 
 
 class Attempts(Move):
@@ -295,7 +297,7 @@ class Attempts(Move):
 
     def _rate(self, root: str, clock: Clock) -> Scalar:
         tuned = self.most * clock.effort(self._counters(root), _ENOUGH_ACCEPTED)
-        return jnp.where(clock.holding, 0, attempt_rate(self.rate, tuned, clock))
+        return attempt_rate(self.rate, tuned, clock)
 
     def num_attempts(self, root: str, clock: Clock) -> Scalar:
         """How many attempts this sweep makes."""
