@@ -20,14 +20,20 @@ import numpyro_bnp as bnp
 from numpyro_bnp.fitting.diagnosis import watched
 
 
+def worst_of(fit):
+    """ArviZ's greatest R-hat and least bulk ESS."""
+    series = [np.asarray(x, float) for x in watched(fit._draws, fit._progress.scalars).values()]
+    varying = [x for x in series if np.ptp(x)]
+    return max(map(az.rhat, varying)), min(map(az.ess, varying))
+
+
 def solve(name, folder, seed):
     build, limit = PROBLEMS[name]
     model = build(folder)
     with warnings.catch_warnings(action="ignore"), Clock() as clock:
         fit = bnp.fit(jax.random.key(seed), model, max_seconds=limit, progress_bar=False)
     seconds, progress = clock.total, fit._progress
-    series = [np.asarray(x, float) for x in watched(fit._draws, progress.scalars).values()]
-    r_hat, ess = (f(g(x) for x in series if np.ptp(x)) for f, g in [(max, az.rhat), (min, az.ess)])
+    r_hat, ess = worst_of(fit)
     solved = "yes" if r_hat <= 1.01 and ess >= 400 else "no"
     timing = f"{seconds:.0f} ({progress.compile_seconds:.0f})"
     print(f"| {name} | {seed} | {timing} | {r_hat:.3f} | {ess:.0f} | {solved} |", flush=True)
