@@ -96,7 +96,9 @@ def _is_key(x: Array) -> bool:
 def with_groups(counts: Arrays, structure: Structure) -> Arrays:
     """Counts by measure, with empty groups added or dropped at the end to suit a structure."""
     shapes = {name: x.shape for name, x in structure.nodes.items() if not (x.local or x.levels)}
-    return jax.device_put(groups.resized(counts, shapes, "constant"))
+    new = groups.resized(counts, shapes, "constant")
+    # The unchanged counts may span several machines, and device_put would refuse those.
+    return counts | jax.device_put({name: x for name, x in new.items() if x is not counts[name]})
 
 
 def state_with_groups(state: State, structure: Structure) -> State:

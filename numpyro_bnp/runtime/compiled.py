@@ -127,7 +127,12 @@ def _trace(fn: Function, args: tuple) -> Traced:
     """JAX is shown only the leaves. Its caches would keep a tree, and so the recording of a model
     with any data frames, long after the fit has gone."""
     leaves, tree = jax.tree.flatten(args)
-    return jax.jit(lambda leaves: precise(fn)(*jax.tree.unflatten(tree, leaves))).trace(leaves)
+
+    def of_leaves(leaves: list[Array]) -> PyTree:
+        return precise(fn)(*jax.tree.unflatten(tree, leaves))
+
+    of_leaves.__name__ = getattr(fn, "__name__", "of_leaves")  # for JAX's logs and events
+    return jax.jit(of_leaves).trace(leaves)
 
 
 class _Call:

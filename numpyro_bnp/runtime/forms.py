@@ -119,7 +119,8 @@ def _parts(x: Any) -> Iterable[object]:
     if isinstance(x, compat.Tracer):
         raise Formless(x)
     if isinstance(x, np.ndarray | np.generic | jax.Array):
-        if x.size > _MOST_ENTRIES or not isinstance(x.dtype, np.dtype):
+        on_this_machine = getattr(x, "is_fully_addressable", True)
+        if x.size > _MOST_ENTRIES or not (isinstance(x.dtype, np.dtype) and on_this_machine):
             raise Formless(x)
         return x.dtype, x.shape, np.asarray(x).tolist(), getattr(x, "weak_type", None)
     if isinstance(x, jax.tree_util.PyTreeDef):

@@ -34,6 +34,7 @@ def chain(y, group):
 
 
 @pytest.mark.slow
+@pytest.mark.core
 def test_two_processes_make_the_draws_of_two_devices(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

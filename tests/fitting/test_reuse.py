@@ -97,7 +97,9 @@ def test_an_edited_class_is_followed():
         numpyro.sample("x", Fixed())
 
     for Fixed.centre in 1, 2:
-        assert briefly(model).get_samples()["x"].mean() == pytest.approx(Fixed.centre, abs=0.1)
+        with traces_of_the_sampler() as traced:
+            assert briefly(model).get_samples()["x"].mean() == pytest.approx(Fixed.centre, abs=0.1)
+        assert traced
 
 
 def test_nothing_keeps_the_data_of_a_fit_that_is_gone():

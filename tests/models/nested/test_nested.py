@@ -126,7 +126,8 @@ def test_nuts_has_the_posterior(shared):
 
 @slow
 @pytest.mark.core
-@pytest.mark.parametrize("shared, in_turn", itertools.product([True, False], repeat=2))
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("in_turn", [True, False])
 def test_regrouping_alone_has_its_conditional(shared, in_turn):
     """Given the rows' labels, the outer weights and any shared weights: sticks of one half."""
     labels, masses = np.array([0, 0, 1, 0, 1]), {}
