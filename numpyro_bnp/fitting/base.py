@@ -140,7 +140,14 @@ class BaseFit(ABC):
     lifetimes = as_method(spatial.lifetimes, spatial.lifetimes_from, _checked)
     phase = as_method(phasing.phase, phasing.phase_from, _checked)
 
-    def predict(self, /, *args: object, key: Key | None = None, **kwargs: object) -> Arrays:
+    def predict(
+        self,
+        /,
+        *args: object,
+        key: Key | None = None,
+        num_draws: int | None = None,
+        **kwargs: object,
+    ) -> Arrays:
         """Draw new observations from the posterior predictive distribution.
 
         With no arguments for the model, these are replicates of the data that were fitted. If you
@@ -154,6 +161,7 @@ class BaseFit(ABC):
             observations.
         :param key: a random key, which may also come before the model's arguments. The default is a
             fixed key, so pass another for other draws.
+        :param num_draws: use at most this many of the fit's draws, to save time or memory.
         :param kwargs: keyword arguments of the model.
         :return: for each site that was observed in the fit, an array shaped ``(draws, rows, ...)``,
             with one set of observations for each posterior draw.
@@ -161,7 +169,7 @@ class BaseFit(ABC):
         key, args = key_and_rest(key, args)
         program = self._program_for(args, kwargs)
         fitted = self._data.unchanged() if args or kwargs else None
-        return predict(key, program, self.get_samples(), self._data.observed, fitted)
+        return predict(key, program, self._thinned_samples(num_draws), self._data.observed, fitted)
 
     def topics(self, name: str | None = None, min_share: float = MIN_SHARE) -> Topics:
         """Estimate the topics of a topic model, and each one's share of the tokens.

@@ -200,6 +200,11 @@ def test_the_key_is_optional_and_may_come_first(kind, fits):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_prediction_may_use_only_some_of_the_draws(kind, fits):
+    assert fits(PLAIN, kind)[0].predict(num_draws=DRAWS)["y"].shape == (DRAWS, len(Y))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("name", "needed"),
     [
