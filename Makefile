@@ -44,8 +44,10 @@ doctest: $(VENV)/has-test
 docs: $(VENV)/has-docs
 	$(if $(QUICK),$(UNOPTIMISED)) $(BIN)/sphinx-build -W -q -j 2 $(if $(QUICK),-t quick) docs build/docs
 
+# TESTS may hold only one of the two kinds. Status 5 says that pytest found none.
 test-core: $(VENV)/has-test
-	$(PYTEST) -m 'core and slow' $(TESTS)
+	$(PYTEST) -m 'core and slow and optimised' $(TESTS) || [ $$? = 5 ]
+	$(UNOPTIMISED) $(PYTEST) -m 'core and slow and not optimised' $(TESTS) || [ $$? = 5 ]
 
 test-slow: $(VENV)/has-test
 	$(PYTEST) -m slow $(TESTS)

@@ -7,7 +7,7 @@ from helpers import KEY, mixture_model, vi
 
 import numpyro_bnp as bnp
 
-pytestmark = [pytest.mark.slow, pytest.mark.core]
+pytestmark = [pytest.mark.slow, pytest.mark.core, pytest.mark.optimised]
 ENGINES = {
     "gibbs": lambda *args, max_sweeps=None: bnp.fit(
         KEY, *args, num_samples=250, ess=100, r_hat=1.05, max_sweeps=max_sweeps

@@ -302,6 +302,7 @@ class TestWithAttemptsAtOnce(TestHardData):
 
 @pytest.mark.core
 @pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.parametrize("rows, columns", [(500, 10), (200, 20)])
 def test_uncorrelated_columns_keep_their_widths_in_float32(rows, columns):
     y, truth = make_blobs(rows, columns, centers=3, random_state=0)

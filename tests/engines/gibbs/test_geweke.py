@@ -169,7 +169,7 @@ def geweke(model, size=30_000, features=features):
         three_levels,
         topics,
         sticky_chain,
-        inverse_gaussian,
+        pytest.param(inverse_gaussian, marks=pytest.mark.optimised),
         nested,
         genotypes,
     ],
@@ -178,6 +178,7 @@ def test_geweke(model):
     geweke(model)
 
 
+@pytest.mark.optimised
 def test_geweke_on_groups_under_a_spatial_process():
     geweke(spatial, features=pooled_features)
 

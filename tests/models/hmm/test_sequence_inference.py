@@ -72,6 +72,7 @@ def gibbs_matches_enumeration():
 
 @slow
 @pytest.mark.core
+@pytest.mark.optimised
 def test_gibbs_matches_enumeration():
     gibbs_matches_enumeration()
 

@@ -103,6 +103,7 @@ def exact(poisson=False, alpha=None):
 
 @pytest.mark.slow
 @pytest.mark.core
+@pytest.mark.optimised
 def test_gibbs_matches_enumeration():
     mcmc, (masses, alpha, coordinate) = (
         fit(bnp.AutoGibbs(model), Y, draws=30_000, extra_fields=["labels.y"]),
